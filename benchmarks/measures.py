@@ -19,7 +19,7 @@ from semel.envelope import Envelope
 from semel.events import Subject
 from semel.outcomes import Dead
 from semel.runtime.letterbox import loose_letter
-from semel.services import Services
+from semel.runtime.services import Services
 
 _ANNOUNCE_ROWS = """
 create function announce() returns trigger language plpgsql as

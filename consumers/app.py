@@ -24,8 +24,8 @@ from semel.limits import Limits
 from semel.monitoring.tracing import publishing
 from semel.operations.dead_letters import DeadLetters
 from semel.outgoing import IfUnrouted, check_topic, envelope_for, for_outbox
+from semel.runtime.services import DEFAULT_LEASE, Services
 from semel.runtime.worker import RunOptions, Worker
-from semel.services import DEFAULT_LEASE, Services
 
 F = TypeVar("F", bound=Callable[..., Any])
 Lifespan = TypeVar("Lifespan", bound=Callable[["App"], AsyncIterator[Any]])

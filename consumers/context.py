@@ -8,8 +8,8 @@ from semel.errors import Duration
 from semel.identity import idempotency_key, outgoing_id
 from semel.message import Message
 from semel.outgoing import IfUnrouted, check_topic, envelope_for, for_outbox
+from semel.runtime.work import Work
 from semel.steps import StepCall, StepOptions, hash_of_input
-from semel.work import Work
 
 T = TypeVar("T")
 

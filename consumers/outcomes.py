@@ -2,7 +2,7 @@
 
 import random
 from datetime import timedelta
-from typing import TypeAlias
+from typing import ClassVar, Literal, TypeAlias
 
 from msgspec import Struct
 
@@ -15,22 +15,31 @@ SUSPECT = 2
 """After this many owners have died, a message runs alone, so that the next death is its own."""
 CRASHED = SUSPECT + 3
 
+OutcomeName: TypeAlias = Literal["done", "duplicate", "skipped", "waiting", "dead"]
+
 
 class Done(Struct, frozen=True):
     """Effects and record are committed."""
+
+    name: ClassVar[OutcomeName] = "done"
 
 
 class Duplicate(Struct, frozen=True):
     """The store has finished, or holds, another copy."""
 
+    name: ClassVar[OutcomeName] = "duplicate"
+
 
 class Skipped(Struct, frozen=True):
     """The handler's `when` does not want it."""
+
+    name: ClassVar[OutcomeName] = "skipped"
 
 
 class Waiting(Struct, frozen=True):
     """The store holds it for another run."""
 
+    name: ClassVar[OutcomeName] = "waiting"
     delay: float
     error: str | None
     spent: bool = False
@@ -43,6 +52,7 @@ class Waiting(Struct, frozen=True):
 class Dead(Struct, frozen=True):
     """The store holds it for an operator."""
 
+    name: ClassVar[OutcomeName] = "dead"
     reason: Reason
     error: str
     cause: BaseException | None = None

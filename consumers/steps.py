@@ -7,14 +7,15 @@ from typing import Any, Literal, TypedDict
 
 import msgspec
 
-from semel import codecs, threads
+from semel import codecs
 from semel.dedupe.model import Step
 from semel.errors import Duration, NotApplied, RetryLater, Unfit, UsageError, seconds
 from semel.identity import idempotency_key, input_hash
-from semel.journal import Journal
+from semel.runtime import threads
+from semel.runtime.journal import Journal
+from semel.runtime.work import Work
 from semel.shapes import shape_of
 from semel.text import describe
-from semel.work import Work
 
 UNSTORABLE = b"!"
 """A logged result is JSON, or this mark and why the real one could not be kept."""

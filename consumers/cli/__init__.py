@@ -22,7 +22,7 @@ from semel.cli.steps import steps
 from semel.cli.target import AppOption, BrokerOption, StoreOption, Target
 from semel.cli.ui import ui
 from semel.errors import SemelError, UsageError
-from semel.logs import quieten_libraries, report_end
+from semel.monitoring.logs import quieten_libraries, report_end
 from semel.urls import redacted
 from semel.version import VERSION
 

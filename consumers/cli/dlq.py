@@ -20,7 +20,7 @@ from semel.letter import Tally
 from semel.operations import letters, salvage, transfer
 from semel.operations.replay import replay as replay_letters
 from semel.operations.selection import Progress, Selection, check_ids, count
-from semel.services import Services
+from semel.runtime.services import Services
 from semel.text import counted
 
 

@@ -19,7 +19,7 @@ from semel.errors import SemelError, UsageError
 from semel.operations.bodies import Body
 from semel.operations.letters import save_edit
 from semel.operations.selection import only_letter
-from semel.services import Services
+from semel.runtime.services import Services
 
 
 @connected

@@ -11,7 +11,7 @@ from semel.cli.options import HandlerOption
 from semel.cli.target import connected
 from semel.errors import UsageError
 from semel.operations.selection import Selection
-from semel.services import Services
+from semel.runtime.services import Services
 
 P = ParamSpec("P")
 

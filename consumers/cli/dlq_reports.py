@@ -28,7 +28,7 @@ from semel.operations import letters
 from semel.operations.bodies import payload_lines
 from semel.operations.jsonable import as_json
 from semel.operations.selection import Selection
-from semel.services import Services
+from semel.runtime.services import Services
 from semel.text import counted, one_line
 
 _PAYLOAD_LINES = 200

@@ -6,7 +6,7 @@ from semel.cli.options import JsonOption
 from semel.cli.output import paragraph, print_json, say
 from semel.cli.target import connected
 from semel.operations.doctor import examine
-from semel.services import Services
+from semel.runtime.services import Services
 
 
 @connected

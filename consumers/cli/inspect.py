@@ -13,7 +13,7 @@ from semel.cli.target import connected
 from semel.errors import SemelError
 from semel.operations import inspection
 from semel.operations.inspection import Fate
-from semel.services import Services
+from semel.runtime.services import Services
 
 
 @connected

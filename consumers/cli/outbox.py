@@ -9,7 +9,7 @@ from semel.cli.output import ROWS, at_most, confirm, print_json_array, relative,
 from semel.cli.target import connected
 from semel.errors import UsageError
 from semel.operations import outbox as operations
-from semel.services import Services
+from semel.runtime.services import Services
 from semel.text import counted
 
 TopicOption = Annotated[

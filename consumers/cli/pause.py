@@ -7,7 +7,7 @@ import typer
 from semel.cli.output import say
 from semel.cli.target import connected
 from semel.operations import pausing
-from semel.services import Services
+from semel.runtime.services import Services
 
 HandlerArgument = Annotated[str, typer.Argument(metavar="HANDLER")]
 

@@ -22,10 +22,10 @@ from semel.errors import PublishError, SemelError, UsageError
 from semel.json_file import Layout
 from semel.limits import Limits
 from semel.outgoing import check_topic
+from semel.processes.program import cancel_on_sigterm, run_loop
 from semel.producers import id_text
-from semel.runtime.process import cancel_on_sigterm, run_loop
+from semel.runtime.services import Services
 from semel.selectors import Missing, follow
-from semel.services import Services
 from semel.text import one_line
 
 Topic = Annotated[str, typer.Argument(metavar="TOPIC", help="Such as orders.paid.")]

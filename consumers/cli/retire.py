@@ -7,7 +7,7 @@ import typer
 from semel.cli.output import say
 from semel.cli.target import connected
 from semel.operations import retirement
-from semel.services import Services
+from semel.runtime.services import Services
 from semel.text import counted
 
 

@@ -10,13 +10,13 @@ from semel.app import definition_of
 from semel.cli.target import Target, targeted
 from semel.definition import Definition
 from semel.errors import UsageError, seconds
-from semel.logs import LogFormat, configure_logging, report_end
-from semel.monitoring.tally import Teller
-from semel.runtime.child import Plan
-from semel.runtime.process import TO_CLOSE, Process, Program
-from semel.runtime.supervisor import TO_CLOSE_ALL, Supervisor
+from semel.monitoring.counts import Meter
+from semel.monitoring.logs import LogFormat, configure_logging, report_end
+from semel.monitoring.serving import Address, address_of, require_extra
+from semel.processes.child import Assignment
+from semel.processes.program import TO_CLOSE, Process, Program
+from semel.processes.supervisor import TO_CLOSE_ALL, Supervisor
 from semel.runtime.worker import RunOptions, Worker
-from semel.serving import Address, address_of, require_extra
 
 _SHORTEST_LEASE = 0.1
 
@@ -102,8 +102,10 @@ def run(
     program: Worker | Supervisor
     if supervised:
         urls = target.broker, target.store
-        plan = Plan(target.reference, *urls, options, log_format, log_level, pulses=bool(address))
-        program = Supervisor(app, plan, processes or 1, reload)
+        assignment = Assignment(
+            target.reference, *urls, options, log_format, log_level, pulses=bool(address)
+        )
+        program = Supervisor(app, assignment, processes or 1, reload)
     else:
         program = Worker(app, options)
     process.run(_monitored(program, app, address) if address else program, report_end)
@@ -113,5 +115,5 @@ def _monitored(program: Worker | Supervisor, app: Definition, address: Address) 
     require_extra("--http", "prometheus", "aiohttp", "prometheus_client")
     from semel.monitoring.endpoints import Monitored
 
-    tally = program.tally if isinstance(program, Supervisor) else Teller(program.events).tally
-    return Monitored(program, tally, app, address)
+    counts = program.counts if isinstance(program, Supervisor) else Meter(program.events).counts
+    return Monitored(program, counts, app, address)

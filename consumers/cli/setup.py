@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from semel.cli.target import connected
+from semel.runtime.services import Services
 from semel.runtime.startup import set_up
-from semel.services import Services
 
 
 @connected

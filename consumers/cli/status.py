@@ -24,8 +24,8 @@ from semel.cli.target import connected
 from semel.operations.status import HELD_KEYS, HandlerStatus, HeldKey, Holder, Status, WorkerStatus
 from semel.operations.status import status as status_of
 from semel.operations.watching import INTERVAL, Rates, Sighting, Throughput, Watch
-from semel.runtime.process import cancel_on_sigterm
-from semel.services import Services
+from semel.processes.program import cancel_on_sigterm
+from semel.runtime.services import Services
 from semel.text import counted
 
 WatchOption = Annotated[

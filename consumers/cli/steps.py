@@ -12,7 +12,7 @@ from semel.cli.target import connected
 from semel.errors import SemelError, UsageError
 from semel.operations import steps as operations
 from semel.operations.steps import Applied, Keep, NeverApplied, Verdict
-from semel.services import Services
+from semel.runtime.services import Services
 
 steps = typer.Typer(no_args_is_help=True, help="See and settle outside calls that are in doubt.")
 

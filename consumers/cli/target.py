@@ -11,9 +11,9 @@ import typer
 
 from semel.app import App, definition_of
 from semel.errors import UsageError
-from semel.loading import load_app
-from semel.runtime.process import run_loop
-from semel.services import Services
+from semel.processes.loading import load_app
+from semel.processes.program import run_loop
+from semel.runtime.services import Services
 
 P = ParamSpec("P")
 

@@ -10,9 +10,9 @@ from semel.cli.output import note
 from semel.cli.target import connected
 from semel.dashboard.access import Access
 from semel.dashboard.monitor import Monitor
-from semel.runtime.process import cancel_on_sigterm
-from semel.services import Services
-from semel.serving import address_of, listening, require_extra
+from semel.monitoring.serving import address_of, listening, require_extra
+from semel.processes.program import cancel_on_sigterm
+from semel.runtime.services import Services
 
 Http = Annotated[
     str,

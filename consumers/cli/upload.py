@@ -11,7 +11,7 @@ from typing import Any
 from semel.brokers.contract import Parcel
 from semel.errors import PublishError, SemelError
 from semel.json_file import JsonFile, Layout
-from semel.services import Services
+from semel.runtime.services import Services
 from semel.text import counted, one_line
 
 _BATCH = 1000

@@ -18,7 +18,7 @@ from semel.operations.bodies import Body, payload_lines
 from semel.operations.jsonable import as_json
 from semel.operations.replay import replay
 from semel.operations.selection import Selection, only_letter
-from semel.services import Services
+from semel.runtime.services import Services
 
 T = TypeVar("T")
 S = TypeVar("S", bound=LoggedStep)

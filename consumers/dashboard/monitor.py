@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from semel.operations.watching import INTERVAL, Rates, Sighting, Watch
 from semel.runtime.alarm import Alarm
-from semel.services import Services
+from semel.runtime.services import Services
 
 _KEPT = 300.0
 

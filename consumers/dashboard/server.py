@@ -13,9 +13,9 @@ from semel.dashboard import api
 from semel.dashboard.access import Access
 from semel.dashboard.monitor import Monitor
 from semel.errors import SemelError, Unavailable, UsageError
-from semel.logs import log_uncaught
+from semel.monitoring.logs import log_uncaught
 from semel.operations.jsonable import jsonable
-from semel.services import Services
+from semel.runtime.services import Services
 from semel.text import one_line
 
 _PAGE = Path(__file__).with_name("page")

@@ -14,7 +14,7 @@ from typing import Any
 
 from semel.definition import Definition
 from semel.errors import Unavailable
-from semel.services import Services
+from semel.runtime.services import Services
 
 Request = Callable[[Services], Awaitable[None]]
 

@@ -18,7 +18,7 @@ from semel.dedupe.contract import Effects
 from semel.dedupe.decisions import verb
 from semel.dedupe.model import Reply
 from semel.errors import UsageError
-from semel.work import Work
+from semel.runtime.work import Work
 
 Wait = Callable[[Coroutine[Any, Any, Any]], Any]
 

@@ -68,7 +68,7 @@ class WorkerSpans:
     def _on_settled(self, kind: Kind, subject: Subject, outcome: Outcome) -> None:
         # What ends without a run, such as a duplicate, gets a span of no length.
         span = _leave() or self._process(subject, _origin(_parcel.get().headers))
-        span.set_attribute("semel.outcome", type(outcome).__name__.lower())
+        span.set_attribute("semel.outcome", outcome.name)
         match outcome:
             case Dead(reason, error, cause):
                 span.set_attribute("semel.reason", reason)

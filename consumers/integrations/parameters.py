@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, get_args
 from semel.errors import UsageError
 
 if TYPE_CHECKING:
-    from semel.work import Orm, Work
+    from semel.runtime.work import Orm, Work
 
 _MODULES = {"AsyncSession": "sqlalchemy.ext.asyncio", "Session": "sqlalchemy.orm"}
 

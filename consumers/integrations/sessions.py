@@ -13,11 +13,11 @@ from typing import Any
 from sqlalchemy import event, inspect
 from sqlalchemy.orm import ORMExecuteState, Session, SessionTransaction
 
-from semel import threads
 from semel.dedupe.model import Write
 from semel.errors import UsageError
 from semel.integrations.dialects import Wait, engine_for
-from semel.work import Work
+from semel.runtime import threads
+from semel.runtime.work import Work
 
 
 class Joined:

@@ -1,1 +1,1 @@
-"""Health, metrics and traces of a running app. What needs an extra is imported on demand."""
+"""Logs, health, metrics and traces of a running app. What needs an extra is imported on demand."""

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 from semel.errors import Unavailable
 from semel.operations.status import PATIENCE, Status, status
-from semel.services import Services
+from semel.runtime.services import Services
 from semel.text import describe
 
 T = TypeVar("T")

@@ -10,7 +10,7 @@ from semel.letter import DeadLetter, DeadLetterDetail, DeadLetterGroup, Tally
 from semel.operations import letters, replay, salvage, transfer
 from semel.operations.bodies import Body
 from semel.operations.selection import Filters, Selection, count, only_letter
-from semel.services import Services
+from semel.runtime.services import Services
 
 
 class DeadLetters:

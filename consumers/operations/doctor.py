@@ -8,8 +8,8 @@ from semel.definition import Definition
 from semel.errors import SemelError
 from semel.operations.status import Status, promptly, status
 from semel.retry import span_of
+from semel.runtime.services import Services
 from semel.runtime.startup import refuse_renames
-from semel.services import Services
 from semel.text import counted
 
 

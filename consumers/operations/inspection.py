@@ -13,7 +13,7 @@ from semel.operations.selection import Selection, by_letter_id, pages, whole
 from semel.operations.status import Holder, holder_of, registrations
 from semel.operations.step_log import logged_steps
 from semel.producers import id_text
-from semel.services import Services
+from semel.runtime.services import Services
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from semel.operations.selection import (
 )
 from semel.operations.status import registrations
 from semel.operations.step_log import logged_steps
-from semel.services import Services
+from semel.runtime.services import Services
 
 
 async def summary(services: Services, selection: Selection) -> list[DeadLetterGroup]:

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Sequence
 from semel.dedupe.model import Queued
 from semel.errors import SemelError
 from semel.operations.selection import PAGE
-from semel.services import Services
+from semel.runtime.services import Services
 
 
 async def listing(

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from semel.dedupe.model import Brake
 from semel.operations.status import registrations
 from semel.runtime.braking import change_brake
-from semel.services import Services
+from semel.runtime.services import Services
 
 
 async def pause(services: Services, handler: str) -> bool:

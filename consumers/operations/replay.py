@@ -27,7 +27,7 @@ from semel.operations.selection import (
 )
 from semel.producers import id_text
 from semel.reading import Reading
-from semel.services import Services
+from semel.runtime.services import Services
 
 CONFLICT = "it would conflict again. Replay it with --as-id, edit it, or discard it."
 PARTIAL = "some of its writes were applied, and would be again. Undo those, then pass --force."

@@ -10,7 +10,7 @@ from semel.dedupe.model import Claim, Counts, Park, Ticket
 from semel.envelope import unseal
 from semel.errors import SemelError, UsageError
 from semel.operations.status import registrations, subscription_of, workers
-from semel.services import Services
+from semel.runtime.services import Services
 from semel.text import counted, one_line
 
 _RETIRED = "its handler was retired while this was unfinished. Export or discard it."

@@ -19,7 +19,7 @@ from semel.outcomes import Dead
 from semel.outgoing import check_topic
 from semel.producers import producer_id
 from semel.runtime.letterbox import loose_letter
-from semel.services import Services
+from semel.runtime.services import Services
 from semel.text import one_line
 
 HELD = "the store already has it."

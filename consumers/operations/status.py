@@ -9,8 +9,8 @@ from typing import TypeVar
 from semel.brokers.contract import Backlog, Subscription
 from semel.dedupe.model import Brake, Counts, Member, OutboxCounts, Record, Registration
 from semel.errors import SemelError, Unavailable
-from semel.runtime.score import Score, score_in
-from semel.services import Services
+from semel.monitoring.score import Score, score_in
+from semel.runtime.services import Services
 
 T = TypeVar("T")
 

@@ -15,7 +15,7 @@ from semel.operations.inspection import records_of
 from semel.operations.replay import replay
 from semel.operations.selection import Selection, ambiguous, pages, whole
 from semel.operations.step_log import logged_step, logged_steps
-from semel.services import Services
+from semel.runtime.services import Services
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from semel.operations.selection import (
     unwatched,
     whole,
 )
-from semel.services import Services
+from semel.runtime.services import Services
 
 
 async def export(

@@ -7,10 +7,10 @@ from datetime import datetime
 from typing import TypeAlias
 
 from semel.errors import SemelError, Unavailable
+from semel.monitoring.score import OUTCOMES, Score
 from semel.operations.status import PATIENCE, Status, WorkerStatus, promptly, status
 from semel.runtime.liveness import LONGEST_INTERVAL
-from semel.runtime.score import OUTCOMES, Score
-from semel.services import Services
+from semel.runtime.services import Services
 
 Rates: TypeAlias = Mapping[str, float]
 """Messages a second, by outcome."""

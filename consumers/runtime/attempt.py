@@ -6,20 +6,20 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any
 
-from semel import threads
 from semel.context import Context, SyncContext
-from semel.deadlines import Deadline
 from semel.dedupe.model import Commit, Fenced
 from semel.errors import SemelError, Unavailable
 from semel.events import handling
 from semel.outcomes import SUSPECT
 from semel.reading import Reading
+from semel.runtime import threads
 from semel.runtime.batcher import Batcher
 from semel.runtime.braking import Braking
 from semel.runtime.claims import Claims
+from semel.runtime.deadlines import Deadline
 from semel.runtime.floor import Floor, Gate
+from semel.runtime.work import Work, Workplace
 from semel.text import one_line
-from semel.work import Work, Workplace
 
 Middleware = Callable[..., Awaitable[Any]]
 

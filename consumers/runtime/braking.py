@@ -16,7 +16,7 @@ from semel.dedupe.model import Brake
 from semel.handler import Handler
 from semel.runtime.batcher import Batcher
 from semel.runtime.floor import Floor
-from semel.work import Workplace
+from semel.runtime.work import Workplace
 
 T = TypeVar("T")
 Decide = Callable[[Brake, datetime], tuple[Brake, T]]

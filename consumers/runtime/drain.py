@@ -8,7 +8,7 @@ from semel.dedupe.model import Counts
 from semel.errors import SemelError
 from semel.handler import Queue
 from semel.runtime.reconnect import Link
-from semel.services import Services
+from semel.runtime.services import Services
 from semel.text import one_line
 
 _PAUSE = 0.1

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 
-from semel.deadlines import Deadlines
 from semel.handler import Handler
+from semel.runtime.deadlines import Deadlines
 
 
 class Gate:

@@ -5,7 +5,6 @@ import logging
 from datetime import UTC, datetime
 from functools import partial
 
-from semel import threads
 from semel.dedupe.model import Record
 from semel.definition import Definition
 from semel.envelope import Envelope, seal, with_failure
@@ -13,9 +12,10 @@ from semel.events import Subject
 from semel.identity import loose_key
 from semel.letter import DeadLetter
 from semel.outcomes import Dead
+from semel.runtime import threads
 from semel.runtime.batcher import Batcher
+from semel.runtime.work import Workplace
 from semel.text import one_line
-from semel.work import Workplace
 
 log = logging.getLogger("semel")
 

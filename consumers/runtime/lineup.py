@@ -10,7 +10,7 @@ from functools import partial
 
 from semel.dedupe.model import Arrival, Seen
 from semel.runtime.batcher import Batcher
-from semel.work import Workplace
+from semel.runtime.work import Workplace
 
 
 class Lineup:

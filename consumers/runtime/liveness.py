@@ -14,8 +14,8 @@ from itertools import count
 from semel.dedupe.contract import Workers
 from semel.dedupe.model import Member
 from semel.errors import Unavailable
-from semel.runtime.score import Scorer
-from semel.services import Services
+from semel.monitoring.score import Scorer
+from semel.runtime.services import Services
 
 log = logging.getLogger("semel")
 

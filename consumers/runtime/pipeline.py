@@ -18,8 +18,8 @@ from semel.runtime.claims import Claims
 from semel.runtime.letterbox import Letterbox
 from semel.runtime.lineup import Lineup
 from semel.runtime.settlement import Settlement
+from semel.runtime.work import Workplace
 from semel.text import describe
-from semel.work import Workplace
 
 _CONFLICT = (
     "another message with this id has other content. If this one is a message in its own right, "

@@ -8,9 +8,9 @@ from semel.events import Kind, Subject
 from semel.retry import Retry, pause_after
 from semel.runtime.alarm import Alarm
 from semel.runtime.reconnect import Link
-from semel.services import Services
+from semel.runtime.services import Services
+from semel.runtime.work import Workplace
 from semel.text import one_line
-from semel.work import Workplace
 
 _POLL = 0.5
 _BATCH = 256

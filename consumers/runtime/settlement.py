@@ -25,8 +25,8 @@ from semel.reading import Reading
 from semel.runtime.attempt import Attempts, Released
 from semel.runtime.claims import Claims
 from semel.runtime.floor import Floor, Gate
+from semel.runtime.work import Work, Workplace
 from semel.text import one_line
-from semel.work import Work, Workplace
 
 
 class Settlement:

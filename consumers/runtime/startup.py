@@ -7,7 +7,7 @@ from semel.brokers.topics import overlap
 from semel.dedupe.model import Registration
 from semel.errors import UsageError
 from semel.handler import Handler
-from semel.services import Services
+from semel.runtime.services import Services
 
 
 async def set_up(services: Services) -> None:

@@ -10,7 +10,8 @@ from typing import Protocol, TypeVar
 from semel.definition import Definition
 from semel.events import Events
 from semel.handler import Queue
-from semel.logs import log_events
+from semel.monitoring.logs import log_events
+from semel.monitoring.score import Scorer
 from semel.monitoring.tracing import trace_events
 from semel.runtime.alarm import Alarm
 from semel.runtime.attempt import Attempts
@@ -27,12 +28,11 @@ from semel.runtime.pipeline import Pipeline
 from semel.runtime.purge import purge
 from semel.runtime.reconnect import Link
 from semel.runtime.relay import Relay
-from semel.runtime.score import Scorer
+from semel.runtime.services import DEFAULT_LEASE, Services
 from semel.runtime.settlement import Settlement
 from semel.runtime.startup import set_up
 from semel.runtime.tasks import Tasks
-from semel.services import DEFAULT_LEASE, Services
-from semel.work import Workplace
+from semel.runtime.work import Workplace
 
 log = logging.getLogger("semel")
 

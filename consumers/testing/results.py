@@ -4,31 +4,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import attrgetter
-from typing import Any, Literal, Self, get_args
+from typing import Any, Self
 
 from semel import codecs
 from semel.brokers.contract import Parcel
 from semel.events import Subject
 from semel.limits import Limits
 from semel.message import Message
-from semel.outcomes import Dead, Done, Duplicate, Outcome, Skipped, Waiting
+from semel.outcomes import Dead, Outcome, OutcomeName, Waiting
 
-_Name = Literal["dead", "waiting", "done", "duplicate", "skipped"]
-"""In the order in which they deserve attention."""
-_NAMES: dict[type[Outcome], _Name] = {
-    Dead: "dead",
-    Waiting: "waiting",
-    Done: "done",
-    Duplicate: "duplicate",
-    Skipped: "skipped",
-}
+_WORST_FIRST: tuple[OutcomeName, ...] = ("dead", "waiting", "done", "duplicate", "skipped")
 
 
 @dataclass(frozen=True)
 class Result:
     """How one turn of a message ended."""
 
-    outcome: _Name
+    outcome: OutcomeName
     handler: str
     topic: str
     message_id: str | None
@@ -44,7 +36,7 @@ class Result:
 
 def result_of(subject: Subject, outcome: Outcome) -> Result:
     about = subject.handler, subject.topic, subject.message_id, subject.attempt
-    result = partial(Result, _NAMES[type(outcome)], *about)
+    result = partial(Result, outcome.name, *about)
     match outcome:
         case Dead(reason, error, cause):
             return result(reason, error, cause)
@@ -63,7 +55,7 @@ def first_turn(delivered: Result, since: Sequence[Result]) -> Result:
 
 def worst_of(results: Sequence[Result]) -> Result:
     """One result for several handlers, so that a failure in any of them fails an assertion."""
-    worst = min(results, key=lambda one: (get_args(_Name).index(one.outcome), one.handler))
+    worst = min(results, key=lambda one: (_WORST_FIRST.index(one.outcome), one.handler))
     return replace(worst, by_handler={one.handler: one for one in results})
 
 

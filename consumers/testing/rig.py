@@ -21,8 +21,8 @@ from semel.limits import Limits
 from semel.operations.letters import listing
 from semel.operations.selection import Selection
 from semel.outgoing import envelope_for
+from semel.runtime.services import Services
 from semel.runtime.worker import RunOptions, Worker
-from semel.services import Services
 from semel.testing.clock import Clock
 from semel.text import one_line
 

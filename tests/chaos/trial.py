@@ -10,8 +10,8 @@ from functools import partial
 from semel.app import definition_of
 from semel.dedupe.model import Filter
 from semel.runtime.reconnect import Link
+from semel.runtime.services import Services
 from semel.runtime.startup import set_up
-from semel.services import Services
 from tests.chaos import books, faults
 from tests.chaos.app import ACCOUNTS, build
 from tests.chaos.crew import LEASE, Post

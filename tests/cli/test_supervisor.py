@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
-from semel.runtime.supervisor import restart_pause
-from semel.services import Services
+from semel.processes.supervisor import restart_pause
+from semel.runtime.services import Services
 from tests.cli.errands import Errands, began, is_alive, workers_of
 from tests.waiting import eventually
 

@@ -7,8 +7,8 @@ import signal
 from pathlib import Path
 
 from semel.app import definition_of
-from semel.loading import load_app
-from semel.logs import configure_logging
+from semel.monitoring.logs import configure_logging
+from semel.processes.loading import load_app
 from semel.runtime.worker import RunOptions, Worker
 from tests.faults.journal import Journal
 

@@ -12,9 +12,9 @@ from semel.app import definition_of
 from semel.dedupe.model import Filter
 from semel.identity import record_key
 from semel.runtime.reconnect import Link
+from semel.runtime.services import Services
 from semel.runtime.startup import set_up
 from semel.runtime.worker import RunOptions, Worker
-from semel.services import Services
 from tests.faults.app import build
 from tests.faults.journal import Journal
 from tests.faults.ledger import Ledger

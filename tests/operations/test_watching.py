@@ -2,9 +2,9 @@
 
 from datetime import UTC, datetime, timedelta
 
+from semel.monitoring.score import Score
 from semel.operations.status import WorkerStatus, workers
 from semel.operations.watching import Meter
-from semel.runtime.score import Score
 from tests.waiting import eventually
 
 

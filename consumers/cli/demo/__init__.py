@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from semel.cli.target import Target
-from semel.runtime.process import run_loop
+from semel.processes.program import run_loop
 
 Broker = Annotated[
     str | None, typer.Option(metavar="URL", help="Use this broker. Default: a temporary one.")

@@ -16,8 +16,8 @@ from semel.cli.demo.books import RedisBooks, SqlBooks, books_in
 from semel.cli.demo.sweep import sweep_broker, sweep_store
 from semel.drivers.sqlite import path_of
 from semel.errors import SemelError
+from semel.runtime.services import Services
 from semel.runtime.startup import set_up
-from semel.services import Services
 
 
 @dataclass(frozen=True)

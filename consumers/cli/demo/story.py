@@ -18,7 +18,7 @@ from semel.cli.demo.bank import NEEDS_APPROVAL, Payment, dollars, topic_of
 from semel.cli.demo.stage import Stage, staged
 from semel.cli.output import progress
 from semel.errors import SemelError
-from semel.runtime.process import cancel_on_sigterm
+from semel.processes.program import cancel_on_sigterm
 from semel.text import printable
 from semel.urls import redacted
 

@@ -5,7 +5,7 @@ from contextlib import closing
 from typing import Any
 
 from semel.drivers.sqlite import path_of
-from semel.services import Services
+from semel.runtime.services import Services
 
 
 async def sweep_broker(services: Services) -> None:

@@ -19,11 +19,11 @@ from semel.errors import SemelError, Unfit, UsageError
 from semel.events import Kind, Subject
 from semel.letter import DeadLetter
 from semel.limits import Limits
-from semel.logs import configure_logging
+from semel.monitoring.logs import configure_logging
 from semel.monitoring.tracing import trace_headers
 from semel.operations.jsonable import readable
 from semel.outcomes import Done
-from semel.services import Services
+from semel.runtime.services import Services
 from semel.testing.crashes.boundaries import Boundary, Trail
 from semel.testing.crashes.databases import database_at
 from semel.testing.crashes.source import Imported, load_source

@@ -10,7 +10,7 @@ from types import ModuleType
 
 from semel.app import App, definition_of
 from semel.errors import UsageError
-from semel.loading import load_app
+from semel.processes.loading import load_app
 
 
 @dataclass(frozen=True)

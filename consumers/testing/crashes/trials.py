@@ -14,7 +14,7 @@ import msgspec
 from semel import codecs
 from semel.brokers.contract import Parcel
 from semel.errors import SemelError, UsageError
-from semel.loading import load
+from semel.processes.loading import load
 from semel.testing.crashes.boundaries import Boundary
 from semel.testing.crashes.comparison import Baseline
 from semel.testing.crashes.nursery import Nursery

@@ -6,7 +6,7 @@ from contextlib import suppress
 from importlib.util import cache_from_source
 from pathlib import Path
 
-from semel.loading import module_name
+from semel.processes.loading import module_name
 
 
 async def source_changes(folder: Path, app: str) -> AsyncIterator[Path]:

@@ -43,7 +43,7 @@ def _log_outcome(kind: Kind, subject: Subject, outcome: Outcome) -> None:
         case Waiting(delay, error, put_off=True):
             log.info("put off for %.1f s: %s", delay, error, extra=_about(subject))
         case _ if log.isEnabledFor(logging.DEBUG):
-            log.debug(type(outcome).__name__.lower(), extra=_about(subject))
+            log.debug(outcome.name, extra=_about(subject))
 
 
 def _log_refusal(kind: Kind, subject: Subject, error: str) -> None:

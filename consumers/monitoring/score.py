@@ -8,10 +8,9 @@ import msgspec
 from msgspec import Struct
 
 from semel.events import Events, Kind, Subject
-from semel.outcomes import Outcome
+from semel.outcomes import Outcome, OutcomeName
 
-_NAMES = {kind: kind.__name__.lower() for kind in get_args(Outcome)}
-OUTCOMES = tuple(_NAMES.values())
+OUTCOMES: tuple[str, ...] = get_args(OutcomeName)
 
 
 class Score(Struct, frozen=True):
@@ -35,7 +34,7 @@ class Scorer:
 
     def _count(self, kind: Kind, subject: Subject, outcome: Outcome) -> None:
         if counts := self._counts.get(subject.handler):  # a `no-handler` letter has none
-            counts[_NAMES[type(outcome)]] += 1
+            counts[outcome.name] += 1
 
 
 def score_in(packed: bytes) -> Score:

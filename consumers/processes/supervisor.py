@@ -13,16 +13,16 @@ import msgspec
 
 from semel.definition import Definition
 from semel.errors import SemelError, UsageError
-from semel.monitoring.tally import Tally
-from semel.runtime.child import PULSE_INTERVAL, Child, Order, Plan, Report
+from semel.monitoring.counts import Counts
+from semel.processes.child import PULSE_INTERVAL, Assignment, Child, Order, Report
+from semel.processes.program import TO_CLOSE
+from semel.processes.reload import source_changes
 from semel.runtime.drain import Stuck
-from semel.runtime.process import TO_CLOSE
 from semel.runtime.reconnect import Link
-from semel.runtime.reload import source_changes
+from semel.runtime.services import Services
 from semel.runtime.startup import set_up
 from semel.runtime.tasks import Tasks
 from semel.runtime.worker import select_queues
-from semel.services import Services
 
 log = logging.getLogger("semel")
 
@@ -45,12 +45,14 @@ def restart_pause(deaths: int) -> float:
 
 
 class Supervisor:
-    def __init__(self, app: Definition, plan: Plan, processes: int, reload: bool) -> None:
+    def __init__(
+        self, app: Definition, assignment: Assignment, processes: int, reload: bool
+    ) -> None:
         self._app = app
-        self._plan = plan
+        self._assignment = assignment
         self._processes = processes
         self._reload = reload
-        self._services = Services(app, plan.options.lease)
+        self._services = Services(app, assignment.options.lease)
         self._store = Link("store")
         self._children: set[Child] = set()
         self._chores = Tasks(self._wind_down)
@@ -59,13 +61,13 @@ class Supervisor:
         self._interrupted = asyncio.Event()
         """Set when the children are told to stop. After a reload, a new one takes its place."""
         self.started = asyncio.Event()
-        self.tally = Tally()
-        """That of all children so far, if the plan asks them for pulses."""
+        self.counts = Counts()
+        """That of all children so far, if the assignment asks them for pulses."""
 
     async def run(self) -> None:
         """Supervise until stopped or drained. What no restart can mend is raised."""
-        select_queues(self._app, self._plan.options.only)
-        async with Services(self._app, self._plan.options.lease) as services:
+        select_queues(self._app, self._assignment.options.only)
+        async with Services(self._app, self._assignment.options.lease) as services:
             await set_up(services)
         self.started.set()
         async with self._services:
@@ -86,7 +88,7 @@ class Supervisor:
         self._wind_down()
 
     def why_unhealthy(self) -> list[str]:
-        limit, now = self._plan.options.lease + 2 * PULSE_INTERVAL, time.monotonic()
+        limit, now = self._assignment.options.lease + 2 * PULSE_INTERVAL, time.monotonic()
         return [
             f"the event loop of worker process {child.pid} has stood still for {still:.0f} s"
             for child in self._children
@@ -103,7 +105,7 @@ class Supervisor:
     def _wind_down(self) -> None:
         self._stopping = True
         self._interrupted.set()
-        self._tell_all("stop", self._plan.options.grace)
+        self._tell_all("stop", self._assignment.options.grace)
 
     def _tell_all(self, order: Order, grace: float) -> None:
         for child in self._children:
@@ -116,12 +118,12 @@ class Supervisor:
             child.kill()
 
     async def _restart_on_changes(self) -> None:
-        async for path in source_changes(Path.cwd(), self._plan.app):
+        async for path in source_changes(Path.cwd(), self._assignment.app):
             if not self._stopping:
                 log.info("%s has changed; restarting", path)
                 self._interrupted.set()
                 self._interrupted = asyncio.Event()
-                self._tell_all("stop", self._plan.options.grace)
+                self._tell_all("stop", self._assignment.options.grace)
 
     async def _keep_filled(self, slot: int) -> None:
         deaths = failures = 0
@@ -157,7 +159,7 @@ class Supervisor:
             case "misused" if not self._reload:
                 self._failure = UsageError(last.error)
                 self._wind_down()
-            case "failed" if self._plan.options.drain and failures >= _FAILURES_TO_GIVE_UP:
+            case "failed" if self._assignment.options.drain and failures >= _FAILURES_TO_GIVE_UP:
                 self._failure = SemelError(
                     f"a worker failed {failures} times in a row outside any handler "
                     f"({last.error}). Look at the app's lifespan and the log above."
@@ -169,8 +171,8 @@ class Supervisor:
 
     async def _run_child(self, slot: int) -> tuple[Child, str]:
         process, consumer = secrets.token_hex(8), f"{self._services.process}-{slot}"
-        options = replace(self._plan.options, process=process, consumer=consumer)
-        child = Child(msgspec.structs.replace(self._plan, options=options), self.tally)
+        options = replace(self._assignment.options, process=process, consumer=consumer)
+        child = Child(msgspec.structs.replace(self._assignment, options=options), self.counts)
         self._children.add(child)
         cause = await child.wait()
         self._children.remove(child)
@@ -185,5 +187,5 @@ class Supervisor:
         """Free a dead child's claims now. Failing that, its lease will."""
         bury = partial(self._services.store.workers.bury, process)
         with suppress(SemelError, TimeoutError):
-            await asyncio.wait_for(self._store.call(bury), self._plan.options.lease)
+            await asyncio.wait_for(self._store.call(bury), self._assignment.options.lease)
         buried.set()

@@ -31,22 +31,22 @@ class Times(Struct):
         self.seconds += other.seconds
 
 
-class HandlerTally(Struct):
+class HandlerCounts(Struct):
     outcomes: dict[str, int] = {}
     """A dead letter counts under its reason."""
     runs: Times = field(default_factory=Times)
     commits: Times = field(default_factory=Times)
 
 
-class Tally(Struct):
-    handlers: dict[str, HandlerTally] = {}
+class Counts(Struct):
+    handlers: dict[str, HandlerCounts] = {}
     sent: int = 0
     refused: int = 0
 
-    def of(self, handler: str) -> HandlerTally:
-        return self.handlers.get(handler) or self.handlers.setdefault(handler, HandlerTally())
+    def of(self, handler: str) -> HandlerCounts:
+        return self.handlers.get(handler) or self.handlers.setdefault(handler, HandlerCounts())
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "Counts") -> None:
         self.sent += other.sent
         self.refused += other.refused
         for name, theirs in other.handlers.items():
@@ -57,19 +57,19 @@ class Tally(Struct):
                 ours.outcomes[outcome] = ours.outcomes.get(outcome, 0) + count
 
 
-class Teller:
-    """Keeps one worker's tally."""
+class Meter:
+    """Keeps one worker's counts."""
 
     def __init__(self, events: Events) -> None:
-        self.tally = Tally()
+        self.counts = Counts()
         events.listen(self._on_began, "began")
         events.listen(self._on_run_ended, "handled", "raised")
         events.listen(self._on_settled, "settled")
         events.listen(self._on_relayed, "relay-sent", "relay-refused")
 
-    def take(self) -> Tally:
+    def take(self) -> Counts:
         """What was counted since the last call."""
-        taken, self.tally = self.tally, Tally()
+        taken, self.counts = self.counts, Counts()
         return taken
 
     def _on_began(self, kind: Kind, subject: Subject, detail: Any) -> None:
@@ -79,17 +79,17 @@ class Teller:
         # A live transaction that fails to commit is "raised" after it was "handled".
         if (began := _began.get()) is not None:
             now = time.perf_counter()
-            self.tally.of(subject.handler).runs.note(now - began)
+            self.counts.of(subject.handler).runs.note(now - began)
             _began.set(None)
             _handled.set(now)
 
     def _on_settled(self, kind: Kind, subject: Subject, outcome: Outcome) -> None:
-        tally = self.tally.of(subject.handler)
-        name = outcome.reason if isinstance(outcome, Dead) else type(outcome).__name__.lower()
-        tally.outcomes[name] = tally.outcomes.get(name, 0) + 1
+        counts = self.counts.of(subject.handler)
+        name = outcome.reason if isinstance(outcome, Dead) else outcome.name
+        counts.outcomes[name] = counts.outcomes.get(name, 0) + 1
         if isinstance(outcome, Done):
-            tally.commits.note(time.perf_counter() - _handled.get())
+            counts.commits.note(time.perf_counter() - _handled.get())
 
     def _on_relayed(self, kind: Kind, subject: Subject, detail: Any) -> None:
-        self.tally.sent += kind == "relay-sent"
-        self.tally.refused += kind == "relay-refused"
+        self.counts.sent += kind == "relay-sent"
+        self.counts.refused += kind == "relay-refused"

@@ -6,14 +6,14 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
-from semel.deadlines import Deadline
 from semel.dedupe.contract import Store, Transaction
 from semel.dedupe.model import Claim, Outgoing, Write
 from semel.errors import SemelError, UsageError
 from semel.events import Events, Subject
-from semel.journal import Journal
 from semel.limits import Limits
 from semel.message import Message
+from semel.runtime.deadlines import Deadline
+from semel.runtime.journal import Journal
 from semel.runtime.reconnect import Link
 
 E = TypeVar("E", bound=BaseException)

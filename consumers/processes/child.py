@@ -1,7 +1,7 @@
 """A supervised worker: the supervisor's handle on it, and the program that it runs.
 
-The two exchange lines of JSON over a socket: a `Plan` and then `Order`s one way, `Report`s and
-`Pulse`s the other. A handler can cause any exit status, so only a report says how a worker ended.
+The two exchange lines of JSON over a socket: an `Assignment` and then `Order`s one way, `Report`s
+and `Pulse`s the other. A handler can cause any exit status, so only a report tells how it ended.
 """
 
 import asyncio
@@ -21,11 +21,11 @@ import msgspec
 
 from semel.app import definition_of
 from semel.errors import SemelError, Unavailable, UsageError
-from semel.loading import load_app
-from semel.logs import LogFormat, configure_logging, log_uncaught
-from semel.monitoring.tally import Tally, Teller
+from semel.monitoring.counts import Counts, Meter
+from semel.monitoring.logs import LogFormat, configure_logging, log_uncaught
+from semel.processes.loading import load_app
+from semel.processes.program import STOP_SIGNALS, Process
 from semel.runtime.drain import Stuck
-from semel.runtime.process import STOP_SIGNALS, Process
 from semel.runtime.worker import RunOptions, Worker
 from semel.text import describe
 
@@ -41,7 +41,7 @@ _NEWS_OF: dict[type[Exception], News] = {
 }
 
 
-class Plan(msgspec.Struct, frozen=True):
+class Assignment(msgspec.Struct, frozen=True):
     """What to run. It is not on the command line, where `ps` would show the passwords."""
 
     app: str
@@ -62,7 +62,7 @@ class Pulse(msgspec.Struct, frozen=True, tag=True):
     """It shows that the worker's event loop turns."""
 
     is_ready: bool
-    tally: Tally
+    counts: Counts
     """Only what is new, so that the sum over all children, dead or alive, never falls."""
 
 
@@ -70,7 +70,7 @@ _decode_lines = msgspec.json.Decoder(Report | Pulse).decode_lines
 
 
 class Child:
-    def __init__(self, plan: Plan, tally: Tally) -> None:
+    def __init__(self, assignment: Assignment, counts: Counts) -> None:
         self._channel, theirs = socket.socketpair()
         # The child inherits the mask, so a Ctrl-C waits until it can be taken without a traceback.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -84,9 +84,9 @@ class Child:
         self.reports: list[Report] = []
         self.is_ready = False
         self.pulsed_at: float | None = None
-        self._tally = tally
+        self._counts = counts
         self._unread = b""
-        _send(self._channel, plan)
+        _send(self._channel, assignment)
 
     def tell(self, order: Order) -> None:
         _send(self._channel, order)
@@ -116,17 +116,17 @@ class Child:
                 self.reports.append(message)
             else:
                 self.is_ready, self.pulsed_at = message.is_ready, time.monotonic()
-                self._tally.add(message.tally)
+                self._counts.add(message.counts)
 
 
-def _send(channel: socket.socket, message: Plan | Order | Report | Pulse) -> None:
+def _send(channel: socket.socket, message: Assignment | Order | Report | Pulse) -> None:
     with suppress(OSError):  # the other side has ended, which is noticed elsewhere
         channel.sendall(msgspec.json.encode(message) + b"\n")
 
 
 class _ReportingWorker(Worker):
     channel: socket.socket
-    teller: Teller | None
+    meter: Meter | None
 
     async def run(self) -> None:
         announcement = asyncio.create_task(self._announce())
@@ -139,7 +139,7 @@ class _ReportingWorker(Worker):
     async def _announce(self) -> None:
         await self.started.wait()
         _send(self.channel, Report("started"))
-        while self.teller:
+        while self.meter:
             self._pulse()
             await asyncio.sleep(PULSE_INTERVAL)
 
@@ -147,8 +147,8 @@ class _ReportingWorker(Worker):
         # A supervisor that has stopped reading must not block the worker: the counts can wait.
         channel = select.poll()
         channel.register(self.channel, select.POLLOUT)
-        if self.teller and channel.poll(0):
-            _send(self.channel, Pulse(not self.why_unready(), self.teller.take()))
+        if self.meter and channel.poll(0):
+            _send(self.channel, Pulse(not self.why_unready(), self.meter.take()))
 
 
 def _obey(orders: Iterable[bytes], process: Process) -> None:
@@ -171,18 +171,18 @@ def _main(channel: socket.socket) -> None:
 
     os.set_inheritable(channel.fileno(), False)
     orders = channel.makefile("rb", buffering=0)
-    plan = msgspec.json.decode(orders.readline() or sys.exit(1), type=Plan)
-    configure_logging(plan.log_format, plan.log_level)
-    process = Process(plan.options.grace, supervised=True)
+    assignment = msgspec.json.decode(orders.readline() or sys.exit(1), type=Assignment)
+    configure_logging(assignment.log_format, assignment.log_level)
+    process = Process(assignment.options.grace, supervised=True)
     threading.Thread(target=_obey, args=(orders, process), name="semel-orders", daemon=True).start()
     try:
-        app = definition_of(load_app(plan.app))
-        app.broker, app.store = plan.broker or app.broker, plan.store or app.store
-        worker = _ReportingWorker(app, plan.options)
+        app = definition_of(load_app(assignment.app))
+        app.broker, app.store = assignment.broker or app.broker, assignment.store or app.store
+        worker = _ReportingWorker(app, assignment.options)
     except SemelError as error:
         sys.exit(conclude(error))
     worker.channel = channel
-    worker.teller = Teller(worker.events) if plan.pulses else None
+    worker.meter = Meter(worker.events) if assignment.pulses else None
     process.run(worker, conclude)
 
 

@@ -1,0 +1,1 @@
+"""Workers as processes: finding the app, signals and exits, and the supervisor."""
