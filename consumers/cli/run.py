@@ -10,9 +10,9 @@ from semel.app import definition_of
 from semel.cli.target import Target, targeted
 from semel.definition import Definition
 from semel.errors import UsageError, seconds
-from semel.monitoring.counts import Meter
 from semel.monitoring.logs import LogFormat, configure_logging, report_end
 from semel.monitoring.serving import Address, address_of, require_extra
+from semel.monitoring.totals import Meter
 from semel.processes.child import Assignment
 from semel.processes.program import TO_CLOSE, Process, Program
 from semel.processes.supervisor import TO_CLOSE_ALL, Supervisor
@@ -115,5 +115,5 @@ def _monitored(program: Worker | Supervisor, app: Definition, address: Address) 
     require_extra("--http", "prometheus", "aiohttp", "prometheus_client")
     from semel.monitoring.endpoints import Monitored
 
-    counts = program.counts if isinstance(program, Supervisor) else Meter(program.events).counts
-    return Monitored(program, counts, app, address)
+    totals = program.totals if isinstance(program, Supervisor) else Meter(program.events).totals
+    return Monitored(program, totals, app, address)

@@ -1,4 +1,4 @@
-"""The counts and the status as Prometheus metrics. No I/O.
+"""The totals and the status as Prometheus metrics. No I/O.
 
 A label holds the name of an app or a handler, or a word from a closed set; never a message's text.
 """
@@ -18,7 +18,7 @@ from prometheus_client.core import (
 
 from semel.definition import Definition
 from semel.errors import Reason
-from semel.monitoring.counts import BOUNDS, Counts, HandlerCounts, Times
+from semel.monitoring.totals import BOUNDS, HandlerTotals, Times, Totals
 from semel.operations.status import HandlerStatus, Status
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -48,11 +48,11 @@ class _Scrape:
 
 
 def exposition(
-    app: Definition, counts: Counts, reachable: Mapping[str, bool], status: Status | None
+    app: Definition, totals: Totals, reachable: Mapping[str, bool], status: Status | None
 ) -> bytes:
     """What is not known is left out, since a zero would say that all is well."""
     # Zeros from the start, or `increase` would miss the first of each.
-    handlers = {name: HandlerCounts() for name in app.handlers} | counts.handlers
+    handlers = {name: HandlerTotals() for name in app.handlers} | totals.handlers
     metrics = [
         _messages(handlers),
         _histogram(
@@ -65,7 +65,7 @@ def exposition(
             "Time from a handler's return until its commit is durable.",
             {name: one.commits for name, one in handlers.items()},
         ),
-        _relayed(counts),
+        _relayed(totals),
         _gauge("reachable", "1 if this server answers.", "server", reachable),
         *(_store_wide(status) if status else ()),
     ]
@@ -75,7 +75,7 @@ def exposition(
     return generate_latest(_Scrape(metrics))
 
 
-def _messages(handlers: Mapping[str, HandlerCounts]) -> Metric:
+def _messages(handlers: Mapping[str, HandlerTotals]) -> Metric:
     labels = "handler", "outcome", "reason"
     family = CounterMetricFamily("semel_messages", "How messages' turns ended.", labels=labels)
     for name, one in handlers.items():
@@ -84,11 +84,11 @@ def _messages(handlers: Mapping[str, HandlerCounts]) -> Metric:
     return family
 
 
-def _relayed(counts: Counts) -> Metric:
+def _relayed(totals: Totals) -> Metric:
     help = "Messages that the outbox offered to the broker."
     family = CounterMetricFamily("semel_relayed_messages", help, labels=["outcome"])
-    family.add_metric(["sent"], counts.sent)
-    family.add_metric(["refused"], counts.refused)
+    family.add_metric(["sent"], totals.sent)
+    family.add_metric(["refused"], totals.refused)
     return family
 
 

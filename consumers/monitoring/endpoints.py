@@ -10,9 +10,9 @@ from aiohttp import web
 
 from semel.definition import Definition
 from semel.integrations.prometheus import CONTENT_TYPE, exposition
-from semel.monitoring.counts import Counts
 from semel.monitoring.lookout import Lookout
 from semel.monitoring.serving import Address, listening
+from semel.monitoring.totals import Totals
 from semel.processes.program import Program
 from semel.runtime.services import Services
 
@@ -31,9 +31,9 @@ class Monitored:
     They share its event loop, so an answer shows that the loop turns.
     """
 
-    def __init__(self, program: Watched, counts: Counts, app: Definition, address: Address) -> None:
+    def __init__(self, program: Watched, totals: Totals, app: Definition, address: Address) -> None:
         self._program = program
-        self._counts = counts
+        self._totals = totals
         self._app = app
         self._address = address
         self._lookout = Lookout(Services(app))
@@ -68,7 +68,7 @@ class Monitored:
         if self.started.is_set():  # until then, the store may not be set up
             lookout = self._lookout
             reachable, status = await asyncio.gather(lookout.reachable(), lookout.status())
-        body = exposition(self._app, self._counts, reachable, status)
+        body = exposition(self._app, self._totals, reachable, status)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})
 
 

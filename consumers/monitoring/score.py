@@ -1,4 +1,8 @@
-"""How a worker's messages have ended so far. It goes to the store with each heartbeat."""
+"""How a worker's messages have ended so far. It goes to the store with each heartbeat.
+
+Every worker keeps one, for `status --watch` and the dashboard. So it is a single addition for each
+message, where `totals` also takes times, and only for `run --http`.
+"""
 
 import time
 from collections.abc import Iterable

@@ -21,8 +21,8 @@ import msgspec
 
 from semel.app import definition_of
 from semel.errors import SemelError, Unavailable, UsageError
-from semel.monitoring.counts import Counts, Meter
 from semel.monitoring.logs import LogFormat, configure_logging, log_uncaught
+from semel.monitoring.totals import Meter, Totals
 from semel.processes.loading import load_app
 from semel.processes.program import STOP_SIGNALS, Process
 from semel.runtime.drain import Stuck
@@ -62,7 +62,7 @@ class Pulse(msgspec.Struct, frozen=True, tag=True):
     """It shows that the worker's event loop turns."""
 
     is_ready: bool
-    counts: Counts
+    totals: Totals
     """Only what is new, so that the sum over all children, dead or alive, never falls."""
 
 
@@ -70,7 +70,7 @@ _decode_lines = msgspec.json.Decoder(Report | Pulse).decode_lines
 
 
 class Child:
-    def __init__(self, assignment: Assignment, counts: Counts) -> None:
+    def __init__(self, assignment: Assignment, totals: Totals) -> None:
         self._channel, theirs = socket.socketpair()
         # The child inherits the mask, so a Ctrl-C waits until it can be taken without a traceback.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -84,7 +84,7 @@ class Child:
         self.reports: list[Report] = []
         self.is_ready = False
         self.pulsed_at: float | None = None
-        self._counts = counts
+        self._totals = totals
         self._unread = b""
         _send(self._channel, assignment)
 
@@ -116,7 +116,7 @@ class Child:
                 self.reports.append(message)
             else:
                 self.is_ready, self.pulsed_at = message.is_ready, time.monotonic()
-                self._counts.add(message.counts)
+                self._totals.add(message.totals)
 
 
 def _send(channel: socket.socket, message: Assignment | Order | Report | Pulse) -> None:
@@ -144,7 +144,7 @@ class _ReportingWorker(Worker):
             await asyncio.sleep(PULSE_INTERVAL)
 
     def _pulse(self) -> None:
-        # A supervisor that has stopped reading must not block the worker: the counts can wait.
+        # A supervisor that has stopped reading must not block the worker: the totals can wait.
         channel = select.poll()
         channel.register(self.channel, select.POLLOUT)
         if self.meter and channel.poll(0):

@@ -13,7 +13,7 @@ import msgspec
 
 from semel.definition import Definition
 from semel.errors import SemelError, UsageError
-from semel.monitoring.counts import Counts
+from semel.monitoring.totals import Totals
 from semel.processes.child import PULSE_INTERVAL, Assignment, Child, Order, Report
 from semel.processes.program import TO_CLOSE
 from semel.processes.reload import source_changes
@@ -61,8 +61,8 @@ class Supervisor:
         self._interrupted = asyncio.Event()
         """Set when the children are told to stop. After a reload, a new one takes its place."""
         self.started = asyncio.Event()
-        self.counts = Counts()
-        """That of all children so far, if the assignment asks them for pulses."""
+        self.totals = Totals()
+        """Those of all children so far, if the assignment asks them for pulses."""
 
     async def run(self) -> None:
         """Supervise until stopped or drained. What no restart can mend is raised."""
@@ -172,7 +172,7 @@ class Supervisor:
     async def _run_child(self, slot: int) -> tuple[Child, str]:
         process, consumer = secrets.token_hex(8), f"{self._services.process}-{slot}"
         options = replace(self._assignment.options, process=process, consumer=consumer)
-        child = Child(msgspec.structs.replace(self._assignment, options=options), self.counts)
+        child = Child(msgspec.structs.replace(self._assignment, options=options), self.totals)
         self._children.add(child)
         cause = await child.wait()
         self._children.remove(child)

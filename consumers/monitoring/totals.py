@@ -31,22 +31,22 @@ class Times(Struct):
         self.seconds += other.seconds
 
 
-class HandlerCounts(Struct):
+class HandlerTotals(Struct):
     outcomes: dict[str, int] = {}
     """A dead letter counts under its reason."""
     runs: Times = field(default_factory=Times)
     commits: Times = field(default_factory=Times)
 
 
-class Counts(Struct):
-    handlers: dict[str, HandlerCounts] = {}
+class Totals(Struct):
+    handlers: dict[str, HandlerTotals] = {}
     sent: int = 0
     refused: int = 0
 
-    def of(self, handler: str) -> HandlerCounts:
-        return self.handlers.get(handler) or self.handlers.setdefault(handler, HandlerCounts())
+    def of(self, handler: str) -> HandlerTotals:
+        return self.handlers.get(handler) or self.handlers.setdefault(handler, HandlerTotals())
 
-    def add(self, other: "Counts") -> None:
+    def add(self, other: "Totals") -> None:
         self.sent += other.sent
         self.refused += other.refused
         for name, theirs in other.handlers.items():
@@ -58,18 +58,18 @@ class Counts(Struct):
 
 
 class Meter:
-    """Keeps one worker's counts."""
+    """Keeps one worker's totals."""
 
     def __init__(self, events: Events) -> None:
-        self.counts = Counts()
+        self.totals = Totals()
         events.listen(self._on_began, "began")
         events.listen(self._on_run_ended, "handled", "raised")
         events.listen(self._on_settled, "settled")
         events.listen(self._on_relayed, "relay-sent", "relay-refused")
 
-    def take(self) -> Counts:
+    def take(self) -> Totals:
         """What was counted since the last call."""
-        taken, self.counts = self.counts, Counts()
+        taken, self.totals = self.totals, Totals()
         return taken
 
     def _on_began(self, kind: Kind, subject: Subject, detail: Any) -> None:
@@ -79,17 +79,17 @@ class Meter:
         # A live transaction that fails to commit is "raised" after it was "handled".
         if (began := _began.get()) is not None:
             now = time.perf_counter()
-            self.counts.of(subject.handler).runs.note(now - began)
+            self.totals.of(subject.handler).runs.note(now - began)
             _began.set(None)
             _handled.set(now)
 
     def _on_settled(self, kind: Kind, subject: Subject, outcome: Outcome) -> None:
-        counts = self.counts.of(subject.handler)
+        totals = self.totals.of(subject.handler)
         name = outcome.reason if isinstance(outcome, Dead) else outcome.name
-        counts.outcomes[name] = counts.outcomes.get(name, 0) + 1
+        totals.outcomes[name] = totals.outcomes.get(name, 0) + 1
         if isinstance(outcome, Done):
-            counts.commits.note(time.perf_counter() - _handled.get())
+            totals.commits.note(time.perf_counter() - _handled.get())
 
     def _on_relayed(self, kind: Kind, subject: Subject, detail: Any) -> None:
-        self.counts.sent += kind == "relay-sent"
-        self.counts.refused += kind == "relay-refused"
+        self.totals.sent += kind == "relay-sent"
+        self.totals.refused += kind == "relay-refused"
