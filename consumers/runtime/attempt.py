@@ -2,22 +2,23 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
 from semel.context import Context, SyncContext
-from semel.dedupe.model import Commit, Fenced
+from semel.dedupe.model import Claim, Commit, Fenced
 from semel.errors import SemelError, Unavailable
 from semel.events import handling
-from semel.outcomes import SUSPECT
 from semel.reading import Reading
 from semel.runtime import threads
 from semel.runtime.batcher import Batcher
 from semel.runtime.braking import Braking
+from semel.runtime.claimed import Claimed
 from semel.runtime.claims import Claims
 from semel.runtime.deadlines import Deadline
-from semel.runtime.floor import Floor, Gate
+from semel.runtime.floor import Floor
 from semel.runtime.work import Work, Workplace
 from semel.text import one_line
 
@@ -45,55 +46,72 @@ class Attempts:
         self._place = place
         self._claims = claims
         self._floor = floor
+        self._gate = floor.gates[self.handler.name]
         self._commits = Batcher(self._commit_all)
 
-    async def run(self, work: Work, read: Reading, envelope: bytes, gate: Gate) -> None:
-        """Run the handler and commit its work, or undo the work and raise the cause."""
+    @asynccontextmanager
+    async def alone(self) -> AsyncIterator[None]:
+        """The whole floor, for a suspect. Its turn comes first: others must not wait for that."""
+        await self.braking.wait_for_turn(self._floor)
+        async with self._floor.alone():
+            yield
+
+    async def run(self, claimed: Claimed) -> Work:
+        """Run the handler and commit its work, or undo the work and raise the cause.
+
+        A suspect must be `alone`.
+        """
+        reading = claimed.read(self._place.limits)
+        work = Work(self._place, claimed.claim, reading.message, claimed.subject)
+        run = self._run_in_time if claimed.is_suspect else self._run_behind_gate
         try:
-            commit = await self._run_on_floor(work, read, envelope, gate)
+            commit = await run(claimed, work, reading)
         except Exception:
             # Behind the commits of earlier runs, or a breaker would see failures as in a row.
             if self.handler.breaker:
                 await self._commits.submit(None)
             raise
-        if not work.transaction and (error := await self._commits.submit(commit, len(envelope))):
+        is_committed = work.transaction is not None
+        if not is_committed and (error := await self._commits.submit(commit, len(claimed.sealed))):
             raise error
+        return work
 
     async def close(self) -> None:
         await self._commits.close()
         await self.braking.close()
 
-    async def _run_on_floor(self, work: Work, read: Reading, envelope: bytes, gate: Gate) -> Commit:
-        await gate.enter()
+    async def _run_behind_gate(self, claimed: Claimed, work: Work, reading: Reading) -> Commit:
+        await self._gate.enter()
         try:
-            await self._check_in(work)
-            return await self._run_in_time(work, read, envelope)
+            if self.handler.interval:
+                await self.braking.wait_for_turn(self._floor)
+            return await self._run_in_time(claimed, work, reading)
         finally:
-            gate.leave()  # before a shared commit, so that far more messages share one than run
+            self._gate.leave()  # before a shared commit, so that far more share one than run
 
-    async def _check_in(self, work: Work) -> None:
-        if self.handler.interval and work.claim.deaths < SUSPECT:  # a suspect has had its turn
-            await self.braking.wait_for_turn(self._floor)
+    async def _check_in(self, claim: Claim) -> None:
+        """The last look before the handler runs, as much may have changed while it waited."""
         admitted = await self.braking.admit()
-        if not await self._claims.is_current(work.claim):
+        if not await self._claims.is_current(claim):
             raise Fenced
-        if work.claim.deaths and admitted and not self._floor.stopping:
-            await self._claims.expose(work.claim)
+        if claim.deaths and admitted and not self._floor.stopping:
+            await self._claims.expose(claim)
         if self._floor.stopping or not admitted:
             raise Released
 
-    async def _run_in_time(self, work: Work, read: Reading, envelope: bytes) -> Commit:
+    async def _run_in_time(self, claimed: Claimed, work: Work, reading: Reading) -> Commit:
+        await self._check_in(work.claim)
         began = time.monotonic()
         work.deadline = deadline = Deadline(self._floor.deadlines, self.handler.timeout)
         inside = handling.set(work.subject)
         self._place.events.emit("began", work.subject)
         try:
             # Only now: validation runs the user's code too, and may kill the process.
-            await self._call(work, read.argument(), self._middleware)
+            await self._call(work, reading.argument(), self._middleware)
             work.check_open()  # it may have swallowed its cancellation
             await work.end()
             self._place.events.emit("handled", work.subject, work.outgoing)
-            commit = self._commit_of(work, envelope)
+            commit = _commit_of(claimed, work)
             if work.transaction:
                 await work.transaction.commit(commit)
             return commit
@@ -111,10 +129,6 @@ class Attempts:
         finally:
             deadline.stop()
             handling.reset(inside)
-
-    def _commit_of(self, work: Work, envelope: bytes) -> Commit:
-        if_partial = one_line(work.subject.topic), envelope, self.handler.on_dead == "skip"
-        return Commit(work.claim, self.handler.ttl, work.writes, work.outgoing, *if_partial)
 
     def _late(self, error: BaseException, began: float) -> Exception:
         """Why the deadline cut a handler short."""
@@ -143,3 +157,9 @@ class Attempts:
         commit_all = partial(self._place.store.effects.commit, [one for one in line if one])
         errors = iter(await self._place.link.call(commit_all))
         return [next(errors) if one else None for one in line]
+
+
+def _commit_of(claimed: Claimed, work: Work) -> Commit:
+    # For a store with no rollback, whose commit must itself park a message that fails halfway.
+    if_partial = one_line(claimed.subject.topic), claimed.sealed, claimed.leaves_lane
+    return Commit(claimed.claim, claimed.handler.ttl, work.writes, work.outgoing, *if_partial)

@@ -10,10 +10,11 @@ from semel.definition import Definition
 from semel.envelope import Envelope, unseal
 from semel.errors import Unfit
 from semel.events import Subject
-from semel.handler import Handler, Queue
+from semel.handler import Queue
 from semel.outcomes import DUPLICATE, SKIPPED, Dead, Outcome
 from semel.producers import producer_id
 from semel.reading import Reading
+from semel.runtime.claimed import Claimed
 from semel.runtime.claims import Claims
 from semel.runtime.letterbox import Letterbox
 from semel.runtime.lineup import Lineup
@@ -78,7 +79,7 @@ class Pipeline:
             if claim.content is None:
                 await self._identify_afresh(claim)
             else:
-                await self._run(self._app.handlers[claim.handler], claim, b"", None)
+                await self._run(Claimed(self._app.handlers[claim.handler], claim))
 
     async def _handle(self, envelope: Envelope) -> Subject:
         """Bring a message to a durable outcome, or raise `_Unclaimable`."""
@@ -129,39 +130,31 @@ class Pipeline:
         unused: Reading | None = reading
         while isinstance(answer := await self._claims.claim(arrival), Claim):
             try:
-                await self._run(reading.handler, answer, arrival.envelope, unused)
+                await self._run(Claimed(reading.handler, answer, arrival.envelope, unused))
                 return None
             except Fenced:
                 # Its new owner may yet die. Only claiming again shows that the store has it.
-                unused = None
+                unused = None  # the handler may have changed the payload
         return answer
 
-    async def _run(
-        self, handler: Handler, claim: Claim, envelope: bytes, reading: Reading | None
-    ) -> None:
-        subject = self._unread
+    async def _run(self, claimed: Claimed) -> None:
+        self._emit("claimed", claimed.subject, claimed.envelope.parcel)
         try:
-            if claim.envelope:  # the stored envelope is the one that runs: it may have been edited
-                envelope, reading = claim.envelope, None
-            parcel = (reading.envelope if reading else unseal(envelope)).parcel
-            subject = Subject(handler.name, parcel.topic, claim.message_id, claim.attempts + 1)
-            self._emit("claimed", subject, parcel)
-            outcome = await self._settlement.run(handler, claim, subject, envelope, reading)
+            outcome = await self._settlement.run(claimed)
         except BaseException as error:
-            self._emit("dropped", subject, error)
+            self._emit("dropped", claimed.subject, error)
             raise
         finally:
-            self._claims.let_go(claim)
-        await self._settled(subject, outcome, claim.key)
+            self._claims.let_go(claimed.claim)
+        await self._settled(claimed.subject, outcome, claimed.claim.key)
 
     async def _identify_afresh(self, claim: Claim) -> None:
         """A replayed loose letter is a delivery whose acknowledgement is its removal."""
-        sealed = claim.envelope or b""
         try:
-            await self._handle(unseal(sealed))
+            await self._handle(unseal(claim.envelope or b""))
             await self._settlement.forget(claim)
         except _Unclaimable as loose:
-            await self._settlement.park(claim, loose.subject, sealed, loose.outcome)
+            await self._settlement.keep(claim, loose.subject, loose.outcome)
             await self._settled(loose.subject, loose.outcome, claim.key)
         finally:
             self._claims.let_go(claim)

@@ -4,16 +4,16 @@ import asyncio
 from collections.abc import Callable, Mapping
 from functools import partial
 
+from msgspec.structs import replace
+
 from semel.dedupe.model import Claim, Commit, Fenced, Park, PartialCommit
-from semel.envelope import unseal, with_failure
+from semel.envelope import with_failure
 from semel.events import Subject
-from semel.handler import Handler
 from semel.outcomes import (
     CRASHED,
     DONE,
     KILLS_ITS_WORKER,
     RELEASED,
-    SUSPECT,
     Dead,
     Done,
     Waiting,
@@ -21,12 +21,16 @@ from semel.outcomes import (
     behind_breaker,
     trips_breaker,
 )
-from semel.reading import Reading
 from semel.runtime.attempt import Attempts, Released
+from semel.runtime.claimed import Claimed
 from semel.runtime.claims import Claims
-from semel.runtime.floor import Floor, Gate
-from semel.runtime.work import Work, Workplace
+from semel.runtime.work import Workplace
 from semel.text import one_line
+
+_WORTH_A_TIMER = 5.0
+"""Polling finds a longer wait's end soon enough."""
+_SLACK = 0.002
+"""A timer may fire a little early, when the store would have nothing due yet."""
 
 
 class Settlement:
@@ -37,91 +41,70 @@ class Settlement:
         attempts: Mapping[str, Attempts],
         place: Workplace,
         claims: Claims,
-        floor: Floor,
         wake_due: Callable[[], None],
         wake_relay: Callable[[], None],
     ) -> None:
         self._place = place
         self._claims = claims
-        self._floor = floor
         self._wake_due = wake_due
         self._wake_relay = wake_relay
         self._attempts = attempts
 
-    async def run(
-        self,
-        handler: Handler,
-        claim: Claim,
-        subject: Subject,
-        envelope: bytes,
-        read: Reading | None,
-    ) -> Done | Waiting | Dead:
-        """`read` is the envelope as already read, if it has been."""
-        if claim.deaths >= CRASHED:
-            return await self.park(claim, subject, envelope, KILLS_ITS_WORKER)
-        if claim.deaths < SUSPECT:
-            gate = self._floor.gates[handler.name]
-            return await self._run(handler, claim, subject, envelope, read, gate)
-        await self._attempts[handler.name].braking.wait_for_turn(self._floor)
-        async with self._floor.alone():
-            return await self._run(handler, claim, subject, envelope, read, Gate(1))
+    async def run(self, claimed: Claimed) -> Done | Waiting | Dead:
+        attempts = self._attempts[claimed.handler.name]
+        if claimed.claim.deaths >= CRASHED:
+            return await self._park(claimed, KILLS_ITS_WORKER)
+        if claimed.is_suspect:
+            async with attempts.alone():  # until it is settled, or it could be blamed for another
+                return await self._attempt(claimed, attempts)
+        return await self._attempt(claimed, attempts)
 
-    async def _run(
-        self,
-        handler: Handler,
-        claim: Claim,
-        subject: Subject,
-        envelope: bytes,
-        read: Reading | None,
-        gate: Gate,
-    ) -> Done | Waiting | Dead:
-        attempts = self._attempts[handler.name]
+    async def forget(self, loose: Claim) -> None:
+        """Remove a replayed loose letter, by making it done for no time at all."""
+        commit = partial(self._place.store.effects.commit, [Commit(loose, ttl=0)])
+        await self._place.link.call(commit)
+
+    async def keep(self, loose: Claim, subject: Subject, dead: Dead) -> None:
+        """Make a replayed loose letter dead again."""
+        await self._store(_park_of(loose, subject, loose.envelope or b"", dead))
+
+    async def _attempt(self, claimed: Claimed, attempts: Attempts) -> Done | Waiting | Dead:
+        handler, claim = claimed.handler, claimed.claim
         try:
-            read = read or Reading(handler, unseal(envelope), self._place.limits)
-            read.message.id = claim.message_id or ""
-            work = Work(self._place, claim, read.message, subject)
-            await attempts.run(work, read, envelope, gate)
+            work = await attempts.run(claimed)
         except Fenced:
             raise
         except Released:
-            return await self.park(claim, subject, envelope, RELEASED)
+            return await self._park(claimed, RELEASED)
         except Exception as error:
             outcome = after_failure(error, claim, handler.retry)
             if trips_breaker(outcome) and await attempts.braking.count(failed=True):
                 outcome = behind_breaker(outcome, claim, handler.retry)
             if isinstance(error, PartialCommit):  # the commit itself has parked it
                 return outcome
-            return await self.park(claim, subject, envelope, outcome)
+            return await self._park(claimed, outcome)
         if work.outgoing:
             self._wake_relay()
         if handler.breaker:
             await attempts.braking.count(failed=False)
         return DONE
 
-    async def park(
-        self, claim: Claim, subject: Subject, envelope: bytes, outcome: Waiting | Dead
-    ) -> Waiting | Dead:
-        skips = bool(claim.lane) and self._attempts[claim.handler].handler.on_dead == "skip"
-        if not await self._claims.park(_park_of(claim, subject, envelope, outcome, skips)):
-            raise Fenced
+    async def _park(self, claimed: Claimed, outcome: Waiting | Dead) -> Waiting | Dead:
+        park = _park_of(claimed.claim, claimed.subject, claimed.sealed, outcome)
+        if isinstance(outcome, Dead):
+            park = replace(park, leaves_lane=claimed.leaves_lane)
+        await self._store(park)
         if isinstance(outcome, Waiting) and outcome.delay < _WORTH_A_TIMER:
-            asyncio.get_running_loop().call_later(outcome.delay + 0.002, self._wake_due)
+            asyncio.get_running_loop().call_later(outcome.delay + _SLACK, self._wake_due)
         return outcome
 
-    async def forget(self, claim: Claim) -> None:
-        """Remove a loose letter, by making it done for no time at all."""
-        commit = partial(self._place.store.effects.commit, [Commit(claim, ttl=0)])
-        await self._place.link.call(commit)
+    async def _store(self, park: Park) -> None:
+        if not await self._claims.park(park):
+            raise Fenced
 
 
-_WORTH_A_TIMER = 5.0
-"""Polling finds a longer wait's end soon enough."""
-
-
-def _park_of(
-    claim: Claim, subject: Subject, envelope: bytes, outcome: Waiting | Dead, skips: bool
-) -> Park:
-    park = partial(Park, claim, one_line(subject.topic), envelope, error=outcome.error)
+def _park_of(claim: Claim, subject: Subject, sealed: bytes, outcome: Waiting | Dead) -> Park:
+    park = partial(Park, claim, one_line(subject.topic), sealed, error=outcome.error)
     if isinstance(outcome, Waiting) and not outcome.spent:
         put_off = outcome.put_off or claim.deferred_for > 0  # a release does not reset that clock
         return park(
@@ -131,5 +114,5 @@ def _park_of(
     attempts = claim.attempts + (outcome is not KILLS_ITS_WORKER)
     history = with_failure(claim.history, attempts, outcome.error or "", outcome.cause)
     if isinstance(outcome, Waiting):
-        return park(attempts, 0, history, delay=outcome.delay)
-    return park(attempts, 0, history, reason=outcome.reason, leaves_lane=skips)
+        return park(attempts, deaths=0, history=history, delay=outcome.delay)
+    return park(attempts, deaths=0, history=history, reason=outcome.reason)

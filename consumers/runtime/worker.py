@@ -178,7 +178,7 @@ class Worker:
             name: _closing(parts, Attempts(braking, app.middleware, place, claims, floor))
             for name, braking in brakings.items()
         }
-        settlement = Settlement(attempts, place, claims, floor, wake_due, self._relay_alarm.ring)
+        settlement = Settlement(attempts, place, claims, wake_due, self._relay_alarm.ring)
         letters = _closing(parts, Letterbox(app, place))
         lineup = _closing(parts, Lineup(place, wake_due))
         return {
