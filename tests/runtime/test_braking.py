@@ -120,7 +120,9 @@ async def is_open(trial):
     return state.breaker_open_until and not state.running
 
 
-async def test_open_breaker_lets_one_message_try_and_bad_ones_do_not_keep_it_open(make_trial):
+async def test_open_breaker_lets_one_message_try_and_bad_ones_do_not_keep_it_open(
+    make_trial, caplog
+):
     trial, runs = make_trial(retry=Retry(1)), []
 
     @trial.app.handler("t", breaker=Breaker(failures=1, cooldown=600))
@@ -130,6 +132,8 @@ async def test_open_breaker_lets_one_message_try_and_bad_ones_do_not_keep_it_ope
 
     await send(trial, range(5))
     async with trial.running(), trial.running():
+        # Until a worker has heard of it, it goes on running what the other has put off.
+        await eventually(lambda: caplog.text.count("stopped by its breaker") == 2)
         await eventually(lambda: is_open(trial))
         for _ in range(2):
             before, failures = len(runs), (await state_of(trial)).failures_in_a_row
