@@ -1,10 +1,11 @@
 """What a handler can do: stage, query, publish and call outside, all within its message."""
 
 import asyncio
+import threading
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, Unpack
 
-from semel.errors import Duration
+from semel.errors import Duration, UsageError
 from semel.identity import idempotency_key, outgoing_id
 from semel.message import Message
 from semel.outgoing import IfUnrouted, check_topic, envelope_for, for_outbox
@@ -78,10 +79,7 @@ class _BaseContext:
 
     def stage(self, sql: str, *args: Any) -> None:
         """Queue a write for the commit. On a Redis store: a command and its arguments."""
-        work, write = self._work, (sql, args)
-        work.check_open()
-        work.place.store.effects.check(write)
-        (work.orm.stage if work.orm else work.writes.append)(write)
+        self._work.stage((sql, args))
 
     def publish(
         self,
@@ -158,11 +156,12 @@ class SyncDatabase:
 class SyncContext(_BaseContext):
     """A plain `def` handler's second parameter: `Context`, with nothing to await."""
 
-    __slots__ = ("_loop",)
+    __slots__ = ("_loop", "_loop_thread")
 
     def __init__(self, work: Work) -> None:
         super().__init__(work)
         self._loop = asyncio.get_running_loop()
+        self._loop_thread = threading.current_thread()
 
     @property
     def db(self) -> SyncDatabase:
@@ -172,4 +171,11 @@ class SyncContext(_BaseContext):
         return self._wait(StepCall(self._work, name, act, **options).run())
 
     def _wait(self, call: Coroutine[Any, Any, T]) -> T:
+        if threading.current_thread() is self._loop_thread:
+            call.close()
+            raise UsageError(
+                f"handler {self._work.subject.handler!r} is a plain function, and its ctx was used "
+                "on the event loop, where waiting would stop the worker. Make the handler async, "
+                "or use ctx.db and ctx.step only in the handler's own code."
+            )
         return asyncio.run_coroutine_threadsafe(call, self._loop).result()

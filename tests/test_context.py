@@ -219,6 +219,22 @@ async def test_plain_function_runs_in_a_thread_with_the_same_context(trial):
     assert await trial.ledger() == ["2", "many", "result"]
 
 
+async def test_plain_functions_context_refuses_to_block_the_event_loop(make_trial):
+    trial, refusals = make_trial(), []
+
+    @trial.app.handler("t")
+    def plain(payload, ctx: SyncContext):
+        async def act(key):
+            with pytest.raises(UsageError, match="used on the event loop") as refusal:
+                ctx.db.fetchval("select 1")
+            refusals.append(refusal)
+
+        ctx.step("call", act)
+
+    await deliver(trial)
+    assert (len(refusals), trial.tally()) == (1, {"done": 1})
+
+
 async def test_task_group_that_fails_is_an_ordinary_failure(make_trial):
     trial = make_trial()
 

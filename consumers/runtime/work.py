@@ -71,6 +71,14 @@ class Work:
                 "timed out. Await all that uses ctx or the session before the handler returns."
             )
 
+    def stage(self, write: Write) -> None:
+        self.check_open()
+        self.place.store.effects.check(write)
+        if self.orm:
+            self.orm.stage(write)
+        else:
+            self.writes.append(write)
+
     def doom(self, error: E) -> E:
         """Make the attempt end with this error, even if the handler swallows it."""
         self.fault = self.fault or error
