@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from semel import codecs
+from semel.brokers.contract import Parcel
 from semel.dedupe.model import Arrival
 from semel.envelope import Envelope, seal
 from semel.errors import Reason, Unfit
@@ -33,16 +34,15 @@ class Reading:
         if codecs.media_type(parcel.content_type) == CLOUD_EVENT:
             parcel = unwrap_cloud_event(parcel, body, limits)
             body = parcel.body
-        # An annotation describes what `decode` returns, not the body.
-        wanted = "any" if handler.decode else handler.signature.wanted
-        flat = parcel.flat and wanted != "bytes"
-        syntax = "fields" if flat else codecs.syntax_of(parcel.content_type, wanted)
+        syntax = _syntax_for(handler, parcel)
         facts = producer_id(parcel) or "", parcel.topic, body, parcel.headers, parcel.content_type
-        self._syntax = None if handler.decode and not flat else syntax
         self.message = Message(*facts, partial(codecs.parse, body, syntax, limits))
-        if handler.decode:
+        self._syntax: codecs.Syntax | None = syntax
+        if handler.decode:  # it is given the message as semel would read it
             decode = partial(_call, "decode", handler.decode, self.message, "undecodable")
             self.message = Message(*facts, decode)
+            # What it returns is not the body, but what it makes of fields may still be all text.
+            self._syntax = syntax if syntax == "fields" else None
 
     def is_wanted(self) -> bool:
         when = self.handler.when
@@ -107,6 +107,14 @@ class Reading:
             f"{option}= gave {one_line(repr(value), 80)}. "
             "Have it give a non-empty string, an integer, or a tuple of those.",
         )
+
+
+def _syntax_for(handler: Handler, parcel: Parcel) -> codecs.Syntax:
+    # With `decode`, the annotation describes what that returns, and says nothing of the body.
+    wanted = "any" if handler.decode else handler.signature.wanted
+    if parcel.flat and wanted != "bytes":
+        return "fields"
+    return codecs.syntax_of(parcel.content_type, wanted)
 
 
 def _call(option: str, function: Callable[[Message], Any], message: Message, reason: Reason) -> Any:

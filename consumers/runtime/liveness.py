@@ -92,9 +92,7 @@ class Liveness:
             if worker:
                 log.warning("this worker was silent for over its lease, and lost its claims")
             worker = next(self._ids)
-            process, host = self._services.process, socket.gethostname()
-            facts = worker, process, host, os.getpid(), self._handlers, self._lease
-            await workers.join(Member(*facts, score=score))
+            await workers.join(self._member(worker, score))
         self._proof = worker, sent + self._lease
         # Whatever kept this worker from the store may have kept the others too.
         now = time.monotonic()
@@ -102,3 +100,7 @@ class Liveness:
         self._contact_since = min(self._contact_since, now) if unbroken else now
         for dead in await workers.reap(now - self._contact_since):
             log.warning("worker %s (pid %d on %s) is dead", dead.id, dead.pid, dead.host)
+
+    def _member(self, worker: str, score: bytes) -> Member:
+        process, host, pid = self._services.process, socket.gethostname(), os.getpid()
+        return Member(worker, process, host, pid, self._handlers, self._lease, score=score)
