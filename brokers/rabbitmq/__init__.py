@@ -15,9 +15,9 @@ from semel.brokers.contract import (
     Subscription,
 )
 from semel.brokers.open_consumers import OpenConsumers
+from semel.brokers.rabbitmq.connection import AmqpConnection
 from semel.brokers.rabbitmq.consumer import QueueConsumer, Salvager
 from semel.brokers.rabbitmq.faults import faults
-from semel.brokers.rabbitmq.link import Link
 from semel.brokers.rabbitmq.publisher import Publisher
 from semel.brokers.rabbitmq.topology import Topology, queue_of
 
@@ -32,12 +32,12 @@ class RabbitBroker:
         self._lease = lease
         self._publisher = Publisher(topology)
         self._consumers = OpenConsumers()
-        self._link: Link | None = None
+        self._connection: AmqpConnection | None = None
         self._turn = asyncio.Lock()
 
     async def declare(self, subscription: Subscription) -> None:
-        async with self._linked() as link:
-            await self._topology.declare(link, subscription)
+        async with self._connected() as connection:
+            await self._topology.declare(connection, subscription)
 
     def consumer(self, subscription: Subscription, name: str, prefetch: int) -> Consumer:
         # The name plays no part: a queue puts what any reader left back at its front.
@@ -48,23 +48,24 @@ class RabbitBroker:
         return await self._publisher.publish(parcels)
 
     async def backlog(self, subscription: Subscription) -> Backlog | None:
-        async with self._linked() as link:
-            ready = await self._topology.ready(link, subscription)
+        async with self._connected() as connection:
+            ready = await self._topology.ready(connection, subscription)
         return None if ready is None else Backlog(ready, None)
 
     async def remove(self, subscription: Subscription) -> None:
         if not subscription.foreign:
-            async with self._linked() as link:
-                await link.call(link.channel.queue_delete(queue_of(subscription)))
+            async with self._connected() as connection:
+                await connection.call(connection.channel.queue_delete(queue_of(subscription)))
 
     def salvage(self, queue: str) -> Consumer:
         return self._consumers.add(Salvager(self._topology, queue))
 
     async def diagnose(self) -> list[str]:
         # AMQP shows the version, but no policy and no setting.
-        async with self._linked() as link:
-            version = str(link.channel.connection.server_properties.get("version", ""))
-        if [] < [int(part) for part in re.findall(r"\d+", version)] < [3, 10]:
+        async with self._connected() as connection:
+            version = connection.server_version
+        numbers = [int(part) for part in re.findall(r"\d+", version)]
+        if numbers and numbers < [3, 10]:
             return [f"{self._topology.name} runs RabbitMQ {version}. Upgrade to 3.10 or later."]
         return []
 
@@ -72,21 +73,21 @@ class RabbitBroker:
         await asyncio.gather(self._consumers.close(), self._publisher.close(), self._disconnect())
 
     @asynccontextmanager
-    async def _linked(self) -> AsyncIterator[Link]:
-        """The link for declaring and counting, for one caller at a time: a refusal closes it."""
+    async def _connected(self) -> AsyncIterator[AmqpConnection]:
+        """For declaring and counting, by one caller at a time: a refusal closes the channel."""
         async with self._turn:
             with faults(self._topology.name):
-                if not self._link or self._link.fault:
+                if not self._connection or self._connection.fault:
                     await self._disconnect()
-                    self._link = await Link.open(self._topology.url)
+                    self._connection = await AmqpConnection.open(self._topology.url)
                 try:
-                    yield self._link
+                    yield self._connection
                 except asyncio.CancelledError:
                     # A refusal may be on its way, and would be taken for the next caller's.
                     await self._disconnect()
                     raise
 
     async def _disconnect(self) -> None:
-        link, self._link = self._link, None
-        if link:
-            await link.close()
+        connection, self._connection = self._connection, None
+        if connection:
+            await connection.close()

@@ -7,14 +7,15 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from semel.brokers.contract import Delivery, Parcel, Subscription
+from semel.brokers.rabbitmq.connection import CLOSE_TIMEOUT, AmqpConnection
 from semel.brokers.rabbitmq.faults import Closed, faults
 from semel.brokers.rabbitmq.inbox import Inbox
-from semel.brokers.rabbitmq.link import CLOSE_TIMEOUT, Link
 from semel.brokers.rabbitmq.topology import Topology, queue_of
 
 _LARGEST_PREFETCH = 65535
 # A quorum queue puts returned messages behind those returned earlier, so a reader that took only
-# some of its predecessor's would shuffle them. All readers of an ordered queue take equally many.
+# some of its predecessor's would shuffle them. Prefetch differs between workers, between deploys
+# and under a brake, so every reader of an ordered queue fetches this many instead.
 _ORDERED_WINDOW = 256
 _SALVAGE_PAGE = 100
 _TAG = "semel"
@@ -71,20 +72,20 @@ class _QueueReader:
         return self._inbox
 
     async def _open(self) -> None:
-        link = await Link.open(self._url)
+        connection = await AmqpConnection.open(self._url)
         try:
-            await self._topology.declare(link, self._subscription)
-            inbox = Inbox(link)
-            await link.call(self._start(inbox))
+            await self._topology.declare(connection, self._subscription)
+            inbox = Inbox(connection)
+            await connection.call(self._start(inbox))
         except BaseException:
-            await link.close()
+            await connection.close()
             raise
         self._inbox = inbox
 
     async def _disconnect(self) -> None:
         inbox, self._inbox = self._inbox, None
         if inbox:
-            await inbox.link.close()
+            await inbox.connection.close()
 
 
 class QueueConsumer(_QueueReader):
@@ -97,18 +98,22 @@ class QueueConsumer(_QueueReader):
 
     async def close(self) -> None:
         try:
-            if (inbox := self._inbox) and inbox.has_acknowledged and not inbox.link.fault:
+            if (inbox := self._inbox) and inbox.has_acknowledged and not inbox.connection.fault:
                 with suppress(Closed):
-                    await inbox.link.call(self._let_queue_catch_up(inbox), CLOSE_TIMEOUT)
+                    await inbox.connection.call(self._let_queue_catch_up(inbox), CLOSE_TIMEOUT)
         finally:
             await super().close()
 
     async def _start(self, inbox: Inbox) -> None:
-        link = inbox.link
+        connection = inbox.connection
         window = _ORDERED_WINDOW if self._subscription.ordered else self._prefetch
-        await link.channel.basic_qos(prefetch_count=window)
-        link.channel.on_consumer_cancel_callbacks.add(lambda _: link.fail(Closed(_CANCELLED)))
-        await link.channel.basic_consume(self._subscription.queue, inbox.put, consumer_tag=_TAG)
+        await connection.channel.basic_qos(prefetch_count=window)
+        connection.channel.on_consumer_cancel_callbacks.add(
+            lambda _: connection.fail(Closed(_CANCELLED))
+        )
+        await connection.channel.basic_consume(
+            self._subscription.queue, inbox.put, consumer_tag=_TAG
+        )
 
     async def _take(self, inbox: Inbox) -> list[Delivery]:
         await inbox.wait(self._prefetch)
@@ -120,7 +125,7 @@ class QueueConsumer(_QueueReader):
         Cancelling a consumer waits for the queue. Cancelling the active one of an ordered queue
         would let later messages overtake its own, so there a standby is made to be cancelled.
         """
-        channel, tag = inbox.link.channel, _TAG
+        channel, tag = inbox.connection.channel, _TAG
         if self._subscription.ordered:
             tag = "standby"
             await channel.basic_consume(self._subscription.queue, inbox.put, consumer_tag=tag)
@@ -136,18 +141,18 @@ class Salvager(_QueueReader):
 
     async def ack(self, deliveries: Sequence[Delivery]) -> None:
         await super().ack(deliveries)
-        if (inbox := self._inbox) and not inbox.link.fault:
+        if (inbox := self._inbox) and not inbox.connection.fault:
             with faults(self._topology.name):
                 # An acknowledgement has no reply, but this one comes from the queue, after it.
-                await inbox.link.call(self._get(inbox, 1))
+                await inbox.connection.call(self._get(inbox, 1))
 
     async def _take(self, inbox: Inbox) -> list[Delivery]:
-        await inbox.link.call(self._get(inbox, _SALVAGE_PAGE))
+        await inbox.connection.call(self._get(inbox, _SALVAGE_PAGE))
         return [replace(each, parcel=_as_first_sent(each.parcel)) for each in inbox.take()]
 
     async def _get(self, inbox: Inbox, count: int) -> None:
         for _ in range(count):
-            message = await inbox.link.channel.basic_get(self._queue)
+            message = await inbox.connection.channel.basic_get(self._queue)
             if message.delivery_tag is None:
                 return
             await inbox.put(message)

@@ -7,20 +7,20 @@ from collections.abc import Sequence
 from aiormq.abc import DeliveredMessage
 
 from semel.brokers.contract import Delivery
-from semel.brokers.rabbitmq.link import Link
+from semel.brokers.rabbitmq.connection import AmqpConnection
 from semel.brokers.rabbitmq.messages import parcel_of
 
 
 class Inbox:
-    def __init__(self, link: Link) -> None:
-        self.link = link
+    def __init__(self, connection: AmqpConnection) -> None:
+        self.connection = connection
         self.has_acknowledged = False
         self._arrived: list[DeliveredMessage] = []
         self._unacknowledged: dict[int, None] = {}
         """The tags handed out, lowest first."""
         self._news = asyncio.Event()
         self._acknowledging = asyncio.Lock()
-        link.ended.add_done_callback(lambda _: self._news.set())
+        connection.ended.add_done_callback(lambda _: self._news.set())
 
     async def put(self, message: DeliveredMessage) -> None:
         """aiormq runs this as a task for each message. It never waits, and so keeps their order."""
@@ -29,14 +29,16 @@ class Inbox:
 
     async def wait(self, limit: int) -> None:
         """Until `take` has something to give, or to raise."""
-        while not (self._arrived and len(self._unacknowledged) < limit) and not self.link.fault:
+        while (
+            not (self._arrived and len(self._unacknowledged) < limit) and not self.connection.fault
+        ):
             self._news.clear()
             await self._news.wait()
 
     def take(self, limit: int = sys.maxsize) -> list[Delivery]:
         """What has arrived, as far as that leaves no more than `limit` unacknowledged."""
-        if self.link.fault:
-            raise self.link.fault  # The queue has taken back what is here.
+        if self.connection.fault:
+            raise self.connection.fault  # The queue has taken back what is here.
         room = limit - len(self._unacknowledged)
         deliveries = [
             Delivery(parcel_of(each), (self, each.delivery_tag)) for each in self._arrived[:room]
@@ -47,9 +49,9 @@ class Inbox:
 
     async def ack(self, deliveries: Sequence[Delivery]) -> None:
         tags = {tag for inbox, tag in (each.receipt for each in deliveries) if inbox is self}
-        if tags and not self.link.fault:
+        if tags and not self.connection.fault:
             self.has_acknowledged = True
-            await self.link.call(self._settle(tags))
+            await self.connection.call(self._settle(tags))
 
     async def _settle(self, tags: set[int]) -> None:
         # Naming a tag that is settled closes the channel, so no call may overtake another.
@@ -61,7 +63,7 @@ class Inbox:
             # `multiple` settles every lower tag too, so it stops short of the oldest unfinished.
             oldest = next(iter(self._unacknowledged), sys.maxsize)
             if prefix := max((tag for tag in tags if tag < oldest), default=0):
-                await self.link.channel.basic_ack(prefix, multiple=True, wait=False)
+                await self.connection.channel.basic_ack(prefix, multiple=True, wait=False)
             for tag in tags:
                 if tag > oldest:
-                    await self.link.channel.basic_ack(tag, wait=False)
+                    await self.connection.channel.basic_ack(tag, wait=False)

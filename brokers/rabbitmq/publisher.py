@@ -9,8 +9,8 @@ from aiormq.exceptions import DeliveryError, PublishError
 
 from semel.brokers.contract import Parcel, Refusal
 from semel.brokers.parcels import flaw, unrouted
+from semel.brokers.rabbitmq.connection import REPLY_TIMEOUT, AmqpConnection
 from semel.brokers.rabbitmq.faults import Closed, closed_by, faults
-from semel.brokers.rabbitmq.link import REPLY_TIMEOUT, Link
 from semel.brokers.rabbitmq.messages import Unsendable, properties_of
 from semel.brokers.rabbitmq.topology import Topology
 from semel.errors import Unavailable
@@ -27,8 +27,8 @@ _NACKED = Refusal(
 @dataclass(slots=True)
 class _Outgoing:
     parcel: Parcel
-    refusal: Refusal | None
-    answered: bool
+    refusal: Refusal | None = None
+    answered: bool = False
 
     def answer(self, refusal: Refusal | None) -> None:
         self.refusal, self.answered = refusal, True
@@ -39,13 +39,16 @@ class Publisher:
 
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
-        self._link: Link | None = None
+        self._connection: AmqpConnection | None = None
         self._flight: asyncio.Task[None] | None = None
         self._waiting: list[tuple[list[_Outgoing], asyncio.Future[None]]] = []
         self._sending: asyncio.Task[None] | None = None
 
     async def publish(self, parcels: Sequence[Parcel]) -> list[Refusal | None]:
-        batch = [_Outgoing(each, refusal := flaw(each), bool(refusal)) for each in parcels]
+        batch = [_Outgoing(parcel) for parcel in parcels]
+        for each in batch:
+            if refusal := flaw(each.parcel):
+                each.answer(refusal)
         sent = asyncio.get_running_loop().create_future()
         self._waiting.append((batch, sent))
         if not self._sending or self._sending.done():
@@ -58,7 +61,7 @@ class Publisher:
         if self._sending:
             self._sending.cancel()
             await asyncio.wait([self._sending])
-        self._answer(len(self._waiting), Closed("the connection was closed"))
+        self._end_calls(len(self._waiting), Closed("the connection was closed"))
         await self._disconnect()
 
     async def _send_waiting(self) -> None:
@@ -68,11 +71,12 @@ class Publisher:
                 for run in _runs(wanted):
                     await self._send_or_single_out(run)
             except Exception as error:
-                self._answer(calls, error)
+                self._end_calls(calls, error)
             else:
-                self._answer(calls, None)
+                self._end_calls(calls, None)
 
-    def _answer(self, calls: int, error: Exception | None) -> None:
+    def _end_calls(self, calls: int, error: Exception | None) -> None:
+        """Let the oldest calls return. The error goes to those that still lack an answer."""
         for batch, sent in self._waiting[:calls]:
             if sent.done():
                 continue
@@ -84,7 +88,7 @@ class Publisher:
 
     async def _send_or_single_out(self, run: list[_Outgoing]) -> None:
         """RabbitMQ rejects a message by closing the channel, and does not say which it was."""
-        if not await self._send(run):
+        if await self._send(run) is None:
             return
         for each in run:
             if not each.answered and (rejection := await self._send([each])):
@@ -93,32 +97,32 @@ class Publisher:
 
     async def _send(self, run: list[_Outgoing]) -> Closed | None:
         """Send and await the confirms. Returns the rejection, if one of the run met with one."""
-        link = await self._connected()
-        await self._land(link)  # A run that an alarm held up may have the same ids.
-        self._flight = link.spawn(self._fly(link, run))
+        connection = await self._connected()
+        await self._land(connection)  # A run that an alarm held up may have the same ids.
+        self._flight = connection.spawn(self._fly(connection, run))
         try:
-            await self._land(link)
+            await self._land(connection)
         except Closed as error:
             if _is_rejection(error):
                 return error
             raise
         return None
 
-    async def _fly(self, link: Link, run: list[_Outgoing]) -> None:
+    async def _fly(self, connection: AmqpConnection, run: list[_Outgoing]) -> None:
         # The tasks start in this order, and queue in it for the channel's lock.
-        sends = [self._publish(link, each) for each in run]
+        sends = [self._publish(connection, each) for each in run]
         for error in await asyncio.gather(*sends, return_exceptions=True):
             if error:
-                link.fail(closed_by(error))
+                connection.fail(closed_by(error))
 
-    async def _publish(self, link: Link, outgoing: _Outgoing) -> None:
-        parcel, channel = outgoing.parcel, link.channel
+    async def _publish(self, connection: AmqpConnection, outgoing: _Outgoing) -> None:
+        parcel = outgoing.parcel
         try:
-            await channel.basic_publish(
+            await connection.channel.basic_publish(
                 parcel.body,
                 exchange=self._topology.exchange,
                 routing_key=parcel.topic,
-                properties=properties_of(parcel, channel.connection.connection_tune.frame_max),
+                properties=properties_of(parcel, connection.frame_max),
                 mandatory=True,
                 wait=False,
             )
@@ -131,12 +135,12 @@ class Publisher:
         else:
             outgoing.answer(None)
 
-    async def _land(self, link: Link) -> None:
+    async def _land(self, connection: AmqpConnection) -> None:
         """Wait until nothing is in flight."""
         deadline = time.monotonic() + REPLY_TIMEOUT
-        while not link.fault:
-            # The link stays: each new one would leave more copies waiting in the server.
-            if await link.is_blocked():
+        while not connection.fault:
+            # The connection stays: each new one would leave more copies waiting in the server.
+            if await connection.is_blocked():
                 raise Unavailable(
                     f"{self._topology.name} takes no messages (it is low on disk or memory). "
                     "Free disk space or memory on the server."
@@ -144,27 +148,27 @@ class Publisher:
             if not self._flight or self._flight.done():
                 return
             if time.monotonic() > deadline:
-                link.fail(Closed(f"no answer in {REPLY_TIMEOUT:g} s"))
-            await link.watch(self._flight, _ALARM_POLL)
-        raise link.fault
+                connection.fail(Closed(f"no answer in {REPLY_TIMEOUT:g} s"))
+            await connection.watch(self._flight, _ALARM_POLL)
+        raise connection.fault
 
-    async def _connected(self) -> Link:
-        if self._link and not self._link.fault:
-            return self._link
+    async def _connected(self) -> AmqpConnection:
+        if self._connection and not self._connection.fault:
+            return self._connection
         await self._disconnect()
-        link = await Link.open(self._topology.url, confirms=True)
+        connection = await AmqpConnection.open(self._topology.url, confirms=True)
         try:
-            await self._topology.declare_exchange(link)
+            await self._topology.declare_exchange(connection)
         except BaseException:
-            await link.close()
+            await connection.close()
             raise
-        self._link = link
-        return link
+        self._connection = connection
+        return connection
 
     async def _disconnect(self) -> None:
-        link, self._link, self._flight = self._link, None, None
-        if link:
-            await link.close()
+        connection, self._connection, self._flight = self._connection, None, None
+        if connection:
+            await connection.close()
 
 
 def _runs(batch: list[_Outgoing]) -> Iterator[list[_Outgoing]]:

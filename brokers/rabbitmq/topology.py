@@ -9,8 +9,8 @@ from pamqp.common import FieldTable
 from yarl import URL
 
 from semel.brokers.contract import Subscription
+from semel.brokers.rabbitmq.connection import AmqpConnection
 from semel.brokers.rabbitmq.faults import Closed
-from semel.brokers.rabbitmq.link import Link
 from semel.errors import UsageError
 from semel.urls import redacted
 
@@ -36,51 +36,58 @@ class Topology:
         if not self.url.host:
             raise UsageError(f"{self.name}: the URL has no host. Write amqp://user:password@host/.")
 
-    async def declare_exchange(self, link: Link) -> None:
+    async def declare_exchange(self, connection: AmqpConnection) -> None:
         name = self.exchange
-        if await _found(link, link.channel.exchange_declare(name, passive=True)) is None:
-            await link.call(
-                link.channel.exchange_declare(name, exchange_type="topic", durable=True)
+        if (
+            await _found(connection, connection.channel.exchange_declare(name, passive=True))
+            is None
+        ):
+            await connection.call(
+                connection.channel.exchange_declare(name, exchange_type="topic", durable=True)
             )
 
-    async def declare(self, link: Link, subscription: Subscription) -> None:
+    async def declare(self, connection: AmqpConnection, subscription: Subscription) -> None:
         if subscription.foreign:
-            await self._check_foreign(link, subscription)
+            await self._check_foreign(connection, subscription)
             return
         name = queue_of(subscription)
         for topic in subscription.topics:
             if len(topic.encode()) > 255:
                 raise UsageError(f"topic {topic!r} is over RabbitMQ's 255 bytes. Shorten it.")
-        await self.declare_exchange(link)
-        await self._declare_queue(link, name, subscription.ordered)
+        await self.declare_exchange(connection)
+        await self._declare_queue(connection, name, subscription.ordered)
         for topic in subscription.topics:
-            await link.call(link.channel.queue_bind(name, self.exchange, topic))
+            await connection.call(connection.channel.queue_bind(name, self.exchange, topic))
 
-    async def ready(self, link: Link, subscription: Subscription) -> int | None:
+    async def ready(self, connection: AmqpConnection, subscription: Subscription) -> int | None:
         """How many messages await delivery; None if there is no such queue."""
-        reply = await _found(link, link.channel.queue_declare(queue_of(subscription), passive=True))
+        reply = await _found(
+            connection, connection.channel.queue_declare(queue_of(subscription), passive=True)
+        )
         return None if reply is None else reply.message_count
 
-    async def _declare_queue(self, link: Link, name: str, single: bool) -> None:
+    async def _declare_queue(self, connection: AmqpConnection, name: str, single: bool) -> None:
         arguments = _QUEUE_ARGUMENTS | ({_SINGLE: True} if single else {})
         try:
-            await link.call(link.channel.queue_declare(name, durable=True, arguments=arguments))
+            await connection.call(
+                connection.channel.queue_declare(name, durable=True, arguments=arguments)
+            )
         except Closed as error:
             if f"inequivalent arg '{_SINGLE}'" not in error.reason:
                 raise
             if single:
                 raise self._unordered(name, "Let it drain, delete it, and start again.") from error
             # The queue has kept order before, and serves as well where none is asked for.
-            await link.reopen()
-            await self._declare_queue(link, name, single=True)
+            await connection.reopen()
+            await self._declare_queue(connection, name, single=True)
 
-    async def _check_foreign(self, link: Link, subscription: Subscription) -> None:
+    async def _check_foreign(self, connection: AmqpConnection, subscription: Subscription) -> None:
         name = subscription.queue
-        if await self.ready(link, subscription) is None:
+        if await self.ready(connection, subscription) is None:
             raise UsageError(
                 f"{self.name} has no queue {name!r}. Correct the name, or declare it first."
             )
-        if subscription.ordered and await _has_single_consumer(link, name) is False:
+        if subscription.ordered and await _has_single_consumer(connection, name) is False:
             raise self._unordered(name, "Have its owner declare it with that, or drop order_by.")
 
     def _unordered(self, queue: str, remedy: str) -> UsageError:
@@ -90,18 +97,18 @@ class Topology:
         )
 
 
-async def _found(link: Link, passive_declare: Coroutine[Any, Any, T]) -> T | None:
+async def _found(connection: AmqpConnection, passive_declare: Coroutine[Any, Any, T]) -> T | None:
     try:
-        return await link.call(passive_declare)
+        return await connection.call(passive_declare)
     except Closed as error:
         # A queue whose node is down is NOT_FOUND too, in other words.
         if not error.reason.startswith("NOT_FOUND - no "):
             raise
-    await link.reopen()
+    await connection.reopen()
     return None
 
 
-async def _has_single_consumer(link: Link, queue: str) -> bool | None:
+async def _has_single_consumer(connection: AmqpConnection, queue: str) -> bool | None:
     """None if RabbitMQ does not tell. Only its refusal of a declare shows a queue's settings.
 
     Each refusal names one setting that differs, which the next declare then copies. None can
@@ -110,7 +117,7 @@ async def _has_single_consumer(link: Link, queue: str) -> bool | None:
     flags: dict[str, Any] = {"durable": True, "auto_delete": False}
     arguments: FieldTable = {_SINGLE: "?"}
     copied = set()
-    while mismatch := _MISMATCH.search(await _refusal(link, queue, flags, arguments)):
+    while mismatch := _MISMATCH.search(await _refusal(connection, queue, flags, arguments)):
         name, value, kind = mismatch.groups()
         if name == _SINGLE:
             return value == "true"
@@ -124,13 +131,15 @@ async def _has_single_consumer(link: Link, queue: str) -> bool | None:
     return None
 
 
-async def _refusal(link: Link, queue: str, flags: dict[str, Any], arguments: FieldTable) -> str:
+async def _refusal(
+    connection: AmqpConnection, queue: str, flags: dict[str, Any], arguments: FieldTable
+) -> str:
     try:
-        await link.call(link.channel.queue_declare(queue, arguments=arguments, **flags))
+        await connection.call(connection.channel.queue_declare(queue, arguments=arguments, **flags))
     except Closed as error:
         if error.code not in ("PRECONDITION_FAILED", "ACCESS_REFUSED"):
             raise
-        await link.reopen()
+        await connection.reopen()
         return error.reason
     return ""
 

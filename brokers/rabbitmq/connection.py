@@ -35,29 +35,37 @@ logging.getLogger("asyncio").addFilter(
 )
 
 
-class Link:
+class AmqpConnection:
     channel: aiormq.Channel
     """Of aiormq, the layer under aio-pika, which spares each message a wrapper and a task."""
 
     def __init__(self, url: URL, confirms: bool) -> None:
         self._confirms = confirms
-        self._connection = aio_pika.Connection(url)
+        self._client = aio_pika.Connection(url)
         self._tasks: set[asyncio.Task[Any]] = set()
         self.ended: asyncio.Future[Closed] = asyncio.get_running_loop().create_future()
 
     @classmethod
     async def open(cls, url: URL, *, confirms: bool = False) -> Self:
-        link = cls(url, confirms)
+        connection = cls(url, confirms)
         try:
-            await link.call(link._connect(), _CONNECT_TIMEOUT)
+            await connection.call(connection._connect(), _CONNECT_TIMEOUT)
         except BaseException:
-            await link.close()
+            await connection.close()
             raise
-        return link
+        return connection
 
     @property
     def fault(self) -> Closed | None:
         return self.ended.result() if self.ended.done() else None
+
+    @property
+    def frame_max(self) -> int:
+        return self.channel.connection.connection_tune.frame_max
+
+    @property
+    def server_version(self) -> str:
+        return str(self.channel.connection.server_properties.get("version", ""))
 
     def fail(self, fault: Closed) -> Closed:
         """End the channel, and return the first reason that was given for that."""
@@ -65,7 +73,7 @@ class Link:
         return self.ended.result()
 
     def spawn(self, request: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """Start a request that only `close` cancels, since aiormq answers that by closing too."""
+        """Start a request that only `close` cancels: aiormq closes a cancelled one's channel."""
         context = copy_context()
         context.run(_ours.set, True)
         task = asyncio.create_task(request, context=context)
@@ -110,17 +118,17 @@ class Link:
             self.fail(Closed("the connection was closed"))
             for task in self._tasks:
                 task.cancel()
-            self.spawn(self._connection.close())
+            self.spawn(self._client.close())
             await asyncio.wait(self._tasks, timeout=CLOSE_TIMEOUT)
 
     async def _connect(self) -> None:
-        await self._connection.connect()
+        await self._client.connect()
         await self._open_channel()
 
     async def _open_channel(self) -> None:
-        assert self._connection.transport
+        assert self._client.transport
         # The usual buffer of ten frames cuts batches to a few messages. Prefetch is bound enough.
-        channel = await self._connection.transport.connection.channel(
+        channel = await self._client.transport.connection.channel(
             publisher_confirms=self._confirms, on_return_raises=True, frame_buffer_size=0
         )
         self.channel = cast(aiormq.Channel, channel)
