@@ -6,6 +6,7 @@ the handler did through `ctx`, so a handler that goes on after one fails.
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from functools import cache
 from operator import is_
 from typing import Any
@@ -19,6 +20,9 @@ from semel.integrations.dialects import Wait, engine_for
 from semel.runtime import threads
 from semel.runtime.work import Work
 
+_within_flush = ContextVar("semel.within_flush", default=False)
+"""Tells a call that a flush listener makes from one that another task makes meanwhile."""
+
 
 class Joined:
     """One attempt's session, and the order between its changes and those made through `ctx`."""
@@ -26,8 +30,9 @@ class Joined:
     session: Any
     """What the handler gets."""
     wait: Wait
-    """Runs a coroutine from within SQLAlchemy's blocking code, and `_call` is the way in."""
+    """Runs a coroutine from within SQLAlchemy's blocking code."""
     _call: Callable[[Callable[[], None]], Awaitable[None]]
+    """Runs that blocking code from a coroutine."""
 
     def __init__(self, work: Work, kind: Any) -> None:
         self.work = work
@@ -41,14 +46,14 @@ class Joined:
         self._sync = self._open_sync(kind) if issubclass(kind, Session) else self._open_async(kind)
         self._sync.joined = self
 
-    def _open_sync(self, kind: Any) -> "_Watched":
+    def _open_sync(self, kind: Any) -> "_JoinedSession":
         loop = asyncio.get_running_loop()
         self.wait = lambda call: asyncio.run_coroutine_threadsafe(call, loop).result()
         self._call = threads.call
-        self.session = session = _watched(kind)(bind=engine_for(self), expire_on_commit=False)
+        self.session = session = _joined_class(kind)(bind=engine_for(self), expire_on_commit=False)
         return session
 
-    def _open_async(self, kind: Any) -> "_Watched":
+    def _open_async(self, kind: Any) -> "_JoinedSession":
         # Here, since these need greenlet, and a plain Session does not.
         from sqlalchemy.ext.asyncio import AsyncEngine
         from sqlalchemy.util import await_only, greenlet_spawn
@@ -56,18 +61,23 @@ class Joined:
         self.wait, self._call = await_only, greenlet_spawn
         self.session = kind(
             bind=AsyncEngine(engine_for(self)),
-            sync_session_class=_watched(kind.sync_session_class),
+            sync_session_class=_joined_class(kind.sync_session_class),
             expire_on_commit=False,
         )
-        session: _Watched = self.session.sync_session
+        session: _JoinedSession = self.session.sync_session
         return session
 
     def stage(self, write: Write) -> None:
         if not self._behind:
             self._ahead = self._sync.changes()
-        (self._behind if self._ahead else self.work.writes).append(write)
+        if self._ahead:
+            self._behind.append(write)
+        else:
+            self.work.writes.append(write)
 
     async def flush(self) -> None:
+        if self._flushing and _within_flush.get():
+            return  # The flush waits for its listener, and may be what holds the turn.
         async with self._turn:
             if not self._flushing and (self._behind or self._sync.autoflush):
                 await self._call(self._sync.flush)
@@ -89,9 +99,11 @@ class Joined:
                 "keep that order. Call session.flush() before that ctx.stage."
             )
         self._flushing = True
+        outside = _within_flush.set(True)
         try:
             flush()
         finally:
+            _within_flush.reset(outside)
             self._flushing = False
         self.work.writes += self._behind
         self._behind = []
@@ -109,10 +121,12 @@ class Joined:
 
     def go_back(self, savepoint: str) -> None:
         """Drop what was staged and published since. What was staged before it has been sent."""
-        del self._behind[:], self.work.writes[:], self.work.outgoing[self._marks[savepoint] :]
+        self._behind.clear()
+        self.work.writes.clear()
+        del self.work.outgoing[self._marks[savepoint] :]
 
 
-class _Watched(Session):
+class _JoinedSession(Session):
     joined: Joined
 
     def changes(self) -> list[object]:
@@ -143,29 +157,30 @@ class _Watched(Session):
 
 
 @cache
-def _watched(kind: type[Session]) -> type[_Watched]:
-    watched = type(kind.__name__, (_Watched, kind), {})
+def _joined_class(kind: type[Session]) -> type[_JoinedSession]:
+    """A subclass of the handler's own kind of session, so that no listener touches the app's."""
+    subclass = type(kind.__name__, (_JoinedSession, kind), {})
 
-    @event.listens_for(watched, "before_attach")
-    def refuse_late_changes(session: _Watched, instance: object) -> None:
+    @event.listens_for(subclass, "before_attach")
+    def refuse_late_changes(session: _JoinedSession, instance: object) -> None:
         session.joined.work.check_open()
 
-    @event.listens_for(watched, "do_orm_execute")
+    @event.listens_for(subclass, "do_orm_execute")
     def keep_order(state: ORMExecuteState) -> None:
         session: Any = state.session
         session.joined.catch_up()
 
-    @event.listens_for(watched, "after_transaction_create")
-    def begin(session: _Watched, transaction: SessionTransaction) -> None:
+    @event.listens_for(subclass, "after_transaction_create")
+    def begin(session: _JoinedSession, transaction: SessionTransaction) -> None:
         if transaction.nested:
             session.connection()  # sets the savepoint now, ahead of all that `ctx` does within it
 
-    @event.listens_for(watched, "after_rollback")
-    def notice_rollback(session: _Watched) -> None:
+    @event.listens_for(subclass, "after_rollback")
+    def notice_rollback(session: _JoinedSession) -> None:
         if not session.in_nested_transaction():
             session.joined.abandon()
 
-    return watched
+    return subclass
 
 
 def _same(these: list[object], those: list[object]) -> bool:

@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import Annotated
 
 import pytest
-from sqlalchemy import JSON, DateTime, Numeric, select, text, update
+from sqlalchemy import JSON, DateTime, Numeric, event, select, text, update
 from sqlalchemy.dialects.postgresql import ARRAY, JSONB
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.ext.asyncio import AsyncSession
@@ -321,6 +321,29 @@ async def test_plain_handler_gets_a_plain_session(trial):
 
     await deliver(trial)
     assert await names(trial) == ["attempt 2", "db", "last"]
+
+
+@on_sqlite
+async def test_flush_listener_can_use_ctx_db_whatever_starts_the_flush(trial):
+    @trial.app.handler("t", timeout=5, retry=Retry(1))
+    def book(payload, session: Session, ctx: SyncContext):
+        @event.listens_for(session, "after_flush")
+        def audit(session, _):
+            for entry in session.new:
+                ctx.db.execute(ADD, f"audit {entry.name}")
+
+        session.add(Entry(name="by hand"))
+        session.flush()
+        session.add(Entry(name="by ctx.db"))
+        ctx.db.execute(ADD, "db")
+        session.add(Entry(name="at the end"))
+
+    await deliver(trial)
+    assert await names(trial) == [
+        *("by hand", "audit by hand"),
+        *("by ctx.db", "audit by ctx.db", "db"),
+        *("at the end", "audit at the end"),
+    ]
 
 
 @on_sqlite
