@@ -94,6 +94,7 @@ class RedisBroker:
         if "WRONGTYPE" in str(error):
             return Refusal(self._streams.not_a_stream(topic))
         if not isinstance(error, NoPermissionError):
+            # `faults` turns an outage, such as OOM, into `Unavailable`, and lets other replies by.
             with suppress(ResponseError), self._streams.server.faults():
                 raise error
         return Refusal(

@@ -36,7 +36,8 @@ def unpack(stream: str, entry_id: bytes, entry: Sequence[bytes]) -> Parcel:
     if entry[::2] == _USUAL_FIELDS:  # as `pack` writes most entries
         message_id, content_type = text(entry[1]) or None, text(entry[3]) or None
         return Parcel(stream, entry[5], message_id, content_type, position=position)
-    return _laid_out(stream, position, _pairs(entry)) or _flat(stream, position, _pairs(entry))
+    pairs = _pairs(entry)
+    return _laid_out(stream, position, pairs) or _flat(stream, position, pairs)
 
 
 def unpack_dead(stream: str, entry_id: bytes, entry: Sequence[bytes]) -> Parcel:

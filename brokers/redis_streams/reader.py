@@ -20,7 +20,9 @@ Receipt = tuple[str, bytes]
 
 _LUA = named_scripts(Path(__file__).with_name("pending.lua"))
 _SOLE_LUA = named_scripts(Path(__file__).with_name("sole_reader.lua"))
-_RECLAIM_EVERY = 0.5
+_POLL = 0.5
+"""Seconds between looks for leases that have run out, and so the longest that a read blocks."""
+_POLL_MS = round(_POLL * 1000)
 _SALVAGE_PAGE = 100
 
 
@@ -32,7 +34,7 @@ class GroupReader:
     ) -> None:
         self._streams = streams
         self._subscription = subscription
-        self._topics = list(dict.fromkeys(subscription.topics))
+        self._topics = subscription.topics
         self._name = name
         self._lease_ms = round(options.lease * 1000)
         self._trim = options.trim
@@ -84,7 +86,7 @@ class GroupReader:
             if entries:
                 return _deliveries(stream, entries)
         # Only once none is left, so that old entries all come before new ones.
-        self._reclaim_at = time.monotonic() + _RECLAIM_EVERY
+        self._reclaim_at = time.monotonic() + _POLL
         return []
 
     async def _read(self, room: int) -> list[Delivery]:
@@ -93,8 +95,8 @@ class GroupReader:
         reply = await self._streams.call(
             ", ".join(topics),
             *("XREADGROUP", "GROUP", self._subscription.queue, self._name),
-            *("COUNT", count, "BLOCK", round(_RECLAIM_EVERY * 1000)),
-            *("STREAMS", *topics, *">" * len(topics)),
+            *("COUNT", count, "BLOCK", _POLL_MS),
+            *("STREAMS", *topics, *[">"] * len(topics)),
         )
         return [each for key, entries in reply or () for each in _deliveries(key.decode(), entries)]
 
@@ -122,44 +124,41 @@ class GroupReader:
 
 
 class SoleReader(GroupReader):
-    """A member that reads only while it has the group's lease on each of its streams."""
+    """A member that reads only while it has the lease on the whole group, which has one stream."""
 
     async def renew(self, receipts: Sequence[Receipt]) -> None:
-        await self._run_leased("renew", self._topics[0])
+        await self._run_leased("renew")
         await super().renew(receipts)
 
     async def release(self) -> None:
-        await self._run_leased("release", self._topics[0])
+        await self._run_leased("release")
         await super().release()
 
+    @property
+    def _stream(self) -> str:
+        return self._topics[0]
+
     async def _next(self, room: int, held: Collection[Receipt]) -> list[Delivery]:
-        count = max(1, room // len(self._topics))
-        deliveries, cursors = [], []
-        for stream in self._topics:
-            reply = await self._run_leased("read", stream, count, *_ids_in(stream, held))
-            if reply is None:
-                await asyncio.sleep(_RECLAIM_EVERY)
-                return []
-            entries, lost, cursor = reply
-            self._report(stream, lost)
-            deliveries += _deliveries(stream, entries)
-            cursors.append(cursor)
-        if not deliveries:
+        stream = self._stream
+        reply = await self._run_leased("read", room, *_ids_in(stream, held))
+        if reply is None:  # Another reader has the lease.
+            await asyncio.sleep(_POLL)
+            return []
+        entries, lost, newest = reply
+        self._report(stream, lost)
+        if not entries:
             # A script cannot wait. XREAD can, and takes nothing, so it needs no lease.
             await self._streams.call(
-                ", ".join(self._topics),
-                *("XREAD", "COUNT", 1, "BLOCK", round(_RECLAIM_EVERY * 1000)),
-                *("STREAMS", *self._topics, *cursors),
+                stream, "XREAD", "COUNT", 1, "BLOCK", _POLL_MS, "STREAMS", stream, newest
             )
-        return deliveries
+        return _deliveries(stream, entries)
 
-    async def _run_leased(self, script: str, stream: str, *arguments: Any) -> Any:
-        group = self._subscription.queue
-        # No topic has a wildcard, so none can be such a key.
-        keys = [stream, *(f"{topic}.#.reader.{group}" for topic in self._topics)]
+    async def _run_leased(self, script: str, *arguments: Any) -> Any:
+        stream, group = self._stream, self._subscription.queue
+        lease_key = f"{stream}.#.reader.{group}"  # No topic has a wildcard, so none has this name.
         return await self._streams.call(
             stream,
-            *("EVAL", _SOLE_LUA[script], len(keys), *keys),
+            *("EVAL", _SOLE_LUA[script], 2, stream, lease_key),
             *(group, self._name, self._lease_ms, *arguments),
         )
 

@@ -1,6 +1,6 @@
--- A group that has one reader at a time. Its lease is a key for each stream, KEYS[2] on, which holds
--- the reader's name. KEYS[1] is a stream, ARGV[1] the group, ARGV[2] the reader and ARGV[3] the
--- lease in ms. Each script is safe to repeat.
+-- A group that has one reader at a time. KEYS[1] is the stream, and KEYS[2] the lease, which holds
+-- the reader's name. ARGV[1] is the group, ARGV[2] the reader and ARGV[3] the lease in ms.
+-- Each script is safe to repeat.
 
 -- name: read
 #!lua flags=allow-oom
@@ -8,10 +8,8 @@
 -- had them, and only then new ones. ARGV[4]: how many at most, then the held ids.
 -- Returns {entries, lost ids, the id to wait beyond}, or nil if another has the lease.
 local stream, group, reader, room = KEYS[1], ARGV[1], ARGV[2], tonumber(ARGV[4])
-for i = 2, #KEYS do
-  if (redis.call('GET', KEYS[i]) or reader) ~= reader then return nil end
-end
-for i = 2, #KEYS do redis.call('SET', KEYS[i], reader, 'PX', ARGV[3]) end
+if (redis.call('GET', KEYS[2]) or reader) ~= reader then return nil end
+redis.call('SET', KEYS[2], reader, 'PX', ARGV[3])
 
 local held, entries, lost = {}, {}, {}
 for i = 5, #ARGV do held[ARGV[i]] = true end
@@ -32,11 +30,7 @@ local newest = #entries == 0 and redis.call('XREVRANGE', stream, '+', '-', 'COUN
 return {entries, lost, newest and newest[1] or '0'}
 
 -- name: renew
-for i = 2, #KEYS do
-  if redis.call('GET', KEYS[i]) == ARGV[2] then redis.call('PEXPIRE', KEYS[i], ARGV[3]) end
-end
+if redis.call('GET', KEYS[2]) == ARGV[2] then redis.call('PEXPIRE', KEYS[2], ARGV[3]) end
 
 -- name: release
-for i = 2, #KEYS do
-  if redis.call('GET', KEYS[i]) == ARGV[2] then redis.call('DEL', KEYS[i]) end
-end
+if redis.call('GET', KEYS[2]) == ARGV[2] then redis.call('DEL', KEYS[2]) end

@@ -14,6 +14,10 @@ Group = dict[bytes, Any]
 _COUNTED_EXACTLY = 200
 
 
+class _Gone(Unavailable):
+    """The stream or the group does not exist."""
+
+
 class Streams:
     def __init__(self, url: str) -> None:
         self.server = RedisServer("broker", url)
@@ -30,12 +34,12 @@ class Streams:
             if "WRONGTYPE" in str(error):
                 raise UsageError(self.not_a_stream(stream)) from error
             if any(mark in str(error) for mark in ("NOGROUP", "no such key", "key to exist")):
-                raise Missing(
+                raise _Gone(
                     f"{self.name}: stream {stream!r} or its group is gone. "
                     "Check that Redis persists its data and that nothing deletes the stream."
                 ) from error
             if "BUSYGROUP" in str(error):
-                return None
+                return None  # Another worker has just created the group.
             raise UsageError(
                 f"{self.name} refused {command[0]} on {stream!r} ({error}). "
                 "Use Redis 7 or later, not in cluster mode, with streams and scripts allowed."
@@ -45,11 +49,12 @@ class Streams:
         return f"{self.name}: key {key!r} is not a stream. Choose another topic, or delete the key."
 
     async def declare(self, subscription: Subscription) -> None:
-        for topic in filter(has_wildcard, subscription.topics):
-            raise UsageError(
-                f"topic {topic!r} has a wildcard, and Redis Streams has none. "
-                "List each stream by its name."
-            )
+        for topic in subscription.topics:
+            if has_wildcard(topic):
+                raise UsageError(
+                    f"topic {topic!r} has a wildcard, and Redis Streams has none. "
+                    "List each stream by its name."
+                )
         group = subscription.queue
         if subscription.ordered and len(subscription.topics) > 1:
             raise UsageError(
@@ -98,7 +103,7 @@ class Streams:
     async def _groups(self, stream: str) -> list[Group]:
         try:
             groups = await self.call(stream, "XINFO", "GROUPS", stream)
-        except Missing:
+        except _Gone:
             return []
         return [dict(zip(fields[::2], fields[1::2], strict=True)) for fields in groups]
 
@@ -118,10 +123,7 @@ class Streams:
         return min(lag or length, length)
 
 
-class Missing(Unavailable):
-    """The stream or the group does not exist."""
-
-
 def rank(entry_id: bytes) -> int:
+    """An entry id as one number, which sorts as Redis sorts the ids."""
     milliseconds, _, sequence = entry_id.partition(b"-")
     return int(milliseconds) * 2**64 + int(sequence)

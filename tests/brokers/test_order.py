@@ -108,7 +108,7 @@ async def test_a_reader_that_fell_silent_gets_nothing_until_its_turn_returns(con
     assert numbers(await take(stale, 2)) == [4, 5]
 
 
-@pytest.mark.parametrize("broker_url", ["rabbitmq", "embedded"], indirect=True)
+@only("rabbitmq", "embedded")
 async def test_order_holds_across_the_topics_of_a_queue(broker):
     both = replace(ORDERED, topics=("orders", "refunds"))
     await broker.declare(both)
@@ -183,7 +183,7 @@ async def test_trimmed_entries_hide_no_pending_one(broker, broker_url, caplog):
     assert "'orders' lost" in caplog.text
 
 
-@pytest.mark.parametrize("broker_url", ["redis"], indirect=True)
+@only("redis")
 async def test_order_across_streams_is_refused(broker):
     with pytest.raises(UsageError, match="no order between streams"):
         await broker.declare(replace(ORDERED, topics=("created", "paid")))
