@@ -23,6 +23,7 @@ class Subscription(Struct, frozen=True):
 
     queue: str
     topics: tuple[str, ...]
+    """Each only once."""
     foreign: bool = False
     """Someone else declared it: it must exist, and is used as it is."""
     start: Literal["beginning", "new"] = "beginning"
@@ -106,7 +107,7 @@ class Broker(Protocol):
         """How much is left; None if the subscription does not exist."""
 
     async def remove(self, subscription: Subscription) -> None:
-        """Delete the subscription, if it exists, with the messages that only it holds."""
+        """Delete the subscription, with the messages that only it holds. A foreign one stays."""
 
     def salvage(self, queue: str) -> Consumer:
         """A reader of a dead-letter queue or stream that something else filled.
@@ -119,4 +120,4 @@ class Broker(Protocol):
         """Server settings that break a promise, each with its remedy."""
 
     async def close(self) -> None:
-        """Close every connection. Never raises."""
+        """Close every connection and consumer. Never raises, and a later call connects again."""

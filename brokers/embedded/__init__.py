@@ -57,9 +57,10 @@ class EmbeddedBroker:
         return Backlog(*rows[0]) if rows else None
 
     async def remove(self, subscription: Subscription) -> None:
-        # In pages, so that a long queue does not keep other writers out.
-        while not subscription.foreign and await self._file.write(partial(_shrink, subscription)):
-            pass
+        if not subscription.foreign:
+            # In pages, so that a long queue does not keep other writers out.
+            while await self._file.write(partial(_shrink, subscription)):
+                pass
 
     def salvage(self, queue: str) -> Consumer:
         subscription = Subscription(queue, (), foreign=True)

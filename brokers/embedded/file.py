@@ -73,7 +73,7 @@ class Changes:
     def __init__(self, path: Path) -> None:
         # A connection of its own, since `data_version` leaves out a connection's own writes.
         self._file = SqliteFile("broker", path)
-        self._closed = threading.Event()
+        self._closing = threading.Event()
         self._watch: asyncio.Task[None] | None = None
         self.version = 0
 
@@ -86,12 +86,13 @@ class Changes:
         await asyncio.shield(self._watch)
 
     async def close(self) -> None:
-        self._closed.set()
+        self._closing.set()
         await self._file.close()
+        self._closing.clear()  # or a later watch would end at once, and its consumer spin
 
     def _poll(self, db: Connection) -> None:
         for _ in range(_POLLS_PER_WATCH):
-            if self._closed.wait(_POLL):
+            if self._closing.wait(_POLL):
                 return
             [(version,)] = db.execute("pragma data_version")
             if version != self.version:

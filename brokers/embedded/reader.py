@@ -28,6 +28,7 @@ class Reader:
         self._keys = {"queue": subscription.queue, "owner": name}
         self._declared = False
         self._inheriting = True
+        """Whether an earlier reader of this name may have left leases that still run."""
 
     async def take(self, room: int, held: Collection[int]) -> list[Delivery]:
         while True:
@@ -76,8 +77,9 @@ class Reader:
         return deliveries
 
     def _queue(self, db: Connection) -> tuple[int, int]:
-        for delivered, ready in db.execute(SQL["queue"], self._keys).fetchall():
-            return delivered, ready
+        """How far the queue is delivered, and how many messages are ready."""
+        if rows := db.execute(SQL["queue"], self._keys).fetchall():
+            return rows[0]["delivered"], rows[0]["ready"]
         self._declared = False
         raise Unavailable(
             f"{self._file.name}: queue {self._subscription.queue!r} was deleted. "
@@ -88,7 +90,8 @@ class Reader:
         """Messages whose lease has run out, or that an earlier reader of this name left."""
         keys = self._keys | {"now": time.time(), "own": self._inheriting}
         found = [each for (each,) in db.execute(SQL["abandoned"], keys) if each not in held]
-        self._inheriting &= bool(found)
+        if not found:
+            self._inheriting = False
         return found
 
 
@@ -96,11 +99,11 @@ class SoleReader(Reader):
     """A reader that takes messages only while it has the lease on the whole queue."""
 
     async def renew(self, receipts: Sequence[int]) -> None:
-        await self._file.write(partial(self._date, "renew_queue", self._lease))
+        await self._file.write(partial(self._set_expiry, "renew_queue", self._lease))
         await super().renew(receipts)
 
     async def release(self) -> None:
-        await self._file.write(partial(self._date, "renew_queue", 0))
+        await self._file.write(partial(self._set_expiry, "renew_queue", 0))
         await super().release()
 
     def _has_work(self, held: frozenset[int], db: Connection) -> bool:
@@ -109,7 +112,7 @@ class SoleReader(Reader):
     def _lease_next(self, room: int, held: frozenset[int], db: Connection) -> list[Delivery]:
         if self._standing_by(db):
             return []
-        self._date("lease_queue", self._lease, db)
+        self._set_expiry("lease_queue", self._lease, db)
         return super()._lease_next(room, held, db)
 
     def _abandoned(self, held: frozenset[int], db: Connection) -> list[int]:
@@ -120,7 +123,7 @@ class SoleReader(Reader):
     def _standing_by(self, db: Connection) -> bool:
         return bool(db.execute(SQL["other_reader"], self._keys | {"now": time.time()}).fetchall())
 
-    def _date(self, script: str, seconds: float, db: Connection) -> None:
+    def _set_expiry(self, script: str, seconds: float, db: Connection) -> None:
         db.execute(SQL[script], self._keys | {"expires": time.time() + seconds})
 
 

@@ -10,6 +10,7 @@ import pytest
 
 from semel.brokers.contract import Backlog
 from semel.brokers.embedded.file import SQL
+from semel.brokers.embedded.reader import Reader
 from semel.errors import UsageError
 from tests.brokers.traffic import ORDERS, assert_silent, fill, numbered, numbers, take
 
@@ -74,6 +75,15 @@ async def test_an_idle_consumer_needs_no_write_lock(broker, db):
     # This shares the consumer's connection, so it would queue behind a wait for the lock.
     assert await asyncio.wait_for(broker.backlog(ORDERS), 3) == Backlog(0, 0)
     db.execute("rollback")
+
+
+async def test_an_idle_consumer_still_sleeps_after_the_broker_was_closed(broker, monkeypatch):
+    await fill(broker, 0)
+    await broker.close()
+    looks, has_work = [], Reader._has_work
+    monkeypatch.setattr(Reader, "_has_work", lambda *args: looks.append(1) or has_work(*args))
+    await assert_silent(broker.consumer(ORDERS, "a", 1))
+    assert len(looks) < 10
 
 
 async def test_an_emptied_queue_goes_on(broker):
