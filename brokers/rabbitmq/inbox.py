@@ -29,9 +29,9 @@ class Inbox:
 
     async def wait(self, limit: int) -> None:
         """Until `take` has something to give, or to raise."""
-        while (
-            not (self._arrived and len(self._unacknowledged) < limit) and not self.connection.fault
-        ):
+        while not self.connection.fault:
+            if self._arrived and len(self._unacknowledged) < limit:
+                return
             self._news.clear()
             await self._news.wait()
 

@@ -1,13 +1,13 @@
 """Parcels as AMQP messages, and back."""
 
 import math
-from array import array
 from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
 from aio_pika import DeliveryMode
 from aiormq.abc import DeliveredMessage
+from pamqp import encode
 from pamqp.commands import Basic
 from pamqp.header import ContentHeader
 
@@ -48,20 +48,28 @@ def properties_of(parcel: Parcel, frame_max: int) -> Basic.Properties:
     _check_length("the content encoding", parcel.content_encoding)
     if reserved := parcel.headers.keys() & {"CC", "BCC"}:
         raise Unsendable(f"RabbitMQ reads the header {min(reserved)!r} as more topics. Rename it.")
-    properties = Basic.Properties(
+    properties = _Properties(
         content_type=parcel.content_type,
         content_encoding=parcel.content_encoding,
-        headers=_sendable("", parcel.headers) or None,
+        headers=parcel.headers or None,
         delivery_mode=DeliveryMode.PERSISTENT,
         message_id=parcel.message_id or _NoId(),
     )
     room = frame_max - _FRAME_OVERHEAD
+    # Encoding them here also raises for a header that is unsendable, before anything is sent.
     if parcel.headers and (size := len(ContentHeader(properties=properties).marshal())) > room:
         raise Unsendable(
             f"the headers take {size} bytes, and RabbitMQ allows {room}. "
             "Move large values into the payload."
         )
     return properties
+
+
+class _Properties(Basic.Properties):
+    """pamqp's own tables would silently cut a long name, and round a float to 32 bits."""
+
+    def encode_property(self, name: str, value: Any) -> bytes:
+        return _table(value) if name == "headers" else super().encode_property(name, value)
 
 
 class _NoId(str):
@@ -91,23 +99,35 @@ def _plain(value: Any, depth: int) -> Any:
     return value
 
 
-def _sendable(name: str, value: Any) -> Any:
-    """The value as pamqp takes it. It would silently cut a long name and round a float."""
+def _table(table: dict[str, Any], header: str = "") -> bytes:
+    """`header` is the one that a nested table belongs to."""
+    fields = []
+    for name, value in table.items():
+        _check_length("a header name", name, longest=128)
+        fields.append(encode.short_string(name) + _field(value, header or name))
+    return _sized(b"".join(fields))
+
+
+def _field(value: Any, header: str) -> bytes:
     match value:
         case dict():
-            for key in value:
-                _check_length("a header name", key, longest=128)
-            return {key: _sendable(name or key, item) for key, item in value.items()}
+            return b"F" + _table(value, header)
         case list() | tuple():
-            return [_sendable(name, item) for item in value]
+            return b"A" + _sized(b"".join(_field(item, header) for item in value))
         case bytes():
-            return bytearray(value)
-        case float() if not math.isfinite(value) or array("f", [value])[0] != value:
+            return b"x" + _sized(value)
+        case float() if math.isfinite(value):
+            return b"d" + encode.double(value)
+        case float():
             raise Unsendable(
-                f"header {name!r} holds {value}, and on RabbitMQ a float must be finite and "
-                "exact in 32 bits. Send it as text."
+                f"header {header!r} holds {value}, and on RabbitMQ a float must be finite. "
+                "Send it as text."
             )
-    return value
+    return encode.encode_table_value(value)
+
+
+def _sized(data: bytes) -> bytes:
+    return len(data).to_bytes(4) + data
 
 
 def _check_length(subject: str, value: str | None, longest: int = 255) -> None:

@@ -37,13 +37,12 @@ class Topology:
             raise UsageError(f"{self.name}: the URL has no host. Write amqp://user:password@host/.")
 
     async def declare_exchange(self, connection: AmqpConnection) -> None:
-        name = self.exchange
-        if (
-            await _found(connection, connection.channel.exchange_declare(name, passive=True))
-            is None
-        ):
+        look = connection.channel.exchange_declare(self.exchange, passive=True)
+        if await _found(connection, look) is None:
             await connection.call(
-                connection.channel.exchange_declare(name, exchange_type="topic", durable=True)
+                connection.channel.exchange_declare(
+                    self.exchange, exchange_type="topic", durable=True
+                )
             )
 
     async def declare(self, connection: AmqpConnection, subscription: Subscription) -> None:
@@ -61,9 +60,8 @@ class Topology:
 
     async def ready(self, connection: AmqpConnection, subscription: Subscription) -> int | None:
         """How many messages await delivery; None if there is no such queue."""
-        reply = await _found(
-            connection, connection.channel.queue_declare(queue_of(subscription), passive=True)
-        )
+        look = connection.channel.queue_declare(queue_of(subscription), passive=True)
+        reply = await _found(connection, look)
         return None if reply is None else reply.message_count
 
     async def _declare_queue(self, connection: AmqpConnection, name: str, single: bool) -> None:

@@ -86,7 +86,7 @@ async def test_parcels_arrive_as_they_were_sent(broker):
     headers = {
         "text": "größe\x00",
         "bytes": b"\xff\x00",
-        "numbers": [0, -1, 2**63 - 1, 0.5, True, None],
+        "numbers": [0, -1, 2**63 - 1, 0.5, 0.1, 1e300, True, None],
         "n" * 128: {"nested": {"empty": []}},
     }
     parcels = [
@@ -189,6 +189,13 @@ async def test_closing_hands_deliveries_over_without_waiting_for_the_lease(conne
     assert numbers(await waiting) == [0, 1, 2]
 
 
+async def test_a_closed_broker_connects_again(broker):
+    await fill(broker, 1)
+    await broker.close()
+    await broker.publish(numbered(1, start=1))
+    assert numbers(await take(broker.consumer(ORDERS, "a", 2), 2)) == [0, 1]
+
+
 async def test_thirty_closes_with_unacknowledged_deliveries_drop_nothing(broker):
     await fill(broker, 3)
     for turn in range(31):
@@ -224,11 +231,8 @@ async def test_a_live_consumer_keeps_its_deliveries_for_many_leases(connect, bro
 async def test_a_silent_consumer_loses_its_deliveries(holder, connect, broker_url):
     # Killed on SQLite, where a process that stops inside a write would block all others.
     holder.send_signal(signal.SIGKILL if broker_url.startswith("sqlite") else signal.SIGSTOP)
-    assert numbers(await take(connect(broker_url, lease=1).consumer(ORDERS, "b", 3), 3)) == [
-        0,
-        1,
-        2,
-    ]
+    successor = connect(broker_url, lease=1).consumer(ORDERS, "b", 3)
+    assert numbers(await take(successor, 3)) == [0, 1, 2]
 
 
 async def test_a_reader_first_gets_what_its_namesake_left(holder, connect, broker_url):

@@ -32,8 +32,6 @@ from tests.brokers.traffic import (
 )
 from tests.servers import RabbitMQ
 
-pytestmark = pytest.mark.filterwarnings("ignore:BlockingConnection is deprecated")
-
 NOON = datetime(2024, 5, 1, 12, tzinfo=UTC)
 
 
@@ -78,6 +76,14 @@ async def test_own_queues_are_quorum_queues_and_messages_are_persistent(broker, 
     channel.exchange_declare("semel", "topic", durable=True)
     _, properties, body = channel.basic_get(ORDERS.queue)
     assert (properties.delivery_mode, properties.message_id, body) == (2, "0", b"body 0")
+
+
+async def test_another_client_reads_the_headers(broker, channel):
+    headers = {"rate": 0.1, "raw": b"\xff", "deep": {"list": [1, "é", None, True], "empty": {}}}
+    await broker.declare(ORDERS)
+    assert await broker.publish([Parcel("orders", b"", headers=headers)]) == [None]
+    _, properties, _ = channel.basic_get(ORDERS.queue)
+    assert {name: properties.headers[name] for name in headers} == headers
 
 
 async def test_semel_and_rabbitmq_agree_on_what_a_pattern_matches(connect, rabbitmq_url, channel):
@@ -234,8 +240,7 @@ async def test_what_amqp_cannot_carry_is_refused_by_name_and_harms_no_other(brok
         "topic has 256 bytes": replace(good, topic="é" * 128),
         "content type has 300": replace(good, content_type="x" * 300),
         "header name has 129": replace(good, headers={"h": {"n" * 129: 1}}),
-        "'rate' holds 0.1": replace(good, headers={"rate": [0.1]}),
-        "1e+300": replace(good, headers={"huge": 1e300}),
+        "'rate' holds inf": replace(good, headers={"rate": [{"top": float("inf")}]}),
         "'CC'": replace(good, headers={"CC": "someone"}),
         "'BCC'": replace(good, headers={"BCC": ["orders"]}),
         "headers take": replace(good, headers={"large": "x" * 140_000}),
