@@ -5,15 +5,12 @@ import time
 
 import msgpack
 import pika
-import pytest
 import redis
 
 from semel.brokers.contract import Parcel
 from semel.envelope import unseal
 from tests.faults.app import Order
 from tests.faults.shop import each_broker_and_store, on
-
-pytestmark = pytest.mark.filterwarnings("ignore:BlockingConnection is deprecated")
 
 _JSON = "application/json"
 _TOPIC = "orders.staged"

@@ -21,7 +21,6 @@ def stream_shop(redis_url, make_trial):
     return Shop(make_trial(broker=redis_url))
 
 
-@pytest.mark.filterwarnings("ignore:BlockingConnection is deprecated")
 async def test_dead_letter_queue_that_rabbitmq_filled_is_taken_over(rabbitmq_url, make_trial):
     with pika.BlockingConnection(pika.URLParameters(rabbitmq_url)) as connection:
         channel = connection.channel()
