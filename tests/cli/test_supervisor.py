@@ -94,7 +94,7 @@ async def test_one_signal_is_one_graceful_stop(errands, send):
     await errands.send("wait")
     supervisor = errands.run("--processes", "2", "--grace", "600")
     busy = await began(supervisor)
-    await supervisor.logged("is running", times=2)
+    await supervisor.logged("app errands is running", times=2)
     send(supervisor.pid, signal.SIGINT)
     [idle] = {*workers_of(supervisor)} - {busy}
     await eventually(lambda: not is_alive(idle))
@@ -132,7 +132,7 @@ async def test_killed_supervisor_leaves_no_orphans_not_even_a_blocked_one(errand
     await errands.send("block")
     supervisor = errands.run("--processes", "2", "--grace", "0")
     await began(supervisor)
-    await supervisor.logged("is running", times=2)
+    await supervisor.logged("app errands is running", times=2)
     supervisor.signal(signal.SIGKILL)
     await eventually(lambda: not any(map(is_alive, workers_of(supervisor))), 60)
 
@@ -163,7 +163,7 @@ async def test_reload_restarts_gracefully_and_outlasts_a_syntax_error(processes,
     source.write_text(SOURCE.format(1))
     with_bytecode = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": tmp_path / "bytecode"}
     supervisor = processes.semel("run", "edited", "--reload", **with_bytecode)
-    await supervisor.logged("is running")
+    await supervisor.logged("app edited is running")
 
     # The same size and time, which is all that Python compares before it trusts its bytecode.
     before = source.stat()
