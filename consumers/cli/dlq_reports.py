@@ -27,7 +27,7 @@ from semel.letter import DeadLetter, LoggedStep
 from semel.operations import letters
 from semel.operations.bodies import payload_lines
 from semel.operations.jsonable import as_json
-from semel.operations.selection import Selection
+from semel.operations.selection import Selection, only_letter
 from semel.runtime.services import Services
 from semel.text import counted, one_line
 
@@ -92,7 +92,8 @@ async def show(
     services: Services, id: IdArgument, handler: HandlerOption = None, json: JsonOption = False
 ) -> None:
     """Show a dead letter's message, failures and steps."""
-    letter = await letters.detail(services, id, handler)
+    record = await only_letter(await services.migrated_store(), id, handler)
+    letter = letters.detail(services.definition, record, exact=True)
     if json:
         print_json(letter)
         return

@@ -94,7 +94,7 @@ class Letter(Request):
 
     async def answer(self, services: Services, monitor: Monitor) -> Any:
         record = await only_letter(await services.migrated_store(), self.id)
-        detail = letters.detail_of(services.definition, record)
+        detail = letters.detail(services.definition, record)
         headers = [(name, as_json(value)) for name, value in detail.headers.items()]
         return {
             "letter": replace(detail, body=b"", payload=None, headers={}, steps=()),

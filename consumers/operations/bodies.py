@@ -26,6 +26,9 @@ from semel.text import describe
 _STRUCTURED = ("json", "msgpack", "fields")
 _HEX_ROW = 16
 
+_decode_exactly = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
+"""Keeps each decimal as its text: a float would turn 10.10 into 10.1, and round a long one."""
+
 
 class Body:
     """Its *document* is JSON where the body has a structure, and else the inflated body itself."""
@@ -38,28 +41,29 @@ class Body:
         self._syntax = _syntax(self._parcel, self._handler)
         self.is_structured = self._syntax in _STRUCTURED
 
-    def payload(self) -> Any:
-        """Decoded if it can be, else its text, else its bytes."""
+    def payload(self, *, exact: bool = False) -> Any:
+        """Decoded if it can be, else its text, else its bytes.
+
+        `exact` is for printing: JSON's decimals are then `msgspec.Raw`, not floats.
+        """
         data = self._inflated()
         with suppress(Unfit):
             if self.is_structured:
                 # At the default nesting, which is as deep as JSON can be written.
-                return codecs.parse(data, self._syntax, Limits())
+                payload = codecs.parse(data, self._syntax, Limits())
+                if exact and self._syntax == "json":
+                    return _decode_exactly(codecs.text_of(data))
+                return payload
         return readable(data)
 
     def document(self) -> bytes:
         """Raises UsageError if a text editor could not keep the body intact."""
         data = self._inflated()
         if self._syntax in ("msgpack", "fields"):
-            with suppress(Unfit, TypeError, ValueError):
-                payload = codecs.parse(data, self._syntax, self._limits)
-                document = msgspec.json.encode(payload)
-                if msgspec.json.decode(document) == payload:
-                    return msgspec.json.format(document) + b"\n"
+            if document := self._json_form(data):
+                return document
         elif isinstance(readable(data), str):
-            with suppress(msgspec.DecodeError, RecursionError):
-                return msgspec.json.format(data) + b"\n" if self.is_structured else data
-            return data
+            return _indented(data) if self.is_structured else data
         raise UsageError(
             "the body holds binary data, which an editor would spoil. "
             "Pass --payload, or --file with --raw."
@@ -74,7 +78,7 @@ class Body:
                 msgspec.json.format(codecs.text_of(document), indent=-1).encode()
             )
         try:
-            packed = msgpack.packb(_as_fields(payload) if self._parcel.flat else payload)
+            packed = msgpack.packb(_as_fields(document) if self._parcel.flat else payload)
         except (OverflowError, ValueError) as error:
             raise _refusal(f"it cannot be written as msgpack ({describe(error)}).") from None
         return self.with_bytes(packed)
@@ -103,6 +107,15 @@ class Body:
         except Unfit as unfit:
             raise _refusal(str(unfit)) from None
         return envelope
+
+    def _json_form(self, packed: bytes) -> bytes | None:
+        """None unless reading it back gives the same payload."""
+        try:
+            payload = codecs.parse(packed, self._syntax, self._limits)
+            json = msgspec.json.encode(payload)
+            return _indented(json) if msgspec.json.decode(json) == payload else None
+        except (Unfit, TypeError, ValueError):
+            return None
 
     def _inflated(self) -> bytes:
         try:
@@ -140,6 +153,14 @@ def _syntax(parcel: Parcel, handler: Handler | None) -> codecs.Syntax:
     return codecs.syntax_of(parcel.content_type, wanted)
 
 
+def _indented(json: bytes) -> bytes:
+    """What is not JSON stays as it is, for the operator to mend."""
+    try:
+        return msgspec.json.format(json) + b"\n"
+    except (msgspec.DecodeError, RecursionError):
+        return json
+
+
 def _read_json(document: bytes, limits: Limits) -> Any:
     try:
         return codecs.parse(document, "json", limits)
@@ -148,11 +169,12 @@ def _read_json(document: bytes, limits: Limits) -> Any:
         raise _refusal(f"it is not JSON ({fault}). Correct it." if fault else str(unfit)) from None
 
 
-def _as_fields(payload: Any) -> dict[bytes, bytes]:
+def _as_fields(document: bytes) -> dict[bytes, bytes]:
+    payload = _decode_exactly(codecs.text_of(document))
     if not (isinstance(payload, dict) and payload):
         raise _refusal("a stream entry is made of fields. Give a JSON object that has some.")
     return {
-        name.encode(): value.encode() if isinstance(value, str) else codecs.to_json(value)
+        name.encode(): value.encode() if isinstance(value, str) else msgspec.json.encode(value)
         for name, value in payload.items()
     }
 

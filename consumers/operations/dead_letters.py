@@ -36,7 +36,8 @@ class DeadLetters:
     async def show(self, id: str) -> DeadLetterDetail:
         """One letter with its message, its failures and its steps."""
         async with self._connect() as services:
-            return await letters.detail(services, id)
+            letter = await only_letter(await services.migrated_store(), id)
+            return letters.detail(services.definition, letter)
 
     async def replay(
         self,

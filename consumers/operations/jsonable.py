@@ -13,7 +13,7 @@ from datetime import datetime
 from typing import Any
 
 import orjson
-from msgspec import Struct
+from msgspec import Raw, Struct
 from msgspec.structs import asdict
 
 _TAG = re.compile(r"\$+(base64|float)")
@@ -28,6 +28,8 @@ def jsonable(value: Any) -> Any:
             return value if -(2**63) <= value < 2**64 else orjson.Fragment(str(value))
         case float():
             return value if math.isfinite(value) else {"$float": str(value)}
+        case Raw():
+            return orjson.Fragment(bytes(value))
         case bytes():
             return {"$base64": base64.b64encode(value).decode()}
         case list() | tuple():

@@ -18,7 +18,6 @@ from semel.operations.selection import (
     Progress,
     Selection,
     check_ids,
-    only_letter,
     pages,
     unwatched,
 )
@@ -50,18 +49,14 @@ async def following(
     return list(map(_as_letter, found))
 
 
-async def detail(services: Services, id: str, handler: str | None = None) -> DeadLetterDetail:
-    letter = await only_letter(await services.migrated_store(), id, handler)
-    return detail_of(services.definition, letter)
-
-
-def detail_of(app: Definition, letter: Record) -> DeadLetterDetail:
+def detail(app: Definition, letter: Record, *, exact: bool = False) -> DeadLetterDetail:
+    """`exact` is as for `Body.payload`."""
     body = Body(app, letter)
     parcel = body.envelope.parcel
     return DeadLetterDetail(
         **asdict(_as_letter(letter)),
         body=parcel.body,
-        payload=body.payload(),
+        payload=body.payload(exact=exact),
         content_type=parcel.content_type,
         content_encoding=parcel.content_encoding,
         headers=parcel.headers,

@@ -36,13 +36,13 @@ def semel(shop, monkeypatch, capfd):
             main()
         return exit.value.code or 0
 
-    async def run(*arguments, code=0):
+    async def run(*arguments, code=0, parse=True):
         monkeypatch.setattr(sys, "argv", ["semel", *map(str, arguments)])
         capfd.readouterr()
         actual = await asyncio.to_thread(exit_code)
         printed = capfd.readouterr()
         assert actual == code, printed
-        return orjson.loads(printed.out) if "--json" in arguments else printed
+        return orjson.loads(printed.out) if parse and "--json" in arguments else printed
 
     return run
 
@@ -94,6 +94,14 @@ async def test_show_prints_binary_bodies_and_large_integers(shop, semel):
     shown = (await semel("dlq", "show", "big")).out
     assert str(2**70) in shown
     assert "Traceback" in shown
+
+
+async def test_show_prints_numbers_as_they_were_sent(shop, semel):
+    numbers = ["10.10", "0.1000000000000000055", "1e2", "12345678901234567890.12"]
+    await shop.send_parcels(Parcel("orders", f"\ufeff[{','.join(numbers)}]".encode(), "m"))
+    for form in ([], ["--json"]):
+        shown = (await semel("dlq", "show", "m", *form, parse=False)).out
+        assert set(numbers) < set(shown.replace(",", "").split())
 
 
 async def test_replay_needs_a_choice_and_says_what_it_skipped(shop, semel):

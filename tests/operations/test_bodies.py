@@ -48,6 +48,13 @@ async def test_every_encoding_is_edited_as_json(local_shop, data, fields):
     assert local_shop.payloads == [{"n": "2"}]
 
 
+async def test_number_in_a_stream_field_stays_as_it_is_written(local_shop):
+    body = body_of(local_shop, msgpack.packb({b"amount": b"1"}), flat=True)
+    edited = body.with_json(b'{"amount": 10.10, "parts": [0.1000000000000000055]}')
+    fields = {b"amount": b"10.10", b"parts": b"[0.1000000000000000055]"}
+    assert msgpack.unpackb(edited.parcel.body) == fields
+
+
 async def test_text_is_edited_as_it_is(local_shop):
     body = body_of(local_shop, "grüß".encode(), content_type="text/plain")
     assert body.document() == "grüß".encode()
