@@ -1,16 +1,13 @@
 -- name: finish
--- The fence. It comes last in a transaction, so a record is locked only while its commit is flushed.
-update semel.records r
-set state = 'done', owner = null, token = null, changed_at = statement_timestamp(),
-    expires_at = statement_timestamp() + claim.ttl * interval '1 second',
-    attempts = r.attempts + 1, due_at = null, deferred_at = null, error = null, envelope = null,
-    lane = null, place = null
-from unnest($1::bytea[], $2::bigint[], $3::double precision[]) as claim (key, token, ttl)
-where r.key = claim.key and r.token = claim.token
-returning claim.key, claim.token
+-- The fence, defined in migrations/. It comes last in a transaction, so a record is locked only
+-- while its commit is flushed.
+select key, token from semel.finish($1, $2, $3, insist => false)
 
 -- name: finish_one
-select semel.finish(decode('{key}', 'hex'), {token}, {ttl});
+-- With its values written in, since a text of several statements can have no parameters.
+select from semel.finish(
+    array[decode('{key}', 'hex')], array[{token}], array[{ttl}::double precision], insist => true
+);
 
 -- name: publish
 insert into semel.outbox (app, topic, message_id, envelope, due_at)

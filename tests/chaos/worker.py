@@ -1,6 +1,7 @@
 """The `semel` command, with the safeguard that $SABOTAGE names taken out first."""
 
 import os
+import re
 
 from semel.cli import main
 from semel.drivers import scripts
@@ -15,17 +16,40 @@ _FENCES = {
 
 
 def remove_the_fence():
+    unfence_the_scripts()
+    unfence_the_function()
+
+
+def unfenced(store, text):
+    fence, no_fence = _FENCES[store]
+    assert text.count(fence) == 1, f"{fence!r} does not stand once in the commit of {store}"
+    return text.replace(fence, no_fence)
+
+
+def unfence_the_scripts():
     read = scripts.named_scripts
 
-    def unfenced(path):
-        found = read(path)
-        if path.stem == "commits":
-            fence, no_fence = _FENCES[path.parent.name]
-            assert any(fence in text for text in found.values()), f"no {fence!r} in {path}"
-            found = {name: text.replace(fence, no_fence) for name, text in found.items()}
+    def read_unfenced(path):
+        found, store = read(path), path.parent.name
+        if path.stem == "commits" and (name := {"sqlite": "finish", "redis": "commit"}.get(store)):
+            found[name] = unfenced(store, found[name])
         return found
 
-    scripts.named_scripts = unfenced  # in time: a store's modules are imported on first use
+    scripts.named_scripts = read_unfenced  # in time: a store's modules are imported on first use
+
+
+def unfence_the_function():
+    """PostgreSQL's fence is in the database, so each worker replaces it there as it starts."""
+    from semel.dedupe.postgres.store import PostgresStore
+
+    migrate = PostgresStore.migrate
+
+    async def migrate_and_unfence(store):
+        await migrate(store)
+        [function] = re.findall(r"(?s)function \S+\.finish\(.*?\$\$;", store.schema())
+        await store.effects.execute(f"create or replace {unfenced('postgres', function)}", ())
+
+    PostgresStore.migrate = migrate_and_unfence
 
 
 def acknowledge_before_the_commit():

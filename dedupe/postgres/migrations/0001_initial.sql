@@ -106,16 +106,28 @@ begin
 end
 $$;
 
--- The fence for one record that is in no lane. As it raises, COMMIT can follow in one round trip.
-create function semel.finish(claim_key bytea, claim_token bigint, ttl double precision)
-returns void language plpgsql set enable_seqscan = off as $$
+-- The fence: makes records done, and returns the claims that still held. It is a function so that
+-- it can `insist`: as it then raises if none did, COMMIT can follow in the same round trip.
+-- The settings keep one plan, a look-up by key in the order given, however small the table once was.
+create function semel.finish(keys bytea[], tokens bigint[], ttls double precision[], insist boolean)
+returns table (key bytea, token bigint)
+language plpgsql
+set plan_cache_mode = force_generic_plan
+set enable_seqscan = off
+set enable_hashjoin = off
+set enable_mergejoin = off
+as $$
 begin
-    update semel.records
+    return query
+    update semel.records r
     set state = 'done', owner = null, token = null, changed_at = statement_timestamp(),
-        expires_at = statement_timestamp() + ttl * interval '1 second',
-        attempts = attempts + 1, due_at = null, deferred_at = null, error = null, envelope = null
-    where key = claim_key and token = claim_token;
-    if not found then
+        expires_at = statement_timestamp() + claim.ttl * interval '1 second',
+        attempts = r.attempts + 1, due_at = null, deferred_at = null, error = null, envelope = null,
+        lane = null, place = null
+    from unnest(keys, tokens, ttls) as claim (key, token, ttl)
+    where r.key = claim.key and r.token = claim.token
+    returning claim.key, claim.token;
+    if insist and not found then
         raise exception 'the claim has been lost' using errcode = 'SE002';
     end if;
 end
