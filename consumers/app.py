@@ -23,7 +23,7 @@ from semel.letter import DeadLetter
 from semel.limits import Limits
 from semel.monitoring.tracing import publishing
 from semel.operations.dead_letters import DeadLetters
-from semel.outgoing import IfUnrouted, check_topic, envelope_for, for_outbox
+from semel.outgoing import IfUnrouted, MessageId, check_topic, envelope_for, for_outbox
 from semel.runtime.services import DEFAULT_LEASE, Services
 from semel.runtime.worker import RunOptions, Worker
 
@@ -58,7 +58,7 @@ class App:
         **defaults: Unpack[Options],
     ) -> None:
         check_name(name, "Give the App one")
-        check_options(defaults)
+        check_options(defaults, others=App.__init__.__kwdefaults__ or ())
         if not re.fullmatch(r"[a-z_][a-z0-9_]{0,39}", schema):
             raise UsageError(f"schema={schema!r} is not valid. Use a-z, digits and _, up to 40.")
         if not all(map(is_count, (pool_size, max_body, max_nesting, max_step_result))):
@@ -134,7 +134,7 @@ class App:
         self,
         topic: str,
         payload: Any,
-        id: str | int | None = None,
+        id: MessageId | None = None,
         headers: Mapping[str, Any] | None = None,
         delay: Duration | None = None,
         if_unrouted: IfUnrouted = "keep",
@@ -161,7 +161,7 @@ class App:
         self,
         topic: str,
         payload: Any,
-        id: str | int | None = None,
+        id: MessageId | None = None,
         headers: Mapping[str, Any] | None = None,
         delay: Duration | None = None,
         if_unrouted: IfUnrouted = "keep",
@@ -183,7 +183,7 @@ class App:
         self,
         topic: str,
         payload: Any,
-        id: str | int | None,
+        id: MessageId | None,
         headers: Mapping[str, Any] | None,
         content_type: str | None,
         if_unrouted: IfUnrouted,

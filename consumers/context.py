@@ -2,17 +2,34 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
-from typing import Any, TypeVar, Unpack
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
+from functools import wraps
+from typing import Any, TypeVar, Unpack, cast
 
 from semel.errors import Duration, UsageError
 from semel.identity import idempotency_key, outgoing_id
 from semel.message import Message
-from semel.outgoing import IfUnrouted, check_topic, envelope_for, for_outbox
+from semel.outgoing import IfUnrouted, MessageId, check_topic, envelope_for, for_outbox
 from semel.runtime.work import Work
 from semel.steps import StepCall, StepOptions, hash_of_input
 
 T = TypeVar("T")
+Method = TypeVar("Method", bound=Callable[..., Coroutine[Any, Any, Any]])
+
+
+def _must_be_awaited(owner: str) -> Callable[[Method], Method]:
+    """`stage` and `publish` take no await, so it is easy to forget where one is needed."""
+
+    def decorate(method: Method) -> Method:
+        name = f"{owner}.{method.__name__}"
+
+        @wraps(method)
+        def call(self: Any, *args: Any, **keywords: Any) -> Any:
+            return self._work.expect(name, method(self, *args, **keywords))
+
+        return cast(Method, call)
+
+    return decorate
 
 
 class Database:
@@ -23,30 +40,36 @@ class Database:
     def __init__(self, work: Work) -> None:
         self._work = work
 
+    @_must_be_awaited("ctx.db")
     async def execute(self, sql: str, *args: Any) -> int:
         """Run a statement, and return how many rows it changed."""
         async with self._work.live() as transaction:
             return self._ran(await transaction.execute(sql, args))
 
+    @_must_be_awaited("ctx.db")
     async def executemany(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
         async with self._work.live() as transaction:
             await transaction.executemany(sql, list(rows))
             self._ran(None)
 
+    @_must_be_awaited("ctx.db")
     async def fetch(self, sql: str, *args: Any) -> list[Any]:
         """The rows, each to be read by position or by name."""
         async with self._work.live() as transaction:
             return self._ran(await transaction.fetch(sql, args))
 
+    @_must_be_awaited("ctx.db")
     async def fetchrow(self, sql: str, *args: Any) -> Any:
         """The first row, or None."""
         return next(iter(await self.fetch(sql, *args)), None)
 
+    @_must_be_awaited("ctx.db")
     async def fetchval(self, sql: str, *args: Any) -> Any:
         """The first value of the first row, or None."""
         async with self._work.live() as transaction:
             return self._ran(await transaction.fetchval(sql, args))
 
+    @_must_be_awaited("ctx.db")
     async def connection(self) -> Any:
         """The driver's connection, inside the transaction. Never commit it or keep it."""
         async with self._work.live() as transaction:
@@ -85,7 +108,7 @@ class _BaseContext:
         self,
         topic: str,
         payload: Any,
-        id: str | int | None = None,
+        id: MessageId | None = None,
         headers: Mapping[str, Any] | None = None,
         delay: Duration | None = None,
         if_unrouted: IfUnrouted = "keep",
@@ -120,6 +143,7 @@ class Context(_BaseContext):
     def db(self) -> Database:
         return Database(self._work)
 
+    @_must_be_awaited("ctx")
     async def step(
         self, name: str, act: Callable[[str], Any], **options: Unpack[StepOptions]
     ) -> Any:
@@ -130,27 +154,27 @@ class Context(_BaseContext):
 class SyncDatabase:
     """`Database`, for a handler that runs in a thread."""
 
-    def __init__(self, work: Work, wait: Callable[[Coroutine[Any, Any, Any]], Any]) -> None:
+    def __init__(self, work: Work, wait: Callable[..., Any]) -> None:
         self._db = Database(work)
         self._wait = wait
 
     def execute(self, sql: str, *args: Any) -> int:
-        return int(self._wait(self._db.execute(sql, *args)))
+        return int(self._wait(self._db.execute, sql, *args))
 
     def executemany(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
-        self._wait(self._db.executemany(sql, list(rows)))
+        self._wait(self._db.executemany, sql, list(rows))
 
     def fetch(self, sql: str, *args: Any) -> list[Any]:
-        return list(self._wait(self._db.fetch(sql, *args)))
+        return list(self._wait(self._db.fetch, sql, *args))
 
     def fetchrow(self, sql: str, *args: Any) -> Any:
-        return self._wait(self._db.fetchrow(sql, *args))
+        return self._wait(self._db.fetchrow, sql, *args)
 
     def fetchval(self, sql: str, *args: Any) -> Any:
-        return self._wait(self._db.fetchval(sql, *args))
+        return self._wait(self._db.fetchval, sql, *args)
 
     def connection(self) -> Any:
-        return self._wait(self._db.connection())
+        return self._wait(self._db.connection)
 
 
 class SyncContext(_BaseContext):
@@ -168,14 +192,17 @@ class SyncContext(_BaseContext):
         return SyncDatabase(self._work, self._wait)
 
     def step(self, name: str, act: Callable[[str], Any], **options: Unpack[StepOptions]) -> Any:
-        return self._wait(StepCall(self._work, name, act, **options).run())
+        return self._wait(StepCall(self._work, name, act, **options).run)
 
-    def _wait(self, call: Coroutine[Any, Any, T]) -> T:
+    def _wait(self, call: Callable[..., Awaitable[T]], *args: Any) -> T:
         if threading.current_thread() is self._loop_thread:
-            call.close()
             raise UsageError(
                 f"handler {self._work.subject.handler!r} is a plain function, and its ctx was used "
                 "on the event loop, where waiting would stop the worker. Make the handler async, "
                 "or use ctx.db and ctx.step only in the handler's own code."
             )
-        return asyncio.run_coroutine_threadsafe(call, self._loop).result()
+
+        async def on_loop() -> T:
+            return await call(*args)
+
+        return asyncio.run_coroutine_threadsafe(on_loop(), self._loop).result()

@@ -1,7 +1,7 @@
 """A registered handler with its options checked, and the queue that feeds it."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal, TypedDict
@@ -135,12 +135,15 @@ def build_handler(
     """`options` has every key. Raises UsageError for what is wrong with them or the function."""
     check_name(name, 'Pass name="..."')
     ttl, rate = options["ttl"], options["rate"]
+    signature = read_signature(function, scope)
+    if signature.shape and not options["decode"]:
+        signature.shape.check_buildable()
     return Handler(
         app=app,
         name=name,
         topics=tuple(dict.fromkeys(topics)),
         function=function,
-        signature=read_signature(function, scope),
+        signature=signature,
         id=picker(options["id"], "id"),
         ttl=None if ttl is None else seconds(ttl, "ttl"),
         retry=options["retry"],
@@ -170,10 +173,12 @@ def check_name(name: object, remedy: str) -> None:
         )
 
 
-def check_options(options: Mapping[str, Any]) -> None:
+def check_options(options: Mapping[str, Any], others: Iterable[str] = ()) -> None:
+    """`others` are what the caller takes besides, to be named if an option is unknown."""
     for name, value in options.items():
         if name not in DEFAULTS:
-            raise UsageError(f"there is no option {name!r}. Choose from {', '.join(DEFAULTS)}.")
+            choices = ", ".join([*others, *DEFAULTS])
+            raise UsageError(f"there is no option {name!r}. Choose from {choices}.")
         if name in _EXPECTED and not _EXPECTED[name][1](value):
             raise UsageError(f"{name}={value!r} is not valid. Give {_EXPECTED[name][0]}.")
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
+from uuid import UUID
 
 from semel import codecs
 from semel.brokers.contract import Parcel
@@ -12,6 +13,7 @@ from semel.limits import Limits
 from semel.producers import id_text
 from semel.text import one_line
 
+MessageId: TypeAlias = str | int | UUID
 IfUnrouted: TypeAlias = Literal["keep", "drop"]
 
 
@@ -25,7 +27,7 @@ def check_topic(topic: object) -> None:
 def envelope_for(
     topic: str,
     payload: Any,
-    id: str | int,
+    id: MessageId,
     headers: Mapping[str, Any] | None,
     content_type: str | None,
     if_unrouted: IfUnrouted,
@@ -34,7 +36,7 @@ def envelope_for(
     check_topic(topic)
     message_id = id_text(id)
     if message_id is None:
-        raise UsageError(f"id={id!r} is no message id. Give a non-empty string or an integer.")
+        raise UsageError(f"id={id!r} is no message id. Give a non-empty string, integer or UUID.")
     if if_unrouted not in ("keep", "drop"):
         raise UsageError(f'if_unrouted={if_unrouted!r} is not valid. Give "keep" or "drop".')
     body, content_type = codecs.encode(payload, content_type)

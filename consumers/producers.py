@@ -3,6 +3,7 @@
 import base64
 from collections.abc import Mapping
 from typing import Any
+from uuid import UUID
 
 import msgspec
 import orjson
@@ -29,12 +30,12 @@ def producer_id(parcel: Parcel) -> str | None:
 
 
 def id_text(value: Any) -> str | None:
-    """A string, an integer or a tuple of those as an id; None for anything else, or for empty."""
+    """A string, integer, UUID or tuple of those as an id; None for anything else, or for empty."""
     if isinstance(value, str):
         return (
             value if value.isascii() else value.encode(errors="backslashreplace").decode()
         ) or None
-    if isinstance(value, int) and not isinstance(value, bool):
+    if isinstance(value, int | UUID) and not isinstance(value, bool):
         return str(value)
     if isinstance(value, tuple) and value:
         parts = [None if isinstance(part, tuple) else id_text(part) for part in value]

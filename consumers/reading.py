@@ -105,7 +105,7 @@ class Reading:
         raise Unfit(
             reason,
             f"{option}= gave {one_line(repr(value), 80)}. "
-            "Have it give a non-empty string, an integer, or a tuple of those.",
+            "Have it give a non-empty string, an integer, a UUID, or a tuple of those.",
         )
 
 

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any, get_args
 
 import msgspec
+from msgspec.inspect import CustomType, type_info
 
 from semel.codecs import Syntax
 from semel.errors import UsageError
@@ -25,10 +26,18 @@ class Shape:
                 self._json = msgspec.json.Decoder(annotation)
                 self._msgpack = msgspec.msgpack.Decoder(annotation)
         except (TypeError, NameError) as error:
-            raise UsageError(
-                f"{self.name} cannot describe a payload ({error}). Use a dataclass, a TypedDict, "
-                "a msgspec or pydantic model, dict, str or bytes, defined at module level."
-            ) from None
+            raise self._unusable(str(error)) from None
+
+    def check_buildable(self) -> None:
+        """Refuse a plain class, which only a `decode` function can make from a body."""
+        if not self._pydantic and isinstance(type_info(self._annotation), CustomType):
+            raise self._unusable("it is a plain class, and there is no decode=")
+
+    def _unusable(self, why: str) -> UsageError:
+        return UsageError(
+            f"{self.name} cannot describe a payload ({why}). Use a dataclass, a TypedDict, "
+            "a msgspec or pydantic model, dict, str or bytes, defined at module level."
+        )
 
     def convert(self, payload: Any, body: bytes, syntax: Syntax | None) -> Any:
         """The payload as this type. `syntax` is None if the payload is not the whole body.

@@ -13,8 +13,14 @@ if TYPE_CHECKING:
     from decimal import Decimal
 
 
+class Plain: ...
+
+
 async def fine(payload): ...
-async def no_parameter(): ...
+async def plain_class(payload: Plain): ...
+
+
+def no_parameter(): ...
 async def context_first(ctx: Context, payload): ...
 async def one_too_many(payload, ctx: Context, session): ...
 async def wrong_context(payload, ctx: SyncContext): ...
@@ -39,6 +45,7 @@ async def generator(payload):
         (lambda payload: None, {}, "Pass name="),
         (fine, {"name": "größe"}, "cannot be a name"),
         (fine, {"retries": 3}, "no option 'retries'"),
+        (plain_class, {}, "Plain cannot describe a payload .it is a plain class"),
         (fine, {"retry": 3}, "Give a Retry"),
         (fine, {"ttl": "7d"}, "ttl: '7d' is not a duration"),
         (fine, {"timeout": 0}, "timeout: 0 is not a duration"),
@@ -78,6 +85,11 @@ def test_handlers_of_one_queue_cannot_match_one_topic():
 def test_wrong_hook_is_refused(hook):
     with pytest.raises(UsageError, match=f"@app.{hook}"):
         getattr(App("shop"), hook)(no_parameter)
+
+
+def test_unknown_app_option_is_refused_with_all_that_an_app_takes():
+    with pytest.raises(UsageError, match=r"no option 'broker_url'. Choose from broker, .* ttl,"):
+        App("shop", broker_url="redis://localhost")
 
 
 def test_app_options_are_defaults_for_its_handlers():

@@ -2,27 +2,23 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any
 
-from semel.context import Context, SyncContext
 from semel.dedupe.model import Claim, Commit, Fenced
 from semel.errors import SemelError, Unavailable
 from semel.events import handling
 from semel.reading import Reading
-from semel.runtime import threads
 from semel.runtime.batcher import Batcher
 from semel.runtime.braking import Braking
+from semel.runtime.calling import Middleware, call
 from semel.runtime.claimed import Claimed
 from semel.runtime.claims import Claims
 from semel.runtime.deadlines import Deadline
 from semel.runtime.floor import Floor
 from semel.runtime.work import Work, Workplace
 from semel.text import one_line
-
-Middleware = Callable[..., Awaitable[Any]]
 
 
 class Released(SemelError):
@@ -107,7 +103,7 @@ class Attempts:
         self._place.events.emit("began", work.subject)
         try:
             # Only now: validation runs the user's code too, and may kill the process.
-            await self._call(work, reading.argument(), self._middleware)
+            await call(self.handler, self._middleware, work, reading.argument())
             work.check_open()  # it may have swallowed its cancellation
             await work.end()
             self._place.events.emit("handled", work.subject, work.outgoing)
@@ -139,19 +135,6 @@ class Attempts:
         late = TimeoutError(f"the handler ran past its timeout of {self.handler.timeout:g} s")
         late.__cause__ = error  # its traceback shows where the handler was
         return late
-
-    def _call(self, work: Work, argument: Any, layers: Sequence[Middleware]) -> Awaitable[Any]:
-        if layers:
-            return layers[0](Context(work), lambda *_: self._call(work, argument, layers[1:]))
-        function, signature = self.handler.function, self.handler.signature
-        context = Context(work) if signature.is_async else SyncContext(work)
-        keywords = {signature.context: context} if signature.context else {}
-        if signature.session:
-            keywords[signature.session.name] = signature.session.open(work)
-        if signature.is_async:
-            running: Awaitable[Any] = function(argument, **keywords)
-            return running
-        return threads.call(function, argument, **keywords)
 
     async def _commit_all(self, line: list[Commit | None]) -> list[Exception | None]:
         commit_all = partial(self._place.store.effects.commit, [one for one in line if one])

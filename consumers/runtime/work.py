@@ -1,7 +1,8 @@
 """One attempt's unit of work: what its handler has staged, published and opened so far."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import inspect
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
@@ -17,6 +18,7 @@ from semel.runtime.journal import Journal
 from semel.runtime.reconnect import Link
 
 E = TypeVar("E", bound=BaseException)
+Call = TypeVar("Call", bound=Coroutine[Any, Any, Any])
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +65,7 @@ class Work:
         self.ended = False
         self.fault: BaseException | None = None
         self._lock: asyncio.Lock | None = None
+        self._expected: list[tuple[str, Coroutine[Any, Any, Any]]] = []
 
     def check_open(self) -> None:
         if self.ended or self.deadline.expired:
@@ -78,6 +81,13 @@ class Work:
             self.orm.stage(write)
         else:
             self.writes.append(write)
+
+    def expect(self, name: str, call: Call) -> Call:
+        """Fail the attempt unless this is awaited. Else its message would be done without it."""
+        while self._expected and _has_begun(self._expected[-1][1]):
+            self._expected.pop()
+        self._expected.append((name, call))
+        return call
 
     def doom(self, error: E) -> E:
         """Make the attempt end with this error, even if the handler swallows it."""
@@ -117,6 +127,10 @@ class Work:
         if self.orm and not self.fault:
             await self.orm.finish()
         self.ended = True
+        for name, call in self._expected:
+            if not _has_begun(call):
+                call.close()
+                self.doom(UsageError(f"{name} was called but never awaited. Add await."))
         if self._lock and self._lock.locked():
             self.doom(UsageError("the handler returned while ctx.db was in use. Await that call."))
         if self.journal:
@@ -138,3 +152,7 @@ class Work:
         if self.journal:
             await self.journal.settle(patience)
         return self.fault if isinstance(self.fault, Exception) else error
+
+
+def _has_begun(call: Coroutine[Any, Any, Any]) -> bool:
+    return inspect.getcoroutinestate(call) != inspect.CORO_CREATED
