@@ -1,6 +1,7 @@
 """Other people's text, made safe for a log line, a terminal or a text column."""
 
 import traceback
+from types import TracebackType
 
 from semel.errors import SemelError
 
@@ -32,8 +33,16 @@ def describe(error: BaseException) -> str:
 
 def traceback_of(error: BaseException) -> str:
     """The end of the error's traceback, which is where the cause is."""
-    text = "".join(traceback.format_exception(error))[-_TRACEBACK:]
+    text = "".join(traceback.format_exception(type(error), error, frames_of(error)))[-_TRACEBACK:]
     return "\n".join(map(printable, text.splitlines()))
+
+
+def frames_of(error: BaseException) -> TracebackType | None:
+    """Its traceback from the first frame that is not semel's own, if there is such a frame."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("semel."):
+        frames = frames.tb_next
+    return frames or error.__traceback__
 
 
 def counted(number: int, noun: str) -> str:

@@ -57,7 +57,7 @@ class Trial:
     def tally(self):
         """How many turns ended in each way; a dead letter counts under its reason."""
         return Counter(
-            outcome.reason if isinstance(outcome, Dead) else type(outcome).__name__.lower()
+            outcome.reason if isinstance(outcome, Dead) else outcome.name
             for outcome in self.outcomes
         )
 

@@ -12,7 +12,7 @@ import orjson
 from semel.errors import SemelError, UsageError
 from semel.events import Events, Kind, Subject, handling
 from semel.outcomes import Dead, Outcome, Waiting
-from semel.text import describe, one_line, printable
+from semel.text import describe, frames_of, one_line, printable
 
 LogFormat: TypeAlias = Literal["text", "json"]
 
@@ -37,11 +37,13 @@ def log_events(events: Events) -> None:
 def _log_outcome(kind: Kind, subject: Subject, outcome: Outcome) -> None:
     match outcome:
         case Dead(reason, error, cause):
-            log.error("dead letter, %s: %s", reason, error, exc_info=cause, extra=_about(subject))
+            trace = (type(cause), cause, frames_of(cause)) if cause else None
+            log.error("dead letter, %s: %s", reason, error, exc_info=trace, extra=_about(subject))
         case Waiting(delay, error, spent=True):
             log.warning("failed, next try in %.1f s: %s", delay, error, extra=_about(subject))
         case Waiting(delay, error, put_off=True):
-            log.info("put off for %.1f s: %s", delay, error, extra=_about(subject))
+            until = f"for {delay:.1f} s" if delay else "until it may run"
+            log.info("put off %s: %s", until, error, extra=_about(subject))
         case _ if log.isEnabledFor(logging.DEBUG):
             log.debug(outcome.name, extra=_about(subject))
 

@@ -36,6 +36,10 @@ class Scorer:
     def packed(self) -> bytes:
         return msgspec.msgpack.encode(Score(time.monotonic() - self._began, self._counts))
 
+    def summary(self) -> str:
+        totals = {name: sum(one[name] for one in self._counts.values()) for name in OUTCOMES}
+        return ", ".join(f"{n:,} {name}" for name, n in totals.items() if n) or "no messages"
+
     def _count(self, kind: Kind, subject: Subject, outcome: Outcome) -> None:
         if counts := self._counts.get(subject.handler):  # a `no-handler` letter has none
             counts[outcome.name] += 1

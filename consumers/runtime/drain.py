@@ -9,7 +9,7 @@ from semel.errors import SemelError
 from semel.handler import Queue
 from semel.runtime.reconnect import Link
 from semel.runtime.services import Services
-from semel.text import one_line
+from semel.text import counted, one_line
 
 _PAUSE = 0.1
 
@@ -85,8 +85,8 @@ class Drain:
                 raise _Moving
             elif left.behind:
                 stuck.append(
-                    f"handler {name!r} has {left.behind} messages held behind dead letters. "
-                    "See `semel status`, then replay or discard those."
+                    f"handler {name!r} has {counted(left.behind, 'message')} held behind dead "
+                    "letters. See `semel status`, then replay or discard those."
                 )
         return stuck
 

@@ -126,11 +126,13 @@ class Worker:
             trace_events(self.events, self._app)  # only now: the lifespan may set the provider
             place = Workplace(services.store, self._store, self.events, self._app.limits, state)
             names = tuple(handler.name for handler in self._handlers)
-            liveness = Liveness(services, names, Scorer(self.events, names))
+            scorer = Scorer(self.events, names)
+            liveness = Liveness(services, names, scorer)
             failure = None
             try:
                 async with liveness.beating():
                     await self._work(place, liveness)
+                log.info("app %s has stopped: %s", self._app.name, scorer.summary())
             except Exception as error:
                 failure = error  # kept from the lifespan, whose code after `yield` must run
         if failure:

@@ -13,7 +13,7 @@ def errands(processes, tmp_path):
     return Errands(processes, tmp_path)
 
 
-async def test_quiet_worker_runs_in_the_commands_own_process_and_logs_one_line(
+async def test_quiet_worker_runs_in_the_commands_own_process_and_logs_two_lines(
     processes, tmp_path, broker_url
 ):
     errands = Errands(processes, tmp_path, broker_url)
@@ -22,7 +22,8 @@ async def test_quiet_worker_runs_in_the_commands_own_process_and_logs_one_line(
     assert await worker.exited() == 0
     assert "finished m" in worker.output
     assert workers_of(worker) == [worker.pid]
-    assert len(worker.log.splitlines()) == 1
+    _, last = worker.log.splitlines()
+    assert last.endswith("app errands has stopped: 1 done")
 
 
 async def test_variables_stand_for_options_and_only_leaves_other_queues_alone(errands):

@@ -1,0 +1,163 @@
+import asyncio
+from contextlib import suppress
+from uuid import UUID
+
+import pytest
+
+from semel import Reject, Retry
+from semel.envelope import failures_in
+
+
+@pytest.fixture
+def trial(make_trial):
+    return make_trial(retry=Retry(1))
+
+
+async def deliver(trial):
+    await trial.app.publish("t", {}, id="m-1")
+    await trial.drain()
+
+
+async def error_of_sole_letter(trial):
+    await deliver(trial)
+    assert await trial.ledger() == []
+    [letter] = await trial.letters()
+    return letter.error
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("ctx.db.execute", lambda ctx: ctx.db.execute("delete from ledger")),
+        ("ctx.db.executemany", lambda ctx: ctx.db.executemany("delete from ledger", [()])),
+        ("ctx.db.fetch", lambda ctx: ctx.db.fetch("select 1")),
+        ("ctx.db.fetchrow", lambda ctx: ctx.db.fetchrow("select 1")),
+        ("ctx.db.fetchval", lambda ctx: ctx.db.fetchval("select 1")),
+        ("ctx.db.connection", lambda ctx: ctx.db.connection()),
+        ("ctx.step", lambda ctx: ctx.step("charge", str)),
+    ],
+)
+async def test_forgotten_await_fails_the_attempt(trial, name, call):
+    @trial.app.handler("t")
+    async def forgetful(payload, ctx):
+        call(ctx)
+        await ctx.db.execute("insert into ledger values ('awaited')")
+
+    assert await error_of_sole_letter(trial) == f"{name} was called but never awaited. Add await."
+
+
+async def test_call_that_was_cancelled_before_it_began_is_not_a_forgotten_one(trial):
+    @trial.app.handler("t")
+    async def hedging(payload, ctx):
+        task = asyncio.create_task(ctx.db.fetch("select 1"))
+        task.cancel()
+        await asyncio.wait([task])
+
+    await deliver(trial)
+    assert trial.tally() == {"done": 1}
+
+
+@pytest.mark.parametrize(
+    ("result", "error"),
+    [
+        (lambda: Reject("no"), "the handler returned Reject. Raise it instead."),
+        (lambda: asyncio.sleep(0), "the handler returned sleep() unawaited. Add await."),
+    ],
+)
+async def test_result_that_shows_a_slip_fails_the_attempt(trial, result, error):
+    @trial.app.handler("t")
+    async def slipping(payload, ctx):
+        trial.book(ctx, "entry")
+        return result()
+
+    assert await error_of_sole_letter(trial) == error
+
+
+async def swallows(ctx, call_next):
+    with suppress(ValueError):
+        await call_next(ctx)
+
+
+async def forgets(ctx, call_next):
+    call_next(ctx)
+
+
+async def repeats(ctx, call_next):
+    for _ in range(2):
+        with suppress(Exception):
+            await call_next(ctx)
+
+
+async def leaves(ctx, call_next):
+    ctx.message.headers["task"] = asyncio.create_task(call_next(ctx))
+    await asyncio.sleep(0)
+
+
+async def translates(ctx, call_next):
+    try:
+        await call_next(ctx)
+    except ValueError:
+        raise Reject("translated") from None
+
+
+@pytest.mark.parametrize(
+    ("middleware", "error"),
+    [
+        (swallows, "ValueError: halfway"),
+        (forgets, "call_next was called but never awaited"),
+        (repeats, "a middleware ran the handler twice"),
+        (leaves, "a middleware returned while the handler was still running"),
+        (translates, "translated"),
+    ],
+)
+async def test_middleware_cannot_commit_half_a_handler(trial, middleware, error):
+    trial.app.middleware(middleware)
+
+    @trial.app.handler("t")
+    async def transfer(payload, ctx):
+        trial.book(ctx, "debit")
+        await asyncio.sleep(0)
+        raise ValueError("halfway")
+
+    assert (await error_of_sole_letter(trial)).startswith(error)
+
+
+async def test_middleware_may_skip_the_handler(trial):
+    @trial.app.middleware
+    async def instead(ctx, call_next):
+        trial.book(ctx, "middleware")
+
+    @trial.app.handler("t")
+    async def skipped(payload, ctx):
+        trial.book(ctx, "handler")
+
+    await deliver(trial)
+    assert (await trial.ledger(), trial.tally()) == (["middleware"], {"done": 1})
+
+
+async def test_traceback_begins_in_the_users_code(trial, caplog):
+    @trial.app.handler("t")
+    async def broken(payload):
+        raise ValueError("no")
+
+    await deliver(trial)
+    [letter] = await trial.letters()
+    [failure] = failures_in(letter.history)
+    for text in (failure.traceback, caplog.text):
+        assert text.count('File "') == 1
+        assert "in broken" in text
+
+
+async def test_worker_ends_by_saying_what_it_did(trial, caplog):
+    caplog.set_level("INFO", "semel")
+    ids = []
+
+    @trial.app.handler("t")
+    async def book(payload, ctx):
+        ids.append(ctx.message.id)
+
+    for id in (UUID(int=1), str(UUID(int=1))):
+        await trial.app.publish("t", {}, id=id)
+    await trial.drain()
+    assert ids == [str(UUID(int=1))]
+    assert caplog.messages[-1] == "app shop has stopped: 1 done, 1 duplicate"
