@@ -33,9 +33,9 @@ cli = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, setup, run, publish, pause, resume):
-    cli.command()(command)
-for command in (status, ui, inspect, doctor, retire, crashtest):
+_BUILDING = demo, setup, run, publish, crashtest
+_OPERATING = status, inspect, ui, doctor, pause, resume, retire
+for command in (*_BUILDING, *_OPERATING):
     cli.command()(command)
 for name, group in {"dlq": dlq, "steps": steps, "outbox": outbox}.items():
     cli.add_typer(group, name=name)

@@ -36,7 +36,7 @@ def crashtest(
     ] = 60,
     json: JsonOption = False,
 ) -> None:
-    """Kill the app at every boundary, and check that it ends the same."""
+    """Kill the app at every boundary, and compare the end states."""
     # Late, so that no other command pays for importing the test kit.
     from semel.testing.crashes.messages import parcels_in
     from semel.testing.crashes.trials import Plan, carry_out

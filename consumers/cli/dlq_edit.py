@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from semel.cli.dlq_options import IdArgument
+from semel.cli.files import opened
 from semel.cli.options import HandlerOption
 from semel.cli.output import note, say
 from semel.cli.target import connected
@@ -92,7 +93,5 @@ def _run_editor(path: Path) -> None:
 
 
 def _read(name: str) -> bytes:
-    try:
-        return sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
-    except OSError as error:
-        raise SemelError(f"{name!r} cannot be read: {error.strerror}. Name another.") from None
+    with opened(name, "rb") as file:
+        return file.read()

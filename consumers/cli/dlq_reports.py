@@ -1,29 +1,27 @@
 """`semel dlq summary`, `list` and `show`."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from semel.cli.dlq_options import IdArgument, selecting
-from semel.cli.options import AllOption, HandlerOption, JsonOption
+from semel.cli.dlq_options import IdArgument, filtering, selecting
+from semel.cli.options import AllRowsOption, HandlerOption, JsonOption, row_limit
 from semel.cli.output import (
-    ROWS,
-    at_most,
     fields,
     local_time,
     note,
     paragraph,
     print_json,
-    print_json_array,
+    print_list,
     relative,
     say,
     table,
+    when,
 )
 from semel.cli.target import connected
 from semel.envelope import Failure
-from semel.errors import UsageError
-from semel.letter import DeadLetter, LoggedStep
+from semel.letter import LoggedStep
 from semel.operations import letters
 from semel.operations.bodies import payload_lines
 from semel.operations.jsonable import as_json
@@ -34,15 +32,13 @@ from semel.text import counted, one_line
 _PAYLOAD_LINES = 200
 
 
-@selecting
+@filtering
 async def summary(
-    services: Services, selection: Selection, all: AllOption = False, json: JsonOption = False
+    services: Services, selection: Selection, all: AllRowsOption = False, json: JsonOption = False
 ) -> None:
     """Count dead letters by handler, reason and error."""
-    if selection.ids:
-        raise UsageError("summary takes filters, not ids. See `semel dlq list ID`.")
     groups = await letters.summary(services, replace(selection, limit=None))
-    shown = groups[: selection.limit or (None if all or json else ROWS)]
+    shown = groups[: row_limit(selection.limit, all, json)]
     if json:
         print_json(shown)
     elif groups:
@@ -55,36 +51,41 @@ async def summary(
         total = sum(group.count for group in groups)
         say(f"{counted(total, 'dead letter')} in {counted(len(groups), 'group')}.")
     else:
-        say("No dead letters.")
+        say(_none_for(selection))
     if len(shown) < len(groups):
         note(f"These are the largest {len(shown):,} groups. Pass --all for the rest.")
 
 
 @selecting
 async def list_letters(
-    services: Services, selection: Selection, all: AllOption = False, json: JsonOption = False
+    services: Services, selection: Selection, all: AllRowsOption = False, json: JsonOption = False
 ) -> None:
     """List dead letters, oldest first."""
-    limit = selection.limit or (None if all or json else ROWS)
-    found = letters.listing(services, replace(selection, limit=limit and limit + 1))
-    with at_most(limit, found) as shown:
-        await (print_json_array(shown) if json else _letter_table(services, shown))
-
-
-async def _letter_table(services: Services, found: AsyncIterator[DeadLetter]) -> None:
-    listed = [letter async for letter in found]
-    if not listed:
-        say("No dead letters.")
-        return
-    now = await services.store.now()
-    rows = (
-        (
-            *(one.id, one.handler, one.reason, one.attempts, relative(one.died_at, now)),
-            *(one.message_id, one.topic, one_line(one.error, 200)),
-        )
-        for one in listed
+    store = await services.migrated_store()
+    now = await store.now()
+    limit = row_limit(selection.limit, all, json)
+    one_more = None if limit is None else limit + 1  # tells whether the list is cut
+    await print_list(
+        letters.listing(services, replace(selection, limit=one_more)),
+        {
+            "id": lambda one: one.id,
+            "handler": lambda one: one.handler,
+            "reason": lambda one: one.reason,
+            "tries": lambda one: one.attempts,
+            "died": lambda one: relative(one.died_at, now),
+            "message": lambda one: one.message_id,
+            "topic": lambda one: one.topic,
+            "error": lambda one: one_line(one.error, 200),
+        },
+        limit=limit,
+        json=json,
+        if_empty=_none_for(selection),
     )
-    table(["id", "handler", "reason", "tries", "died", "message", "topic", "error"], rows)
+
+
+def _none_for(selection: Selection) -> str:
+    is_unfiltered = replace(selection, limit=None).is_everything
+    return "No dead letters." if is_unfiltered else "No dead letter matches."
 
 
 @connected
@@ -98,11 +99,20 @@ async def show(
         print_json(letter)
         return
     now = await services.store.now()
-    facts = {"id": letter.id, "message id": letter.message_id, "handler": letter.handler}
-    facts |= {"topic": letter.topic, "reason": letter.reason, "error": letter.error}
-    facts |= {"attempts": str(letter.attempts), "died": when(letter.died_at, now)}
-    facts |= {"content type": letter.content_type, "encoding": letter.content_encoding}
-    fields(facts | {"size": counted(len(letter.body), "byte")})
+    facts = {
+        "id": letter.id,
+        "message id": letter.message_id,
+        "handler": letter.handler,
+        "topic": letter.topic,
+        "reason": letter.reason,
+        "error": letter.error,
+        "attempts": letter.attempts,
+        "died": when(letter.died_at, now),
+        "content type": letter.content_type,
+        "encoding": letter.content_encoding,
+        "size": counted(len(letter.body), "byte"),
+    }
+    fields(facts)
     if letter.headers:
         _heading("Headers")
         fields({name: _brief(value) for name, value in letter.headers.items()}, "  ")
@@ -123,8 +133,9 @@ def print_history(history: Sequence[Failure], *, tracebacks: bool) -> None:
         attempt = f"attempt {failure.attempt}" if failure.attempt else "on arrival"
         say(f"  {local_time(failure.at)}, {attempt}")
         paragraph(failure.error, "    ")
-        for line in (failure.traceback or "").splitlines() if tracebacks else ():
-            say(f"      {line}")
+        if tracebacks and failure.traceback:
+            for line in failure.traceback.splitlines():
+                say(f"      {line}")
 
 
 def print_steps(steps: Sequence[LoggedStep], now: datetime) -> None:
@@ -136,10 +147,6 @@ def print_steps(steps: Sequence[LoggedStep], now: datetime) -> None:
 
 def result_of(step: LoggedStep) -> str | None:
     return None if step.result is None and step.state != "done" else _brief(step.result)
-
-
-def when(time: datetime | None, now: datetime) -> str | None:
-    return f"{local_time(time)} ({relative(time, now)})" if time else None
 
 
 def _heading(title: str) -> None:

@@ -1,13 +1,10 @@
 """`semel inspect`."""
 
 from datetime import datetime
-from typing import Annotated
 
-import typer
-
-from semel.cli.dlq_reports import print_history, print_steps, when
-from semel.cli.options import JsonOption, TopicsOption
-from semel.cli.output import fields, note, paragraph, print_json, say
+from semel.cli.dlq_reports import print_history, print_steps
+from semel.cli.options import JsonOption, MessageArgument, TopicsOption
+from semel.cli.output import fields, note, paragraph, print_json, say, when
 from semel.cli.status import describe_holder
 from semel.cli.target import connected
 from semel.errors import SemelError
@@ -19,13 +16,14 @@ from semel.runtime.services import Services
 @connected
 async def inspect(
     services: Services,
-    message_id: Annotated[str, typer.Argument(metavar="MESSAGE_ID")],
+    message_id: MessageArgument,
     topics: TopicsOption = None,
     json: JsonOption = False,
 ) -> None:
     """Show what happened to a message, in every handler."""
     fates = await inspection.inspect(services, message_id, topics or ())
-    unseen = [n for n in services.definition.handlers if all(f.handler != n for f in fates)]
+    seen = {fate.handler for fate in fates}
+    unseen = [name for name in services.definition.handlers if name not in seen]
     if json:
         print_json(fates)
     elif fates:
@@ -35,7 +33,8 @@ async def inspect(
             say()
         if unseen:
             paragraph(f"No record in: {', '.join(unseen)}.")
-    if not topics and (blind := [n for n in inspection.unsearchable(services) if n in unseen]):
+    blind = [name for name in inspection.unsearchable(services) if name not in seen]
+    if blind and not topics:
         note(f"Pass --topic to look in {', '.join(blind)}, where ids are kept by topic.")
     if not fates:
         raise SemelError(

@@ -4,22 +4,27 @@ from typing import Annotated
 
 import typer
 
-from semel.cli.options import AllOption, JsonOption, LimitOption, YesOption
-from semel.cli.output import ROWS, at_most, confirm, print_json_array, relative, say, table
-from semel.cli.target import connected
+from semel.cli.options import (
+    AllOption,
+    AllRowsOption,
+    JsonOption,
+    LimitOption,
+    TopicOption,
+    YesOption,
+    row_limit,
+)
+from semel.cli.output import confirm, print_list, relative, say
+from semel.cli.target import connected, group
 from semel.errors import UsageError
 from semel.operations import outbox as operations
 from semel.runtime.services import Services
 from semel.text import counted
 
-TopicOption = Annotated[
-    str | None, typer.Option("--topic", metavar="NAME", help="Only on this topic.")
-]
 RefusedOption = Annotated[
     bool, typer.Option("--refused", help="Only those that the broker has refused.")
 ]
 
-outbox = typer.Typer(no_args_is_help=True, help="See and discard messages that are not yet sent.")
+outbox = group("See and discard messages that are not yet sent.")
 
 
 @outbox.command("list")
@@ -29,26 +34,27 @@ async def list_outbox(
     topic: TopicOption = None,
     refused: RefusedOption = False,
     limit: LimitOption = None,
-    all: AllOption = False,
+    all: AllRowsOption = False,
     json: JsonOption = False,
 ) -> None:
-    """List the messages that have yet to reach the broker, oldest first."""
-    found = operations.listing(services, topic=topic, refused=refused)
-    with at_most(limit or (None if all or json else ROWS), found) as shown:
-        if json:
-            await print_json_array(shown)
-        elif listed := [one async for one in shown]:
-            now = await services.store.now()
-            rows = (
-                (
-                    *(one.id, one.topic, relative(one.created_at, now), relative(one.due_at, now)),
-                    *(one.refusals, one.message_id, one.error),
-                )
-                for one in listed
-            )
-            table(["id", "topic", "added", "due", "refusals", "message", "error"], rows)
-        else:
-            say("No messages.")
+    """List those that have yet to reach the broker, oldest first."""
+    store = await services.migrated_store()
+    now = await store.now()
+    await print_list(
+        operations.listing(services, topic=topic, refused=refused),
+        {
+            "id": lambda one: one.id,
+            "topic": lambda one: one.topic,
+            "added": lambda one: relative(one.created_at, now),
+            "due": lambda one: relative(one.due_at, now),
+            "refusals": lambda one: one.refusals,
+            "message": lambda one: one.message_id,
+            "error": lambda one: one.error,
+        },
+        limit=row_limit(limit, all, json),
+        json=json,
+        if_empty="No messages.",
+    )
 
 
 @outbox.command()

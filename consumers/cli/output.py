@@ -31,9 +31,6 @@ from semel.text import printable
 
 T = TypeVar("T")
 
-ROWS = 50
-"""How many rows a table has, unless more are asked for."""
-
 _GAP = "  "
 _C1_CONTROL = re.compile(rb"\xc2([\x80-\x9f])")
 
@@ -45,6 +42,11 @@ def say(text: str = "") -> None:
 def note(text: str) -> None:
     sys.stdout.flush()
     print(printable(text), file=sys.stderr)
+
+
+def note_skipped(skipped: Mapping[str, int]) -> None:
+    for why, number in skipped.items():
+        note(f"Skipped {number:,}: {why}")
 
 
 def paragraph(text: str, lead: str = "") -> None:
@@ -71,38 +73,54 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     from rich.cells import cell_len
 
     values = list(rows)
-    lines = [[heading.upper() for heading in headings], *([*map(_cell, row)] for row in values)]
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    numeric = [
+    titles = [heading.upper() for heading in headings]
+    texts = [[_cell(value) for value in row] for row in values]
+    widths = [max(map(cell_len, column)) for column in zip(titles, *texts, strict=True)]
+    is_numeric = [
         any(type(row[place]) in (int, float) for row in values) for place in range(len(headings))
     ]
-    room = _width() + len(_GAP)
-    fitting = sum(end <= room for end in accumulate(width + len(_GAP) for width in widths)) or 1
-    for line, row in zip(lines, [None, *values], strict=True):
+    fitting = _fitting(widths)
+
+    def print_line(line: Sequence[str]) -> None:
         cells = []
-        for text, width, is_number in zip(line[:fitting], widths, numeric, strict=False):
-            padding = " " * (width - cell_len(text))
-            cells.append(padding + text if is_number else text + padding)
+        for place, text in enumerate(line[:fitting]):
+            padding = " " * (widths[place] - cell_len(text))
+            cells.append(padding + text if is_numeric[place] else text + padding)
         print(_GAP.join(cells).rstrip())
-        if row and fitting < len(headings):
-            fields(dict(zip(headings[fitting:], row[fitting:], strict=True)), _GAP)
+
+    print_line(titles)
+    for line, row in zip(texts, values, strict=True):
+        print_line(line)
+        fields(dict(zip(headings[fitting:], row[fitting:], strict=True)), _GAP)
 
 
-@contextmanager
-def at_most(limit: int | None, items: AsyncIterable[T]) -> Iterator[AsyncIterator[T]]:
-    """The first items. If there are more, a note says so once the block has printed these."""
+async def print_list(
+    items: AsyncIterable[T],
+    columns: Mapping[str, Callable[[T], object]],
+    *,
+    limit: int | None,
+    json: bool,
+    if_empty: str,
+) -> None:
+    """The first items, as JSON or as a table, and a note if there are more."""
     is_cut = False
 
     async def first() -> AsyncIterator[T]:
         nonlocal is_cut
         given = 0
         async for item in items:
-            if is_cut := given == limit:
+            if given == limit:
+                is_cut = True
                 return
             given += 1
             yield item
 
-    yield first()
+    if json:
+        await _print_json_array(first())
+    elif rows := [[cell(item) for cell in columns.values()] async for item in first()]:
+        table(list(columns), rows)
+    else:
+        say(if_empty)
     if is_cut:
         note(f"There are more than these {limit:,}. Raise --limit, or pass --all instead.")
 
@@ -116,7 +134,7 @@ def print_json_line(value: Any) -> None:
     sys.stdout.buffer.flush()
 
 
-async def print_json_array(items: AsyncIterable[Any]) -> None:
+async def _print_json_array(items: AsyncIterable[Any]) -> None:
     """An array of any length, one item a line."""
     opened = False
     async for item in items:
@@ -195,9 +213,19 @@ def relative(time: datetime, now: datetime) -> str:
     return f"{amount} ago" if time <= now else f"in {amount}"
 
 
+def when(time: datetime | None, now: datetime) -> str | None:
+    return f"{local_time(time)} ({relative(time, now)})" if time else None
+
+
 def _width() -> int:
     """A pipe has no edge, so that each row is one line for grep."""
     return shutil.get_terminal_size(fallback=(sys.maxsize, 0)).columns
+
+
+def _fitting(widths: Sequence[int]) -> int:
+    """How many columns fit side by side. The first always does."""
+    ends = accumulate(widths, lambda end, width: end + len(_GAP) + width)
+    return max(1, sum(end <= _width() for end in ends))
 
 
 def _cell(value: object) -> str:

@@ -1,15 +1,10 @@
 """`semel pause` and `semel resume`."""
 
-from typing import Annotated
-
-import typer
-
+from semel.cli.options import HandlerArgument
 from semel.cli.output import say
 from semel.cli.target import connected
 from semel.operations import pausing
 from semel.runtime.services import Services
-
-HandlerArgument = Annotated[str, typer.Argument(metavar="HANDLER")]
 
 
 @connected

@@ -1,10 +1,8 @@
 """`semel publish`."""
 
 import asyncio
-import io
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
 from dataclasses import dataclass
 from typing import Annotated, Any
 from uuid import uuid4
@@ -15,6 +13,7 @@ import typer
 from semel import codecs
 from semel.app import App, definition_of
 from semel.brokers.contract import Parcel
+from semel.cli.files import opened
 from semel.cli.output import note, progress, say
 from semel.cli.target import Target, targeted
 from semel.cli.upload import Upload
@@ -27,6 +26,8 @@ from semel.producers import id_text
 from semel.runtime.services import Services
 from semel.selectors import Missing, follow
 from semel.text import one_line
+
+_FILE_NAME = re.compile(r"-|.*\.(json|jsonl|ndjson)", re.IGNORECASE)
 
 Topic = Annotated[str, typer.Argument(metavar="TOPIC", help="Such as orders.paid.")]
 Json = Annotated[str | None, typer.Argument(metavar="JSON", help="The one message to send.")]
@@ -69,6 +70,10 @@ def publish(
     check_topic(topic)
     if (json is None) == (file is None):
         raise UsageError("publish sends either one JSON argument or a --file. Give one of the two.")
+    if json and _FILE_NAME.fullmatch(json):
+        raise UsageError(
+            f"{one_line(json, 200)} is not JSON. To send a file, put --file before it."
+        )
     if id is not None and (file is not None or id_field is not None):
         raise UsageError("--id names one message. With --file, give --id-field alone.")
     if id == "" or id_field == "":
@@ -156,7 +161,8 @@ async def _send_file(
     cancel_on_sigterm()
     upload = Upload(services, form.parcel_for, "stdin" if file == "-" else file, layout, start)
     async with services:
-        with _opened(file) as descriptor:
+        with opened(file, "rb") as stream:
+            descriptor = stream.fileno()
             try:
                 with progress("Sending bytes", os.fstat(descriptor).st_size or None) as advance:
                     await services.declare()
@@ -168,16 +174,6 @@ async def _send_file(
             except SemelError as error:
                 kind = UsageError if isinstance(error, UsageError) else SemelError
                 raise kind(f"{error} {upload.standing()}") from None
-    say(f"{upload.tally()} to {form.topic}.")
+    say(f"{upload.summary()} to {form.topic}.")
     if upload.sent:
         form.warn_of_random_ids("Pass --id-field.")
-
-
-@contextmanager
-def _opened(file: str) -> Iterator[int]:
-    try:
-        stream = io.FileIO(0, closefd=False) if file == "-" else io.FileIO(file)
-    except OSError as error:
-        raise UsageError(f"--file {file}: {error.strerror}. Name a readable file.") from None
-    with stream:
-        yield stream.fileno()

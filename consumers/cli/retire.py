@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from semel.cli.options import HandlerArgument
 from semel.cli.output import say
 from semel.cli.target import connected
 from semel.operations import retirement
@@ -14,7 +15,7 @@ from semel.text import counted
 @connected
 async def retire(
     services: Services,
-    handler: Annotated[str, typer.Argument(metavar="HANDLER")],
+    handler: HandlerArgument,
     force: Annotated[
         bool,
         typer.Option("--force", help="Drop its backlog, and keep stored messages as dead letters."),

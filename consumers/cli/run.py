@@ -34,7 +34,7 @@ def _option(name: str, help: str, **more: Any) -> Any:
 
 
 Reference = Annotated[
-    str | None, typer.Argument(metavar="[MODULE:ATTR]", help="The app, as for --app.")
+    str | None, typer.Argument(metavar="MODULE:ATTR", help="The app, as for --app.")
 ]
 Processes = Annotated[
     int | None,

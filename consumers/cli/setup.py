@@ -1,10 +1,10 @@
 """`semel setup`."""
 
-import sys
 from typing import Annotated
 
 import typer
 
+from semel.cli.output import note, say
 from semel.cli.target import connected
 from semel.runtime.services import Services
 from semel.runtime.startup import set_up
@@ -22,8 +22,8 @@ async def setup(
         if schema := services.store.schema():
             print(schema, end="")
         else:
-            print("A Redis store has no schema, so there is nothing to apply.", file=sys.stderr)
+            note("A Redis store has no schema, so there is nothing to apply.")
         return
     await set_up(services)
     queues = ", ".join(queue.name for queue in services.definition.queues())
-    print(f"The store is up to date. Queues: {queues or 'none'}.")
+    say(f"The store is up to date. Queues: {queues or 'none'}.")

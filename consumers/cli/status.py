@@ -50,7 +50,8 @@ async def status(services: Services, watch: WatchOption = False, json: JsonOptio
 
 async def _watch(watch: Watch, json: bool) -> None:
     cancel_on_sigterm()
-    with suppress(asyncio.CancelledError), nullcontext() if json else frames() as show:
+    screen = nullcontext() if json else frames()
+    with suppress(asyncio.CancelledError), screen as show:
         await watch.check()
         while True:
             seen = await watch.look()
@@ -127,9 +128,8 @@ def _held_row(held: HeldKey, now: datetime) -> tuple[object, ...]:
 def describe_holder(holder: Holder, now: datetime) -> str:
     state = f"dead letter {holder.id}" if holder.state == "dead" else holder.state
     due = f", due {relative(holder.due_at, now)}" if holder.due_at else ""
-    return f"message {holder.message_id}, {state}{due}" + (
-        f": {holder.error}" if holder.error else ""
-    )
+    error = f": {holder.error}" if holder.error else ""
+    return f"message {holder.message_id}, {state}{due}{error}"
 
 
 def _worker_row(one: WorkerStatus) -> tuple[object, ...]:

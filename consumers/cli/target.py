@@ -55,25 +55,26 @@ class Target:
         return app
 
 
+def _options(
+    *,
+    context: typer.Context,
+    app: AppOption = None,
+    broker: BrokerOption = None,
+    store: StoreOption = None,
+) -> Target:
+    """They may stand after any word of a command. The innermost wins."""
+    outer: Target = context.obj
+    return Target(app or outer.app, broker or outer.broker, store or outer.store)
+
+
 def targeted(command: Callable[Concatenate[Target, P], None]) -> Callable[..., None]:
-    """Turn a command's first parameter into the three options, before or after its name."""
-
-    def options(
-        *,
-        context: typer.Context,
-        app: AppOption = None,
-        broker: BrokerOption = None,
-        store: StoreOption = None,
-    ) -> Target:
-        outer: Target = context.obj
-        return Target(app or outer.app, broker or outer.broker, store or outer.store)
-
-    shared = inspect.signature(options).parameters
+    """Turn a command's first parameter into the three options."""
+    shared = inspect.signature(_options).parameters
     _, *own = inspect.signature(command).parameters.values()
 
     @wraps(command)
     def with_options(*args: Any, **given: Any) -> None:
-        command(options(**{name: given.pop(name) for name in shared}), *args, **given)
+        command(_options(**{name: given.pop(name) for name in shared}), *args, **given)
 
     parameters = [*own, *shared.values()]
     vars(with_options)["__signature__"] = inspect.Signature(parameters)
@@ -95,3 +96,19 @@ def connected(
         run_loop(with_services(target, *args, **given))
 
     return targeted(in_loop)
+
+
+def group(help: str) -> typer.Typer:
+    """A command that has commands of its own, and hands the three options on to them."""
+    commands = typer.Typer(no_args_is_help=True, help=help)
+
+    @commands.callback()
+    def hand_on(
+        context: typer.Context,
+        app: AppOption = None,
+        broker: BrokerOption = None,
+        store: StoreOption = None,
+    ) -> None:
+        context.obj = _options(context=context, app=app, broker=broker, store=store)
+
+    return commands

@@ -52,20 +52,20 @@ class Upload:
                 done.set_exception(error)
 
         longest = self._services.definition.limits.max_body
-        stream = _Watched(descriptor, self._flush)
+        stream = _NotifyingFile(descriptor, self._flush)
         self._file = JsonFile(stream, self._name, self._layout, longest)
         done: Future[None] = Future()
         done.set_running_or_notify_cancel()
         threading.Thread(target=work, name="semel-upload", daemon=True).start()
         await asyncio.wrap_future(done)
 
-    def tally(self) -> str:
+    def summary(self) -> str:
         return f"Sent {counted(self.sent, 'message')}"
 
     def standing(self) -> str:
         """For an upload that was cut short: what has been sent, and how to send the rest."""
         resume = f"; --start {self._next} sends the rest" if self._next > 1 else ""
-        return f"{self.tally()}{self._gaps}{resume}."
+        return f"{self.summary()}{self._gaps}{resume}."
 
     def _send_all(self, advance: Callable[[int], None]) -> None:
         for number, body in self._file:
@@ -109,7 +109,7 @@ class Upload:
         return PublishError(f"{self._name}, {self._file.unit} {number}: {one_line(error)}")
 
 
-class _Watched(io.RawIOBase):
+class _NotifyingFile(io.RawIOBase):
     """A file that tells when a read is about to wait, so that no message waits with it."""
 
     def __init__(self, descriptor: int, on_wait: Callable[[], None]) -> None:

@@ -64,7 +64,7 @@ def _unattended(report: Status) -> Iterator[str]:
     outbox = report.outbox
     if outbox.size and not any(worker.live for worker in report.workers):
         yield (
-            f"the outbox has {counted(outbox.size, 'message')} and no worker to relay them. "
+            f"the outbox has {counted(outbox.size, 'message')} and no worker. "
             "Start one with `semel run`."
         )
     if outbox.refused:

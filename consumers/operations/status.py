@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from semel.brokers.contract import Backlog, Subscription
 from semel.dedupe.model import Brake, Counts, Member, OutboxCounts, Record, Registration
-from semel.errors import SemelError, Unavailable
+from semel.errors import SemelError, Unavailable, UsageError
 from semel.monitoring.score import Score, score_in
 from semel.runtime.services import Services
 
@@ -143,6 +143,19 @@ async def registrations(services: Services) -> dict[str, Registration]:
         for one in services.definition.handlers.values()
     }
     return known | {o.name: o for o in await services.store.handlers.known() if o.name not in known}
+
+
+async def check_handler(services: Services, name: str | None) -> None:
+    """Refuse a mistyped filter, which would match nothing and so pass for good news."""
+    if name is None or name in services.definition.handlers:
+        return
+    store = await services.migrated_store()
+    names = {*await registrations(services), *await store.handlers.counts()}
+    if name not in names:
+        choices = ", ".join(sorted(names)) or "none"
+        raise UsageError(
+            f"neither the app nor its store has a handler {name!r}. Choose from {choices}."
+        )
 
 
 async def workers(services: Services) -> list[WorkerStatus]:

@@ -13,7 +13,7 @@ import pytest
 from semel import Context, Reject
 from semel.brokers.contract import Parcel
 from semel.cli import main
-from tests.operations.shop import Shop
+from tests.operations.shop import Shop, letter
 from tests.waiting import eventually
 
 HOSTILE = "[bold]x[/] \x1b[2J\x9b\r\nnext"
@@ -50,11 +50,11 @@ def semel(shop, monkeypatch, capfd):
 async def test_list_fits_80_columns_with_whole_ids(shop, semel):
     shop.error = Reject("a long explanation " * 20)
     await shop.send(id := str(uuid4()))
-    [letter] = await semel("dlq", "list", "--json")
-    assert {"handler", "topic", "reason", "error", "attempts"} < letter.keys()
+    [listed] = await semel("dlq", "list", "--json")
+    assert {"handler", "topic", "reason", "error", "attempts"} < listed.keys()
     for command in (["dlq", "list"], ["inspect", id], ["dlq", "summary"], ["status"]):
         assert max(map(len, (await semel(*command)).out.splitlines())) <= 80
-    assert {letter["id"], id} < set((await semel("dlq", "list")).out.split())
+    assert {listed["id"], id} < set((await semel("dlq", "list")).out.split())
 
 
 async def test_list_says_when_there_is_more(shop, semel):
@@ -65,6 +65,25 @@ async def test_list_says_when_there_is_more(shop, semel):
     assert "more than these 50" in cut.err
     assert everything.err == (await semel("dlq", "list", "--limit", 51)).err == ""
     assert len(await semel("dlq", "list", "--json")) == 51
+
+
+async def test_mistyped_handler_does_not_pass_for_good_news(shop, semel):
+    await shop.send("m")
+    await shop.trial.store.letters.add([letter(Parcel("orders", b"{}", "old"), handler="retired")])
+    for command in (["dlq", "summary"], ["dlq", "replay"], ["dlq", "export"], ["steps", "list"]):
+        refusal = await semel(*command, "--handler", "boko", code=2)
+        assert "Choose from book, retired." in refusal.err
+    assert len(await semel("dlq", "list", "--handler", "retired", "--json")) == 1
+    assert (await semel("dlq", "list", "--topic", "order")).out == "No dead letter matches.\n"
+
+
+async def test_app_may_be_named_after_any_word(shop, semel, monkeypatch):
+    monkeypatch.setenv("SEMEL_APP", "nowhere")
+    await shop.send("m")
+    for place in range(3):
+        words = ["dlq", "list"]
+        words[place:place] = ["--app", "operated"]
+        assert len(await semel(*words, "--json")) == 1
 
 
 async def test_message_cannot_steer_the_terminal(shop, semel):
@@ -148,7 +167,8 @@ async def test_export_and_import_say_what_they_did(shop, semel, tmp_path):
     assert (await semel("dlq", "export")).out == file.read_text()
     await semel("dlq", "discard", "a", "--yes")
     assert (await semel("dlq", "import", file)).out == "Added 1 dead letter, skipped 1.\n"
-    assert "cannot be read" in (await semel("dlq", "import", tmp_path, code=1)).err
+    assert "readable file" in (await semel("dlq", "import", tmp_path, code=2)).err
+    assert "writable file" in (await semel("dlq", "export", "-o", tmp_path, code=2)).err
     await semel("dlq", "import", code=2)
 
 

@@ -227,6 +227,7 @@ async def test_stdin_is_read_and_a_terminal_gets_a_progress_bar(desk):
         ([], "Give one of the two"),
         (["{id: 1}"], "is not JSON"),
         (["--file", "missing.jsonl"], "Name a readable file"),
+        (["orders.jsonl"], "put --file before it"),
         (["--file", "-", "--id", "1"], "--id-field"),
         (["1", "--header", "trace"], "NAME=VALUE"),
     ],
