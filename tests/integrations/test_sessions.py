@@ -347,6 +347,20 @@ async def test_flush_listener_can_use_ctx_db_whatever_starts_the_flush(trial):
 
 
 @on_sqlite
+async def test_plain_session_refuses_to_block_the_event_loop(trial):
+    @trial.app.handler("t", retry=Retry(1))
+    def book(payload, session: Session, ctx: SyncContext):
+        async def act(key):
+            return session.scalar(text("select 1"))
+
+        ctx.step("look", act, idempotent=True)
+
+    await deliver(trial)
+    [letter] = await trial.letters()
+    assert "would block the worker" in letter.error
+
+
+@on_sqlite
 async def test_subclass_and_postponed_annotations_are_understood(trial):
     class Books(AsyncSession):
         def enter(self, name):
