@@ -26,6 +26,7 @@ class _Loop:
         self.pid = os.getpid()
         self._apps: dict[int, Services] = {}
         self._proven: weakref.WeakSet[Services] = weakref.WeakSet()
+        """Those whose last request got through, and which so may hold an idle connection."""
         self._requests: set[concurrent.futures.Future[None]] = set()
         # Not epoll, whose state a forked child would share with its parent.
         self._loop = asyncio.SelectorEventLoop(selectors.PollSelector())
@@ -43,8 +44,8 @@ class _Loop:
 
     def close(self, patience: float | None) -> None:
         concurrent.futures.wait(self._requests.copy(), patience)
-        for app in list(self._apps):
-            self._drop(app)
+        for app_id in list(self._apps):
+            self._drop(app_id)
         concurrent.futures.wait(self._requests.copy(), _TO_CLOSE)
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
@@ -61,8 +62,8 @@ class _Loop:
             await request(services)
         self._proven.add(services)
 
-    def _drop(self, app: int) -> None:
-        if self.pid == os.getpid() and (services := self._apps.pop(app, None)):
+    def _drop(self, app_id: int) -> None:
+        if self.pid == os.getpid() and (services := self._apps.pop(app_id, None)):
             self._start(_close(services))
 
     def _start(self, work: Coroutine[Any, Any, None]) -> concurrent.futures.Future[None]:

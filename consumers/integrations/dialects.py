@@ -32,6 +32,7 @@ _ERRORS = {
     "OperatorInterventionError": "OperationalError",
     "PostgresError": "DatabaseError",
 }
+"""asyncpg's exceptions, and the DBAPI's that SQLAlchemy is to raise for them."""
 
 
 class Owner(Protocol):
@@ -43,9 +44,11 @@ class Owner(Protocol):
     def abandon(self) -> None:
         """SQLAlchemy takes statements for undone which are still in the transaction."""
 
-    def mark(self, savepoint: str) -> None: ...
+    def mark(self, savepoint: str) -> None:
+        """The savepoint has just been set."""
 
-    def go_back(self, savepoint: str) -> None: ...
+    def go_back(self, savepoint: str) -> None:
+        """The transaction is about to be rolled back to the savepoint."""
 
 
 class Connection:
@@ -117,12 +120,14 @@ class Cursor:
 def _decoded(value: Any, is_json: bool) -> Any:
     if not is_json or value is None:
         return value
-    return (
-        [_decoded(item, True) for item in value] if isinstance(value, list) else json.loads(value)
-    )
+    if isinstance(value, list):
+        return [_decoded(item, True) for item in value]
+    return json.loads(value)
 
 
 def _adapted(base: Any, **traits: Any) -> Any:
+    """A subclass of SQLAlchemy's dialect that works on a `Connection`, with these attributes."""
+
     class Dialect(base):  # type: ignore[misc]
         supports_statement_cache = True
         supports_sane_multi_rowcount = supports_server_side_cursors = has_terminate = False

@@ -28,6 +28,7 @@ class SessionParameter:
 def session_parameter(
     parameters: Iterable[Any], resolve: Callable[[Parameter], Any], is_async: bool
 ) -> SessionParameter | None:
+    """`resolve` evaluates a parameter's annotation."""
     expected = "AsyncSession" if is_async else "Session"
     for parameter in parameters:
         annotation = _annotation(parameter, resolve)
@@ -56,6 +57,7 @@ def _annotation(parameter: Parameter, resolve: Callable[[Parameter], Any]) -> An
 
 
 def _session_class(kind: object) -> str | None:
+    """The name of the SQLAlchemy session class that `kind` is or derives from."""
     for base in getattr(kind, "__mro__", ()):
         if base.__name__ in _MODULES and base.__module__.startswith("sqlalchemy."):
             return str(base.__name__)

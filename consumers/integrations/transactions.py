@@ -63,22 +63,23 @@ class Addition:
         if _is_a(tx, "sqlalchemy", "AsyncSession", "AsyncConnection"):
             return partial(tx.run_sync, self.run_blocking)
         if _is_a(tx, "asyncpg", "Connection", "PoolConnectionProxy"):
-            return partial(tx.execute, self._written("postgresql", r"$\1"), *self._args)
+            return partial(tx.execute, self._statement("postgresql", r"$\1"), *self._args)
         if _is_a(tx, "psycopg", "AsyncConnection"):
-            return partial(tx.execute, self._written("postgresql", "%s"), self._args)
+            return partial(tx.execute, self._statement("postgresql", "%s"), self._args)
         return None
 
     def _by_sqlalchemy(self, connection: Any) -> None:
         from sqlalchemy import text
 
         named = {f"p{number}": value for number, value in enumerate(self._args, 1)}
-        connection.execute(text(self._written(connection.dialect.name, r":p\1")), named).close()
+        connection.execute(text(self._statement(connection.dialect.name, r":p\1")), named).close()
 
     def _by_cursor(self, connection: Any, dialect: str, placeholder: str) -> None:
         with closing(connection.cursor()) as cursor:
-            cursor.execute(self._written(dialect, placeholder), self._args)
+            cursor.execute(self._statement(dialect, placeholder), self._args)
 
-    def _written(self, dialect: str, placeholder: str) -> str:
+    def _statement(self, dialect: str, placeholder: str) -> str:
+        """With the driver's placeholders. Unnumbered ones do, since the numbers come in order."""
         if dialect != self._dialect:
             raise UsageError(
                 f"tx= is on {dialect}, and the store is {redacted(self._url)}. "

@@ -7,7 +7,7 @@ the retries and delayed messages that the store hands out before their time by t
 import asyncio
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from msgspec.structs import replace
 
@@ -18,14 +18,22 @@ from semel.events import Kind, Subject
 _ROUNDING = 1e-6
 
 
+class _Retry(NamedTuple):
+    due: float
+    park: Park
+
+
 class Clock:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._now = 0.0
         self._releasing = 0
-        self._retries: dict[bytes, tuple[float, Park]] = {}
+        self._retries: dict[bytes, _Retry] = {}
+        """By the record's key."""
         self._delays: dict[tuple[str, str], float] = {}
+        """When each delayed message is due, by topic and id."""
         self._kept: dict[int, Queued] = {}
+        """What the outbox has handed out before its time, by row."""
         self.record_looks, self.outbox_looks = Looks(), Looks()
         records = _Overlay(store.records, park=self._park, take=self._take_records)
         outbox = _Overlay(store.outbox, take=self._take_outbox)
@@ -45,11 +53,11 @@ class Clock:
             self._releasing -= 1
 
     def owes_a_retry(self) -> bool:
-        return any(self._allows(due) for due, _ in self._retries.values())
+        return any(self._allows(retry.due) for retry in self._retries.values())
 
     def until_next(self) -> float:
         """Seconds until the next thing that it keeps back is due."""
-        times = [*self._delays.values(), *(due for due, _ in self._retries.values())]
+        times = [*self._delays.values(), *(retry.due for retry in self._retries.values())]
         return min((due - self._now for due in times if due > self._now), default=float("inf"))
 
     def note_delays(self, kind: Kind, subject: Subject, published: Sequence[Outgoing]) -> None:
@@ -66,7 +74,7 @@ class Clock:
         parked = await self._store.records.park(parks)
         for park, applied in zip(parks, parked, strict=True):
             if applied and not park.reason:
-                self._retries[park.claim.key] = self._now + park.delay, park
+                self._retries[park.claim.key] = _Retry(self._now + park.delay, park)
         return parked
 
     async def _take_records(self, ticket: Ticket, room: Mapping[str, int]) -> list[Claim]:
@@ -74,8 +82,8 @@ class Clock:
             claims, early = [], []
             for claim in await self._store.records.take(ticket, room):
                 retry = self._retries.get(claim.key)
-                if retry and not self._allows(retry[0]):
-                    early.append(replace(retry[1], claim=claim, delay=0))
+                if retry and not self._allows(retry.due):
+                    early.append(replace(retry.park, claim=claim, delay=0))
                 else:
                     self._retries.pop(claim.key, None)
                     claims.append(claim)

@@ -57,6 +57,7 @@ class Harness:
         self._delivered: Counter[bytes] = Counter()
         """The test's own parcels, sealed, that have yet to be told from the app's."""
         self._under_way: dict[object, tuple[bytes, dict[str, Result]]] = {}
+        """For each call of `deliver`: its parcel, sealed, and the results so far by handler."""
         self._reading = asyncio.Lock()
         async with AsyncExitStack() as stack:
             folder = stack.enter_context(TemporaryDirectory(prefix="semel-harness-"))

@@ -26,6 +26,7 @@ Place: TypeAlias = tuple[str, ...]
 _ANY_NAME = "*"
 _TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d")
 _SKEW = 2.0
+"""Seconds by which a reading of the clock may fall outside the test."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class Baseline:
 
 
 class _View:
+    """One way to read end states: with or without the references that only names suggest."""
+
     def __init__(
         self, first: Ending, second: Ending, ignore: Sequence[str], began: float, by_name: bool
     ) -> None:

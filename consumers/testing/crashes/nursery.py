@@ -16,7 +16,7 @@ from tempfile import mkdtemp
 from typing import Self
 
 from semel.errors import SemelError
-from semel.testing.crashes.run import Ending, Order, perform
+from semel.testing.crashes.run import Ending, Job, perform
 from semel.text import printable
 
 MARK = "SEMEL_CRASHTEST"
@@ -44,15 +44,15 @@ class Nursery:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
         with suppress(BrokenPipeError), self._process:
-            pass
+            pass  # Leaving the block closes the pipes, and waits for the process.
 
-    def run(self, order: Order) -> Ending:
-        """Carry out the order in a new process, and wait for that to end."""
+    def run(self, job: Job) -> Ending:
+        """Carry out the job in a new process, and wait for that to end."""
         assert self._process.stdin and self._process.stdout
         result = self._folder / "ending"
         result.unlink(missing_ok=True)
         try:
-            pickle.dump((sys.path, order), self._process.stdin)
+            pickle.dump((sys.path, job), self._process.stdin)
             self._process.stdin.flush()
             status = int(self._process.stdout.readline())
         except (BrokenPipeError, ValueError):
@@ -77,20 +77,21 @@ def _why_silent(status: int, log: str) -> str:
 
 
 def serve() -> None:
+    """The nursery's own process: for each job on stdin, an exit status on stdout."""
     folder, *modules = sys.argv[1:]
     del sys.argv[1:]
     for module in modules:
         import_module(module)
     with suppress(EOFError, BrokenPipeError):
         while True:
-            path, order = pickle.load(sys.stdin.buffer)
+            path, job = pickle.load(sys.stdin.buffer)
             if not (child := os.fork()):
-                _become(order, path, Path(folder))
+                _be_the_run(job, path, Path(folder))
             status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
             os.write(1, b"%d\n" % status)
 
 
-def _become(order: Order, path: list[str], folder: Path) -> None:
+def _be_the_run(job: Job, path: list[str], folder: Path) -> None:
     def leave(ending: Ending) -> None:
         (folder / "ending").write_bytes(pickle.dumps(ending))
 
@@ -99,7 +100,7 @@ def _become(order: Order, path: list[str], folder: Path) -> None:
         for own, new in ((0, os.open(os.devnull, os.O_RDONLY)), (1, log), (2, log)):
             os.dup2(new, own)
         sys.path[:] = path
-        perform(order, leave)
+        perform(job, leave)
         sys.stdout.flush()
     finally:
         os._exit(0)  # never back into the nursery's loop, and no waiting for the app's threads

@@ -79,12 +79,10 @@ class CrashTestFailed(AssertionError):
 def _evidence(differences: Sequence[Difference], log: Sequence[str]) -> Iterator[str]:
     for each in differences[:_MOST_DIFFERENCES]:
         sign = "+" if each.found > each.expected else "-"
-        counts = (
-            f" ({each.found} of these, not {each.expected})"
-            if each.found + each.expected > 1
-            else ""
-        )
-        yield f"  {sign} {each.place}: {one_line(each.value, 500)}{counts}"
+        line = f"  {sign} {each.place}: {one_line(each.value, 500)}"
+        if each.found + each.expected > 1:
+            line += f" ({each.found} of these, not {each.expected})"
+        yield line
     if len(differences) > _MOST_DIFFERENCES:
         yield f"  and {len(differences) - _MOST_DIFFERENCES} more"
     yield from (f"  | {line}" for line in log)

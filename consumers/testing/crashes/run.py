@@ -38,7 +38,9 @@ _BEFORE_GIVING_UP = 3.0
 
 
 @dataclass(frozen=True)
-class Order:
+class Job:
+    """What one process is to do."""
+
     source: Imported | str
     broker: str
     store: str
@@ -53,6 +55,8 @@ class Order:
 
 @dataclass
 class Ending:
+    """What came of it."""
+
     fault: str | None = None
     is_wrong_use: bool = False
     killed_after: int | None = None
@@ -66,21 +70,21 @@ class Ending:
     log: list[str] = field(default_factory=list)
 
 
-def perform(order: Order, leave: Callable[[Ending], None]) -> None:
+def perform(job: Job, leave: Callable[[Ending], None]) -> None:
     """`leave` is given the ending, as the last thing that the process does."""
     configure_logging("text", "WARNING")
-    _watch(max(order.timeout, TO_START))
+    _watch(max(job.timeout, TO_START))
     try:
-        with in_environment(order.broker, order.store):
-            app = load_source(order.source)
-            with redirected(app, order.broker, order.store):
-                work = _prepare(app, order) if order.prepare else _Run(app, order, leave).to_end()
+        with in_environment(job.broker, job.store):
+            app = load_source(job.source)
+            with redirected(app, job.broker, job.store):
+                work = _prepare(app, job) if job.prepare else _Run(app, job, leave).to_end()
                 # Not `asyncio.run`, which would wait for a handler that hangs.
                 leave(asyncio.new_event_loop().run_until_complete(work))
     except BaseException as error:
         if not isinstance(error, SemelError):
             logging.getLogger("semel").exception("the run failed")
-        leave(Ending(describe(error), isinstance(error, UsageError)))
+        leave(Ending(fault=describe(error), is_wrong_use=isinstance(error, UsageError)))
 
 
 def _watch(timeout: float) -> None:
@@ -88,66 +92,66 @@ def _watch(timeout: float) -> None:
     faulthandler.dump_traceback_later(timeout + _BEFORE_GIVING_UP, exit=True, file=2)
 
 
-async def _prepare(app: App, order: Order) -> Ending:
+async def _prepare(app: App, job: Job) -> Ending:
     definition = definition_of(app)
-    for place, parcel in order.parcels.items():
+    for place, parcel in job.parcels.items():
         try:
             check_routed(definition, parcel.topic)
         except UsageError as error:
             raise UsageError(f"{place}: {error}") from None
     async with Services(definition) as services:
         await services.store.migrate()
-    await database_at(order.store).forget_semel(definition.schema)
+    await database_at(job.store).forget_semel(definition.schema)
     return Ending()
 
 
 class _Run:
-    def __init__(self, app: App, order: Order, leave: Callable[[Ending], None]) -> None:
+    def __init__(self, app: App, job: Job, leave: Callable[[Ending], None]) -> None:
         self._app = app
-        self._order = order
+        self._job = job
         self._leave = leave
         self._trail = Trail()
         self._ending = Ending(crossed=self._trail.crossed)
-        self._sent = order.resume_after or 0
-        process = _FIRST if order.resume_after is None else _SUCCESSOR
-        self._rig = Rig(definition_of(app), order.timeout, process)
+        self._sent = job.resume_after or 0
+        process = _FIRST if job.resume_after is None else _SUCCESSOR
+        self._rig = Rig(definition_of(app), job.timeout, process)
         self._rig.events.listen(self._at_boundary)
 
     async def to_end(self) -> Ending:
-        rig, order, ending = self._rig, self._order, self._ending
-        if order.resume_after is not None:
+        rig, job, ending = self._rig, self._job, self._ending
+        if job.resume_after is not None:
             await rig.services.store.workers.bury(_FIRST)
-        _watch(max(order.timeout, TO_START))
+        _watch(max(job.timeout, TO_START))
         async with self._app, rig.running():
             await self._finish()
             # One at a time, or an app whose result depends on their order would never repeat it.
-            for parcel in list(order.parcels.values())[self._sent :]:
+            for parcel in list(job.parcels.values())[self._sent :]:
                 self._sent += 1
                 await rig.send(parcel)
                 await self._finish()
-            _watch(max(order.timeout, TO_START))
+            _watch(max(job.timeout, TO_START))
             ending.dead_letters = await rig.dead_letters()
             ending.published = self._by_topic(await rig.overheard())
-        ending.tables = await database_at(order.store).tables(definition_of(self._app).schema)
+        ending.tables = await database_at(job.store).tables(definition_of(self._app).schema)
         return ending
 
     async def _finish(self) -> None:
-        _watch(self._order.timeout)
+        _watch(self._job.timeout)
         await self._rig.finish()
 
     def _at_boundary(self, kind: Kind, subject: Subject, detail: Any) -> None:
-        self._ending.commits += isinstance(detail, Done)
-        if self._trail.cross(kind, subject, detail) == self._order.kill_at:
+        if isinstance(detail, Done):
+            self._ending.commits += 1
+        if self._trail.cross(kind, subject, detail) == self._job.kill_at:
             self._leave(Ending(killed_after=self._sent))
             os.kill(os.getpid(), signal.SIGKILL)
 
     def _by_topic(self, overheard: list[Parcel]) -> dict[str, list[Any]]:
         """The app's own messages, each once: a relay may send one twice."""
-        given = {seal(_untraced(parcel)) for parcel in self._order.parcels.values()}
+        given = {seal(_untraced(parcel)) for parcel in self._job.parcels.values()}
+        distinct = {seal(parcel): parcel for parcel in map(_untraced, overheard)}
         by_topic: dict[str, list[Any]] = {}
-        for sealed, parcel in {
-            seal(parcel): parcel for parcel in map(_untraced, overheard)
-        }.items():
+        for sealed, parcel in distinct.items():
             if sealed not in given:
                 by_topic.setdefault(parcel.topic, []).append(_published(parcel))
         return by_topic

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeAlias
@@ -14,13 +15,14 @@ import msgspec
 from semel import codecs
 from semel.brokers.contract import Parcel
 from semel.errors import SemelError, UsageError
+from semel.letter import DeadLetter
 from semel.processes.loading import load
 from semel.testing.crashes.boundaries import Boundary
 from semel.testing.crashes.comparison import Baseline
 from semel.testing.crashes.nursery import Nursery
 from semel.testing.crashes.remedies import NOT_REACHED, remedy_for
 from semel.testing.crashes.report import CrashReport, Trial
-from semel.testing.crashes.run import Ending, Order
+from semel.testing.crashes.run import Ending, Job
 from semel.testing.crashes.scratch import Scratch, wait_for
 from semel.testing.crashes.source import Imported
 from semel.testing.rig import in_environment
@@ -44,9 +46,11 @@ class Plan:
     timeout: float
 
 
-def carry_out(
-    plan: Plan, progress: Progress = lambda _: nullcontext(lambda _: None)
-) -> CrashReport:
+def _no_progress(total: int) -> AbstractContextManager[Callable[[int], None]]:
+    return nullcontext(lambda done: None)
+
+
+def carry_out(plan: Plan, progress: Progress = _no_progress) -> CrashReport:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="semel-crashtest-")))
         scratch = Scratch(plan.scratch, folder)
@@ -61,11 +65,11 @@ class _Trials:
         self._plan = plan
         self._scratch = scratch
         self._first, self._second = first, second
-        self._order = Order(plan.source, scratch.broker, scratch.store, plan.parcels, plan.timeout)
+        self._job = Job(plan.source, scratch.broker, scratch.store, plan.parcels, plan.timeout)
         self._began = time.time()
 
     def report(self, progress: Progress) -> CrashReport:
-        ready = self._first.run(replace(self._order, store=self._scratch.template, prepare=True))
+        ready = self._first.run(replace(self._job, store=self._scratch.template, prepare=True))
         if ready.is_wrong_use:
             raise UsageError(ready.fault)
         if ready.fault:
@@ -75,7 +79,7 @@ class _Trials:
             self._scratch.renew()
             if not references:
                 self._observed()  # clears what happened before the test
-            references.append(ending := self._to_end(nursery, self._order))
+            references.append(ending := self._to_end(nursery, self._job))
             if fault := _unfit_for_reference(ending):
                 return CrashReport(fault=fault, log=ending.log, notes=list(self._hints()))
         return self._against(references[0], references[1], progress)
@@ -95,15 +99,15 @@ class _Trials:
                 f"Two undisturbed runs differ in {places}. Ignore what may rightly differ, or "
                 "derive it from the message. An observer must clear all that outlives a run."
             )
-        return CrashReport(trials, fault, baseline.disagreement, (), list(self._notes(reference)))
+        return CrashReport(trials, fault, baseline.disagreement, notes=list(self._notes(reference)))
 
     def _trial(self, boundary: Boundary, reference: Ending, baseline: Baseline) -> Trial:
         self._scratch.renew()
-        ending = self._first.run(replace(self._order, kill_at=boundary))
+        ending = self._first.run(replace(self._job, kill_at=boundary))
         if (sent := ending.killed_after) is None:
-            self._observed()
+            self._observed()  # clears it for the next trial
         else:
-            ending = self._to_end(self._second, replace(self._order, resume_after=sent))
+            ending = self._to_end(self._second, replace(self._job, resume_after=sent))
         if ending.fault:
             stage = "Before the kill" if sent is None else "After the kill"
             return Trial(boundary, "failed", (), f"{stage}, {ending.fault}", tuple(ending.log))
@@ -111,18 +115,11 @@ class _Trials:
             return Trial(boundary, "not reached", remedy=NOT_REACHED)
         if not (differences := baseline.differences(ending)):
             return Trial(boundary, "same")
-        known = {(one.handler, one.message_id, one.reason) for one in reference.dead_letters}
-        new = [
-            one
-            for one in ending.dead_letters
-            if (one.handler, one.message_id, one.reason) not in known
-        ]
-        return Trial(
-            boundary, "differs", tuple(differences), remedy_for(boundary, differences, new)
-        )
+        remedy = remedy_for(boundary, differences, _new_letters(reference, ending))
+        return Trial(boundary, "differs", tuple(differences), remedy)
 
-    def _to_end(self, nursery: Nursery, order: Order) -> Ending:
-        ending = nursery.run(order)
+    def _to_end(self, nursery: Nursery, job: Job) -> Ending:
+        ending = nursery.run(job)
         ending.observed = self._observed()
         return ending
 
@@ -161,12 +158,19 @@ class _Trials:
             yield "The observer saw nothing. It cannot see the memory of the app's processes."
 
 
+def _new_letters(reference: Ending, ending: Ending) -> list[DeadLetter]:
+    about = attrgetter("handler", "message_id", "reason")
+    known = set(map(about, reference.dead_letters))
+    return [letter for letter in ending.dead_letters if about(letter) not in known]
+
+
 def _unfit_for_reference(ending: Ending) -> str | None:
     if ending.fault:
         return f"An undisturbed run failed: {ending.fault}"
     if not ending.commits:
         why = "every message was skipped. Give one that a handler wants."
-        for letter in ending.dead_letters[:1]:
+        if ending.dead_letters:
+            letter = ending.dead_letters[0]
             why = f"{letter.message_id!r} became a dead letter, {letter.reason}: {letter.error}"
         return f"No message took effect in an undisturbed run: {why}"
     for one in ending.crossed:

@@ -17,17 +17,17 @@ _KINDS = {
 }
 
 
-class Database(Protocol):
+class ScratchDatabase(Protocol):
     """`schema` is the app's: it says which tables are semel's own."""
 
     url: str
     store: str
     """The module of the store that runs on it."""
 
-    def sibling(self, name: str, folder: Path) -> "Database":
+    def sibling(self, name: str, folder: Path) -> "ScratchDatabase":
         """One of the same kind that does not exist yet: on the same server, or in the folder."""
 
-    async def copy(self, original: "Database") -> None:
+    async def copy(self, original: "ScratchDatabase") -> None:
         """Come to exist as a copy, in place of an earlier one."""
 
     async def drop(self) -> None: ...
@@ -38,13 +38,13 @@ class Database(Protocol):
     async def tables(self, schema: str) -> list[Table]: ...
 
 
-def database_at(url: str) -> Database:
+def database_at(url: str) -> ScratchDatabase:
     if url.startswith(("redis://", "rediss://")):
         raise UsageError(
             "the crash test cannot use Redis as scratch, as it could not keep a handler from the "
             "keys that are there. Name a PostgreSQL database or a SQLite file, or use Harness."
         )
-    database: Database = adapter("scratch", url, _KINDS).create(url)
+    database: ScratchDatabase = adapter("scratch", url, _KINDS).create(url)
     return database
 
 

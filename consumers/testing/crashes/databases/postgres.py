@@ -13,7 +13,7 @@ from semel.dedupe.model import StoreOptions
 from semel.dedupe.postgres.database import Database as Server
 from semel.drivers.scripts import named_scripts
 from semel.errors import SemelError, UsageError
-from semel.testing.crashes.databases import Database, semel_tables
+from semel.testing.crashes.databases import ScratchDatabase, semel_tables
 from semel.testing.crashes.tables import Table, is_made_up
 from semel.urls import redacted
 
@@ -23,7 +23,7 @@ _SQL = named_scripts(Path(__file__).with_suffix(".sql"))
 _TIMEOUT = 120
 
 
-def create(url: str) -> Database:
+def create(url: str) -> ScratchDatabase:
     return PostgresDatabase(url)
 
 
@@ -37,12 +37,12 @@ class PostgresDatabase:
         self._home = home or url
         self._may_exist = False
 
-    def sibling(self, name: str, folder: Path) -> Database:
+    def sibling(self, name: str, folder: Path) -> ScratchDatabase:
         parts = urlsplit(self.url)
         url = f"{parts.scheme}://{parts.netloc}/{name}?{parts.query}".removesuffix("?")
         return PostgresDatabase(url, name, self._home)
 
-    async def copy(self, original: Database) -> None:
+    async def copy(self, original: ScratchDatabase) -> None:
         # From within the original, since no other session may be in it while it is copied.
         async with _connected(original.url) as connection:
             await self._drop(connection)

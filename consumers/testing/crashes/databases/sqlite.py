@@ -8,13 +8,13 @@ from pathlib import Path
 from semel.drivers.scripts import named_scripts
 from semel.drivers.sqlite import path_of
 from semel.errors import UsageError
-from semel.testing.crashes.databases import Database, semel_tables
+from semel.testing.crashes.databases import ScratchDatabase, semel_tables
 from semel.testing.crashes.tables import Table, is_made_up
 
 _SQL = named_scripts(Path(__file__).with_suffix(".sql"))
 
 
-def create(url: str) -> Database:
+def create(url: str) -> ScratchDatabase:
     return SqliteDatabase(url)
 
 
@@ -25,11 +25,11 @@ class SqliteDatabase:
         self.url = url
         self._path = path_of(url)
 
-    def sibling(self, name: str, folder: Path) -> Database:
+    def sibling(self, name: str, folder: Path) -> ScratchDatabase:
         # In a folder of its own, with the store's second file and both their logs.
         return SqliteDatabase(f"sqlite:///{folder / name / 'store.db'}")
 
-    async def copy(self, original: Database) -> None:
+    async def copy(self, original: ScratchDatabase) -> None:
         await self.drop()
         self._path.parent.mkdir()
         try:
