@@ -122,7 +122,8 @@ class Effects(Protocol):
         """For each, apply writes and outgoing messages and make the record `done`, or do nothing.
 
         The result equals that of committing them one after another. Each answer is None, `Fenced`,
-        `PartialCommit` or the error of that message's own write. A done record drops its envelope.
+        `PartialCommit`, the error of that message's own write, or `Unavailable` if that write alone
+        was put off. A done record drops its envelope.
         """
 
     async def begin(self) -> Transaction:

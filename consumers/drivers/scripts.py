@@ -4,9 +4,19 @@ import re
 from pathlib import Path
 
 _NAME = re.compile(r"^-- name: (\w+)\n", re.MULTILINE)
+_PLACEHOLDER = re.compile(r"\{(\w+)}")
 
 
 def named_scripts(path: Path) -> dict[str, str]:
     """The file's scripts by name. What stands before the first name is the file's own comment."""
     _, *parts = _NAME.split(path.read_text(encoding="utf-8"))
     return {name: text.strip() for name, text in zip(parts[::2], parts[1::2], strict=True)}
+
+
+def sql_beside(module_file: str) -> dict[str, str]:
+    """The scripts in a module's SQL file. `{name}` in one stands for the script of that name."""
+    scripts = named_scripts(Path(module_file).with_suffix(".sql"))
+    return {
+        name: _PLACEHOLDER.sub(lambda found: scripts.get(found[1], found[0]), sql)
+        for name, sql in scripts.items()
+    }

@@ -15,8 +15,8 @@ from sqlalchemy import URL, Engine, NullPool
 from sqlalchemy.util import LRUCache
 
 from semel.dedupe.contract import Effects
-from semel.dedupe.decisions import verb
 from semel.dedupe.model import Reply
+from semel.dedupe.statements import verb
 from semel.errors import UsageError
 from semel.runtime.work import Work
 

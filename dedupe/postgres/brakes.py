@@ -19,5 +19,5 @@ class PostgresBrakes:
         return brakes, rows[0]["now"]
 
     async def swap(self, handler: str, brake: Brake) -> bool:
-        sql = self._sql["first" if brake.version == 1 else "next"]
+        sql = self._sql["create" if brake.version == 1 else "swap"]
         return bool(await self._db.fetch(sql, self._db.app, handler, *astuple(brake)))

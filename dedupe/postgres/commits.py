@@ -1,12 +1,14 @@
 """What shared and live transactions do alike: send writes, and make records done."""
 
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from operator import itemgetter
 
-from semel.dedupe.decisions import refuse_transaction_control, runs
 from semel.dedupe.model import Commit, Fenced, Outgoing, Write
-from semel.dedupe.postgres.database import Connection, Database, columns, lock_id
+from semel.dedupe.postgres.database import Connection, Database
 from semel.dedupe.postgres.lanes import PostgresLanes
+from semel.dedupe.postgres.rows import columns
+from semel.dedupe.statements import refuse_transaction_control
 from semel.dedupe.texts import id_bytes
 
 
@@ -17,11 +19,15 @@ class Committer:
         self._lanes = PostgresLanes(database)
         self.reset = self._sql["reset"].replace("{session_name}", database.session_name)
 
+    def check(self, write: Write) -> None:
+        refuse_transaction_control(write[0])
+
     async def send(self, connection: Connection, writes: Iterable[Write]) -> None:
-        # Always `executemany`: its protocol takes one statement only, so none can hide a COMMIT.
-        for statement, rows in runs(writes):
-            refuse_transaction_control((statement, ()))
-            await connection.executemany(statement, rows)
+        """Neighbouring writes of one statement go together. The order never changes."""
+        for statement, run in groupby(writes, itemgetter(0)):
+            refuse_transaction_control(statement)
+            # Always `executemany`: it takes one statement only, so none can hide a COMMIT.
+            await connection.executemany(statement, [args for _, args in run])
 
     async def publish(self, connection: Connection, outgoing: Iterable[Outgoing]) -> None:
         rows = ((one.topic, id_bytes(one.message_id), one.envelope, one.delay) for one in outgoing)
@@ -35,7 +41,8 @@ class Committer:
         if left_trace:
             await connection.execute("reset role")  # a handler's may have no right to these tables
         await self.publish(connection, (one for commit in commits for one in commit.outgoing))
-        fences = sorted(((c.claim.key, c.claim.token, c.ttl) for c in commits), key=itemgetter(0))
+        fences = [(one.claim.key, one.claim.token, one.ttl) for one in commits]
+        fences.sort(key=itemgetter(0))  # locks in key order cannot deadlock
         claims = [commit.claim for commit in commits]
         rows = await self._lanes.leave_in(connection, claims, self._sql["finish"], *columns(fences))
         # Each row answers once, since a token is used up by the first commit that carries it.
@@ -52,6 +59,3 @@ class Committer:
         await self.publish(connection, commit.outgoing)
         ttl = "null" if commit.ttl is None else float(commit.ttl)
         return self._sql["finish_one"].format(key=claim.key.hex(), token=int(claim.token), ttl=ttl)
-
-
-DDL_LOCK = f"select pg_advisory_xact_lock({lock_id('semel ddl')})"

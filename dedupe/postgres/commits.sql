@@ -1,3 +1,9 @@
+-- name: publish
+insert into semel.outbox (app, topic, message_id, envelope, due_at)
+select $1, topic, message_id, envelope, statement_timestamp() + delay * interval '1 second'
+from unnest($2::text[], $3::bytea[], $4::bytea[], $5::double precision[])
+    as outgoing (topic, message_id, envelope, delay)
+
 -- name: finish
 -- The fence, defined in migrations/. It comes last in a transaction, so a record is locked only
 -- while its commit is flushed.
@@ -8,12 +14,6 @@ select key, token from semel.finish($1, $2, $3, insist => false)
 select from semel.finish(
     array[decode('{key}', 'hex')], array[{token}], array[{ttl}::double precision], insist => true
 );
-
--- name: publish
-insert into semel.outbox (app, topic, message_id, envelope, due_at)
-select $1, topic, message_id, envelope, statement_timestamp() + delay * interval '1 second'
-from unnest($2::text[], $3::bytea[], $4::bytea[], $5::double precision[])
-    as outgoing (topic, message_id, envelope, delay)
 
 -- name: reset
 -- What a handler may have left in its session. RESET ALL spares the role.

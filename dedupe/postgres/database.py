@@ -4,16 +4,15 @@ import asyncio
 import hashlib
 import re
 import ssl
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from pathlib import Path
 from typing import Any, Literal, TypeAlias
 from urllib.parse import parse_qsl, urlencode
 
 import asyncpg
 
 from semel.dedupe.model import StoreOptions
-from semel.drivers.scripts import named_scripts
+from semel.drivers.scripts import sql_beside
 from semel.errors import SemelError, Unavailable, UsageError
 from semel.urls import redacted
 
@@ -65,8 +64,7 @@ class Database:
 
     def scripts(self, module_file: str) -> dict[str, str]:
         """The SQL that stands beside a module."""
-        scripts = named_scripts(Path(module_file).with_suffix(".sql"))
-        return {name: self.in_schema(sql) for name, sql in scripts.items()}
+        return {name: self.in_schema(sql) for name, sql in sql_beside(module_file).items()}
 
     def in_schema(self, sql: str) -> str:
         return re.sub(r"\bsemel\.(?=\w)", lambda _: f"{self.schema}.", sql)
@@ -188,6 +186,11 @@ def lock_id(name: str) -> int:
     return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=7).digest())
 
 
+def ddl_lock() -> str:
+    """The statement that makes those who change tables take turns, until their transactions end."""
+    return f"select pg_advisory_xact_lock({lock_id('semel ddl')})"
+
+
 def is_outage(error: BaseException, connection: Connection) -> bool:
     """Whether the error says nothing about the statement, so that another try may succeed."""
     return (
@@ -207,11 +210,6 @@ def is_lost(connection: Connection) -> bool:
 def drop(connection: Connection) -> None:
     with suppress(asyncpg.InterfaceError):
         connection.terminate()
-
-
-def columns(rows: Iterable[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
-    """Rows as one array a column, for `unnest`."""
-    return list(zip(*rows, strict=True))
 
 
 async def _no_reset(connection: object) -> None:

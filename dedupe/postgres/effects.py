@@ -7,12 +7,19 @@ from typing import Any
 
 import asyncpg
 
-from semel.dedupe.decisions import leaves_trace, refuse_transaction_control
 from semel.dedupe.model import Commit, Fenced, Write
-from semel.dedupe.postgres.commits import DDL_LOCK, Committer
-from semel.dedupe.postgres.database import Connection, Database, is_lost, is_outage, lock_id
+from semel.dedupe.postgres.commits import Committer
+from semel.dedupe.postgres.database import (
+    Connection,
+    Database,
+    ddl_lock,
+    is_lost,
+    is_outage,
+    lock_id,
+)
 from semel.dedupe.postgres.live import LiveConnections
 from semel.dedupe.postgres.transaction import PostgresTransaction
+from semel.dedupe.statements import leaves_trace
 from semel.errors import Unavailable
 
 # Both by a commit's place in its batch.
@@ -37,7 +44,7 @@ class PostgresEffects:
         self._turns_until = 0.0
 
     def check(self, write: Write) -> None:
-        refuse_transaction_control(write)
+        self._committer.check(write)
 
     async def commit(self, commits: Sequence[Commit]) -> list[Exception | None]:
         errors: Errors = {}
@@ -65,7 +72,7 @@ class PostgresEffects:
                 if isinstance(error, asyncpg.DeadlockDetectedError):
                     self._turns_until = time.monotonic() + _TURNS
                 failure = error
-                # Even these can come from one message alone, which must not stall the others.
+                # A deadlock or a lock wait can come from one message, which must not stall others.
                 if _may_pass(error) and not is_lost(connection):
                     failure = Unavailable(f"{self._db.name} put off a staged write ({error}).")
                 elif is_outage(error, connection):
@@ -74,23 +81,23 @@ class PostgresEffects:
             return {}
         # The fence comes last, so a commit that is sent again may first collide with its own rows.
         [(place, commit)] = group.items()
-        holds = await self._db.fetch(self._sql["holds"], commit.claim.key, commit.claim.token)
-        return {place: failure if holds else Fenced()}
+        claim = commit.claim
+        is_held = await self._db.fetch(self._sql["still_held"], claim.key, claim.token)
+        return {place: failure if is_held else Fenced()}
 
     async def _transact(self, connection: Connection, group: Group) -> Errors | None:
+        """As `_attempt`, raising what the database does."""
         commits = list(group.values())
-        # Every group shares this lock, so one that takes it outright has the tables to itself.
-        sharing = "_shared" if time.monotonic() > self._turns_until else ""
-        turn = f"select pg_advisory_xact_lock{sharing}({self._turn})"
-        await connection.execute(f"{self._db.begin}{self._sql['limit_waits']}{turn}")
+        await self._begin_group(connection)
         if len(commits) == 1 or not await connection.fetchval(self._sql["has_deferred"]):
-            await self._committer.send(connection, (w for one in commits for w in one.writes))
+            writes = (write for commit in commits for write in commit.writes)
+            await self._committer.send(connection, writes)
         elif len(commits) <= _CHECKED_GROUP:
             for commit in commits:
                 await self._committer.send(connection, commit.writes)
                 await connection.execute(self._sql["check_deferred"])
         else:
-            return {}
+            return {}  # to be halved
         left_trace = _must_be_alone(commits[0])
         fence = ""
         if len(commits) == 1:  # as on an idle worker, where each round trip shows
@@ -101,14 +108,19 @@ class PostgresEffects:
         await connection.execute(f"{fence} commit; {reset}")
         return None
 
+    async def _begin_group(self, connection: Connection) -> None:
+        # Every group shares this lock, so one that takes it outright has the tables to itself.
+        sharing = "_shared" if time.monotonic() > self._turns_until else ""
+        turn = f"select pg_advisory_xact_lock{sharing}({self._turn})"
+        await connection.execute(f"{self._db.begin}{self._sql['limit_waits']}{turn}")
+
     async def begin(self) -> PostgresTransaction:
-        return PostgresTransaction(
-            self._db, self._committer, self._live, await self._live.acquire()
-        )
+        connection = await self._live.acquire()
+        return PostgresTransaction(self._db, self._committer, self._live, connection)
 
     async def execute(self, statement: str, args: Sequence[Any]) -> None:
         # Concurrent CREATE TABLE IF NOT EXISTS fails on a unique violation, hence the lock.
-        async with self._db.transaction("setup", DDL_LOCK) as connection:
+        async with self._db.transaction("setup", ddl_lock()) as connection:
             await connection.execute(statement, *args)
 
 
@@ -118,9 +130,12 @@ def _may_pass(error: Exception) -> bool:
 
 
 def _groups(commits: Sequence[Commit]) -> Iterator[Group]:
+    """Neighbours go together, but for those whose writes the others would feel."""
     for alone, neighbours in groupby(enumerate(commits), lambda pair: _must_be_alone(pair[1])):
-        group = dict(neighbours)
-        yield from ({place: group[place]} for place in group) if alone else [group]
+        if alone:
+            yield from ({place: commit} for place, commit in neighbours)
+        else:
+            yield dict(neighbours)
 
 
 def _must_be_alone(commit: Commit) -> bool:

@@ -13,7 +13,7 @@ set constraints all immediate;
 rollback to checked;
 release checked
 
--- name: holds
+-- name: still_held
 -- A locking read, since a commit whose reply was lost may still be on its way.
 select true from semel.records where key = $1 and token = $2 for share
 

@@ -12,8 +12,8 @@ import asyncpg
 
 from semel.dedupe.decisions import refusal
 from semel.dedupe.model import Arrival, Claim, Hold, Record, Seen
-from semel.dedupe.postgres.database import Connection, Database, columns, lock_id
-from semel.dedupe.postgres.rows import value_of
+from semel.dedupe.postgres.database import Connection, Database, lock_id
+from semel.dedupe.postgres.rows import columns, value_of
 from semel.dedupe.texts import id_bytes
 from semel.errors import UsageError
 
@@ -23,8 +23,7 @@ Leaving = Sequence[Claim | Record]
 class PostgresLanes:
     def __init__(self, database: Database) -> None:
         self._db = database
-        sql = database.scripts(__file__)
-        self._sql = {name: sql[name].replace("{fields}", sql["fields"]) for name in sql}
+        self._sql = database.scripts(__file__)
 
     async def enqueue(self, arrivals: Sequence[Arrival]) -> list[Seen | None]:
         if not arrivals:
@@ -57,7 +56,9 @@ class PostgresLanes:
         return seen
 
     async def _append(self, connection: Connection, new: Sequence[Arrival]) -> None:
-        rows = ((a.key, id_bytes(a.message_id), a.content, a.envelope, a.lane) for a in new)
+        rows = (
+            (one.key, id_bytes(one.message_id), one.content, one.envelope, one.lane) for one in new
+        )
         if arrays := columns(rows):
             await connection.execute(self._sql["append"], self._db.app, new[0].handler, *arrays)
 
@@ -98,4 +99,7 @@ class PostgresLanes:
 
 
 def _hold(row: asyncpg.Record) -> Hold:
-    return value_of(lambda behind, **head: Hold(Record(**head), behind), row)
+    def hold(behind: int, **head: Any) -> Hold:
+        return Hold(Record(**head), behind)
+
+    return value_of(hold, row)

@@ -6,9 +6,9 @@ from typing import Any
 from msgspec.structs import astuple
 
 from semel.dedupe.model import Filter, Group, Record
-from semel.dedupe.postgres.database import Database, columns
+from semel.dedupe.postgres.database import Connection, Database
 from semel.dedupe.postgres.lanes import PostgresLanes
-from semel.dedupe.postgres.rows import value_of
+from semel.dedupe.postgres.rows import as_read, columns, value_of
 from semel.dedupe.texts import id_bytes, storable
 
 
@@ -16,8 +16,7 @@ class PostgresLetters:
     def __init__(self, database: Database) -> None:
         self._db = database
         self._lanes = PostgresLanes(database)
-        sql = database.scripts(__file__)
-        self._sql = {name: sql[name].replace("{matching}", sql["matching"]) for name in sql}
+        self._sql = database.scripts(__file__)
 
     async def add(self, letters: Sequence[Record]) -> list[bool]:
         if not letters:
@@ -33,12 +32,15 @@ class PostgresLetters:
         async with self._db.transaction() as connection:
             rows = await connection.fetch(self._sql["add"], self._db.app, *arrays)
             keys = {key for (key,) in rows}
+            # Of several letters with one key, the first was added.
             first = {one.key: one for one in reversed(letters) if one.key in keys}
-            await connection.execute(self._sql["delete_steps"], list(first))
-            steps = [(one.key, one.life, *astuple(s)) for one in first.values() for s in one.steps]
-            if steps:
-                await connection.executemany(self._sql["add_step"], steps)
+            await self._add_steps(connection, list(first.values()))
         return [first.pop(one.key, None) is not None for one in letters]
+
+    async def _add_steps(self, connection: Connection, letters: Sequence[Record]) -> None:
+        await connection.execute(self._sql["delete_steps"], [one.key for one in letters])
+        if steps := [(one.key, one.life, *astuple(step)) for one in letters for step in one.steps]:
+            await connection.executemany(self._sql["add_step"], steps)
 
     async def page(self, where: Filter, after: Record | None, limit: int) -> list[Record]:
         start = (after.changed_at, after.key) if after else (None, b"")
@@ -50,14 +52,14 @@ class PostgresLetters:
         return [Group(*row) for row in rows]
 
     async def replay(self, letters: Sequence[Record]) -> int:
-        return len(await self._db.fetch(self._sql["replay"], *_as_read(letters)))
+        return len(await self._db.fetch(self._sql["replay"], *as_read(letters)))
 
     async def edit(self, letter: Record, envelope: bytes) -> bool:
         sql = self._sql["edit"]
         return bool(await self._db.fetch(sql, letter.key, letter.changed_at, envelope))
 
     async def discard(self, letters: Sequence[Record], ttl: float | None) -> int:
-        return len(await self._lanes.leave(letters, self._sql["discard"], *_as_read(letters), ttl))
+        return len(await self._lanes.leave(letters, self._sql["discard"], *as_read(letters), ttl))
 
     def _matching(self, where: Filter) -> tuple[Any, ...]:
         return (
@@ -65,8 +67,3 @@ class PostgresLetters:
             *(storable(where.error), id_bytes(where.message_id), where.since, where.until),
             storable(where.whole_error),
         )
-
-
-def _as_read(letters: Sequence[Record]) -> tuple[list[Any], list[Any]]:
-    ordered = sorted(letters, key=lambda letter: letter.key)
-    return [one.key for one in ordered], [one.changed_at for one in ordered]

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import asyncpg
 
 from semel.dedupe.model import OutboxCounts, Outgoing, Queued, Write
-from semel.dedupe.postgres.database import Database, columns
-from semel.dedupe.postgres.rows import value_of
+from semel.dedupe.postgres.database import Database
+from semel.dedupe.postgres.rows import columns, value_of
 from semel.dedupe.texts import id_bytes, storable
 
 
@@ -20,7 +20,7 @@ class PostgresOutbox:
 
     def addition(self, outgoing: Outgoing) -> Write:
         message = outgoing.topic, id_bytes(outgoing.message_id), outgoing.envelope
-        return self._sql["add"], (self._db.app, *message, outgoing.delay, self._db.app)
+        return self._sql["addition"], (self._db.app, *message, outgoing.delay, self._db.app)
 
     async def added(self) -> None:
         if not self._db.behind_pooler and (not self._listener or self._listener.is_closed()):
@@ -47,10 +47,6 @@ class PostgresOutbox:
             raise
         self._announced.set()  # for what was added while nobody listened
 
-    def close(self) -> None:
-        if self._listener:
-            self._listener.terminate()
-
     async def take(self, limit: int, hold: float) -> list[Queued]:
         rows = await self._db.fetch(self._sql["take"], self._db.app, limit, hold)
         return [value_of(Queued, row) for row in rows]
@@ -72,3 +68,7 @@ class PostgresOutbox:
     async def counts(self) -> OutboxCounts:
         [row] = await self._db.fetch(self._sql["counts"], self._db.app)
         return OutboxCounts(*row)
+
+    def close(self) -> None:
+        if self._listener:
+            self._listener.terminate()

@@ -1,4 +1,4 @@
--- name: add
+-- name: addition
 with added as (
     insert into semel.outbox (app, topic, message_id, envelope, due_at)
     values ($1, $2, $3, $4, statement_timestamp() + make_interval(secs => $5))

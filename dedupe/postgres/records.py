@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from semel.dedupe.decisions import new_life, refusal
 from semel.dedupe.model import Arrival, Claim, Park, Record, Seen, Step, Ticket
-from semel.dedupe.postgres.database import Connection, Database, columns
+from semel.dedupe.postgres.database import Connection, Database
 from semel.dedupe.postgres.lanes import PostgresLanes
-from semel.dedupe.postgres.rows import value_of
+from semel.dedupe.postgres.rows import columns, value_of
 from semel.dedupe.texts import id_bytes, storable
 
 Answers = dict[bytes, Claim | Seen]
@@ -19,7 +19,7 @@ class PostgresRecords:
         self._lanes = PostgresLanes(database)
         self._sql = database.scripts(__file__)
         self._own = self._sql["own"].replace("{keys}", "$3::bytea[]")
-        self._take = self._sql["own"].replace("({keys})", f"(array({self._sql['choose']}))")
+        self._take = self._sql["own"].replace("{keys}", f"array({self._sql['choose']})")
 
     async def claim(self, ticket: Ticket, arrivals: Sequence[Arrival]) -> list[Claim | Seen]:
         answers: Answers = {}
@@ -43,6 +43,7 @@ class PostgresRecords:
         answers: Answers = {key: new_life(ticket, each) for key, each in arrivals.items()}
         for key, state, content in existing:
             del answers[key]
+            # A running record is left undecided, since only under its lock can it be judged.
             if state and (seen := refusal(arrivals[key], state, content, abandoned=True)):
                 answers[key] = seen
         return answers
@@ -50,6 +51,7 @@ class PostgresRecords:
     async def _claim_locked(
         self, connection: Connection, ticket: Ticket, arrivals: dict[bytes, Arrival]
     ) -> Answers:
+        """Decide the running records, and delete the expired ones for the next round."""
         answers: Answers = {}
         expired, abandoned = [], []
         locked = [key for (key,) in await connection.fetch(self._sql["lock"], list(arrivals))]
@@ -98,7 +100,7 @@ class PostgresRecords:
             )
             for park in sorted(parks, key=lambda park: park.claim.key)
         )
-        claims = [park.claim for park in parks if leaving]
+        claims = [park.claim for park in parks] if leaving else []
         rows = await self._lanes.leave(claims, self._sql["park"], *arrays, leaving)
         return {(key, token) for key, token in rows}
 

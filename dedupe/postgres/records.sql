@@ -1,5 +1,9 @@
 -- Statements that lock several records do so in key order, so that they cannot deadlock.
 
+-- name: abandoned
+(owner = $1 and token < $2 and token <> all($3::bigint[])
+    or not exists (select from semel.workers where id = owner))
+
 -- name: create
 -- Creates the absent records, and returns the rest as this statement's snapshot shows them.
 with asked as (
@@ -20,10 +24,9 @@ where asked.key not in (select key from created)
 select key from semel.records where key = any($1::bytea[]) order by key for update
 
 -- name: judge
--- Apart from the lock: a statement that waited would not see a worker that has joined meanwhile.
+-- Separate from `lock`: a statement that waited would not see a worker that joined meanwhile.
 select key, state, content, coalesce(expires_at <= now(), false) as expired,
-    case when owner = $1 then token < $2 and token <> all($3::bigint[]) else false end
-        or not exists (select from semel.workers where id = owner) as abandoned
+    {abandoned} as abandoned
 from semel.records
 where key = any($4::bytea[])
 
@@ -43,8 +46,7 @@ lateral (
     select key from (
         select key from semel.records
         where app = $4 and handler = room.handler and token is not null and envelope is not null
-            and (owner = $1 and token < $2 and token <> all($3::bigint[])
-                or not exists (select from semel.workers where id = owner))
+            and {abandoned}
         limit room.size
         for update skip locked
     ) abandoned

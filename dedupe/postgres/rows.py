@@ -1,13 +1,25 @@
-"""Rows as the contract's values."""
+"""The contract's values as rows, and back. Many rows travel as one array for each column."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import asyncpg
 
+from semel.dedupe.model import Record
 from semel.dedupe.texts import id_text
 
 T = TypeVar("T")
+
+
+def columns(rows: Iterable[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+    """Rows as one array a column, for `unnest`."""
+    return list(zip(*rows, strict=True))
+
+
+def as_read(letters: Sequence[Record]) -> tuple[list[Any], list[Any]]:
+    """What a change must match, lest a letter has died again since. In key order, for the locks."""
+    ordered = sorted(letters, key=lambda letter: letter.key)
+    return [one.key for one in ordered], [one.changed_at for one in ordered]
 
 
 def value_of(kind: Callable[..., T], row: asyncpg.Record, **more: Any) -> T:

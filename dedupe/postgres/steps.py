@@ -36,11 +36,9 @@ class PostgresSteps:
 
     async def resolve(self, letter: Record, name: str, step: Step | None) -> bool:
         async with self._db.transaction() as connection:
-            if not await connection.fetch(self._sql["lock_letter"], letter.key, letter.changed_at):
+            if not await connection.fetch(self._sql["still_dead"], letter.key, letter.changed_at):
                 return False
             await connection.execute(self._sql["delete"], letter.key, letter.life, name)
             if step:
-                await connection.execute(
-                    self._sql["insert"], letter.key, letter.life, *astuple(step)
-                )
+                await connection.execute(self._sql["add"], letter.key, letter.life, *astuple(step))
         return True

@@ -35,12 +35,12 @@ where (record, life, name, token) = ($1, $2, $3, $4) and result is null
 -- name: clear
 delete from semel.steps where (record, life, name, token) = ($1, $2, $3, $4) and result is null
 
--- name: lock_letter
+-- name: still_dead
 select from semel.records where key = $1 and state = 'dead' and changed_at = $2 for share
 
 -- name: delete
 delete from semel.steps where (record, life, name) = ($1, $2, $3)
 
--- name: insert
+-- name: add
 insert into semel.steps (record, life, name, input, key, token, began_at, ended_at, result)
 values ($1, $2, $3, $4, $5, $6, $7, $8, $9)

@@ -8,8 +8,7 @@ import asyncpg
 from semel.dedupe.migrations import listing, pending, scripts_in
 from semel.dedupe.model import StoreOptions
 from semel.dedupe.postgres.brakes import PostgresBrakes
-from semel.dedupe.postgres.commits import DDL_LOCK
-from semel.dedupe.postgres.database import Connection, Database
+from semel.dedupe.postgres.database import Connection, Database, ddl_lock
 from semel.dedupe.postgres.effects import PostgresEffects
 from semel.dedupe.postgres.handlers import PostgresHandlers
 from semel.dedupe.postgres.lanes import PostgresLanes
@@ -42,7 +41,7 @@ class PostgresStore:
             async with self._db.borrow("control") as connection:
                 if not await self._pending(connection):
                     return
-            async with self._db.transaction("setup", DDL_LOCK) as connection:
+            async with self._db.transaction("setup", ddl_lock()) as connection:
                 for script in await self._pending(connection):
                     await connection.execute(script)
         except asyncpg.InsufficientPrivilegeError as error:

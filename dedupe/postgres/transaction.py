@@ -6,11 +6,11 @@ from typing import Any
 
 import asyncpg
 
-from semel.dedupe.decisions import ends_transaction, leaves_trace
 from semel.dedupe.model import Commit, Fenced, Reply, TransactionEnded, Write
 from semel.dedupe.postgres.commits import Committer
 from semel.dedupe.postgres.database import Connection, Database, drop, is_lost, is_outage
 from semel.dedupe.postgres.live import LiveConnections
+from semel.dedupe.statements import ends_transaction, leaves_trace
 from semel.errors import SemelError, UsageError
 
 # By SQLSTATE: a COMMIT met the guard; a write came after a ROLLBACK.

@@ -4,7 +4,8 @@ from datetime import datetime
 
 from semel.dedupe.model import Brake
 from semel.dedupe.redis.database import Database
-from semel.dedupe.redis.rows import fields_of, row_of, time_of
+from semel.dedupe.redis.rows import fields_of, row_of
+from semel.dedupe.times import time_of
 
 
 class RedisBrakes:

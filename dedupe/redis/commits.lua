@@ -63,8 +63,8 @@ end
 return each(function(commit)
   local record = fenced(commit)
   if not record then return { 'fenced', '' } end
-  local refusal = objection(commit.commands)
-  if refusal then return { 'refused', refusal } end
+  local fault = objection(commit.commands)
+  if fault then return { 'refused', fault } end
   local failed, failure = apply(commit.commands)
   if failed == 1 then return { 'refused', failure } end
 

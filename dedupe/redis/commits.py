@@ -1,4 +1,4 @@
-"""What shared commits and live transactions do alike: apply writes, and make records done."""
+"""What shared commits and live transactions do alike: send writes, and make records done."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,8 +8,9 @@ from redis.exceptions import ResponseError
 from semel.dedupe.model import Commit, Fenced, PartialCommit, Write
 from semel.dedupe.redis.commands import staged
 from semel.dedupe.redis.database import Database
-from semel.dedupe.redis.rows import row_of, span
+from semel.dedupe.redis.rows import fence, row_of
 from semel.dedupe.texts import storable
+from semel.dedupe.times import span_of
 from semel.errors import UsageError
 
 
@@ -36,11 +37,10 @@ class Committer:
 
     def _row(self, commit: Commit) -> dict[str, Any]:
         return {
-            "key": commit.claim.key.hex(),
-            "token": commit.claim.token,
-            "ttl": span(commit.ttl),
+            **fence(commit.claim),
+            "ttl": span_of(commit.ttl),
             "commands": [staged(write, self._reserved) for write in commit.writes],
-            "outgoing": [row_of(one, delay=span(one.delay)) for one in commit.outgoing],
+            "outgoing": [row_of(one, delay=span_of(one.delay)) for one in commit.outgoing],
             "topic": storable(commit.topic),
             "envelope": commit.envelope,
             "leaves_lane": commit.leaves_lane,

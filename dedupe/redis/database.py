@@ -32,9 +32,9 @@ class Database:
         self.prefix = f"{self.reserved}{quote(options.app, safe='')}.#."
         self.migrations_key = f"{self.reserved}.#.migrations"
 
-    def scripts(self, module: str) -> "Scripts":
-        """The scripts in the Lua file beside `module`."""
-        return Scripts(self.server, self.prefix, _assemble(Path(module).with_suffix(".lua")))
+    def scripts(self, module_file: str) -> "Scripts":
+        """The Lua that stands beside a module."""
+        return Scripts(self.server, self.prefix, _assemble(Path(module_file).with_suffix(".lua")))
 
 
 class Script(NamedTuple):

@@ -1,5 +1,5 @@
 -- name: enqueue
-local function create(arrival)
+local function append(arrival)
   local length = call('RPUSH', index_of('lane', arrival.handler, arrival.lane), arrival.key)
   local record = {
     key = arrival.key, handler = arrival.handler, message_id = arrival.message_id,
@@ -13,11 +13,10 @@ end
 return each(function(arrival)
   local record, lingers = load(arrival.key)
   if lingers then call('DEL', body(arrival)) end
-  if not record then return create(arrival) end
-  if conflicts(record, arrival) then return 'conflict' end
-  if record.state ~= 'running' then return 'duplicate' end
-  hand_over(record, arrival.envelope)
-  return 'running'
+  if not record then return append(arrival) end
+  local seen = refusal(arrival, record, false)
+  if seen == 'running' then hand_over(record, arrival.envelope) end
+  return seen
 end)
 
 -- name: holds

@@ -1,6 +1,7 @@
 """Order: each lane is a list of keys. Its head leaves it through `leave_lane` in the prelude."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from semel.dedupe.model import Arrival, Hold, Record, Seen
 from semel.dedupe.redis.database import Database
@@ -20,10 +21,15 @@ class RedisLanes:
         while start:
             start, rows = await self._lua.run("holds", start=start)
             longest += rows
-            longest.sort(key=lambda row: (-row[0], row[1][b"changed_at"]))
+            longest.sort(key=_longest_then_oldest)
             del longest[limit:]
         return [Hold(record_of(head), behind) for behind, head in longest]
 
     async def head(self, handler: str, lane: str) -> Record | None:
         row = await self._lua.run("head", handler=handler, lane=lane)
         return record_of(row) if row else None
+
+
+def _longest_then_oldest(row: list[Any]) -> tuple[int, int]:
+    behind, head = row
+    return -behind, head[b"changed_at"]

@@ -6,7 +6,8 @@ from typing import Any
 
 from semel.dedupe.model import Filter, Group, Record
 from semel.dedupe.redis.database import Database
-from semel.dedupe.redis.rows import as_read, instant, record_of, row_of, span, time_of
+from semel.dedupe.redis.rows import as_read, record_of, row_of
+from semel.dedupe.times import instant_of, span_of, time_of
 
 _LAST_KEY = "g"
 """Sorts after every key in hex."""
@@ -56,7 +57,7 @@ class RedisLetters:
         return bool(await self._lua.run("edit", letter=as_read(letter), envelope=envelope))
 
     async def discard(self, letters: Sequence[Record], ttl: float | None) -> int:
-        return sum(await self._lua.each("discard", map(as_read, letters), ttl=span(ttl)))
+        return sum(await self._lua.each("discard", map(as_read, letters), ttl=span_of(ttl)))
 
 
 def _bounds(where: Filter, after: Record | None) -> tuple[str, str]:
@@ -68,4 +69,4 @@ def _bounds(where: Filter, after: Record | None) -> tuple[str, str]:
 
 
 def _place(time: datetime, key: str) -> str:
-    return f"({instant(time):018d}{key}"
+    return f"({instant_of(time):018d}{key}"

@@ -20,7 +20,7 @@ end
 -- flags: no-writes
 return call('ZRANGE', by_due, '-inf', digits(now), 'BYSCORE', 'LIMIT', 0, request.limit)
 
--- name: hold
+-- name: take
 -- flags: allow-oom
 -- Relaying frees memory, so it goes on when the server is full.
 return each(function(member)
@@ -44,12 +44,12 @@ end)
 
 -- name: refuse
 -- flags: allow-oom
-return each(function(refusal)
-  local member = padded(refusal.id)
+return each(function(one)
+  local member = padded(one.id)
   if call('EXISTS', message(member)) == 0 then return end
   call('HINCRBY', message(member), 'refusals', 1)
-  call('HSET', message(member), 'error', refusal.error)
-  call('ZADD', by_due, digits(now + refusal.delay), member)
+  call('HSET', message(member), 'error', one.error)
+  call('ZADD', by_due, digits(now + one.delay), member)
   call('SADD', refused, member)
 end)
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from semel.dedupe.model import OutboxCounts, Outgoing, Queued, Write
 from semel.dedupe.redis.database import MOST_ITEMS, Database
-from semel.dedupe.redis.rows import fields_of, span, time_of, value_of
+from semel.dedupe.redis.rows import fields_of, value_of
 from semel.dedupe.texts import storable
+from semel.dedupe.times import span_of, time_of
 from semel.errors import UsageError
 
 
@@ -28,23 +29,23 @@ class RedisOutbox:
 
     async def take(self, limit: int, hold: float) -> list[Queued]:
         due = await self._lua.run("due", limit=limit)
-        held = await self._lua.each("hold", due, hold=span(hold))
-        return sorted(map(_queued, filter(None, held)), key=attrgetter("id"))
+        taken = await self._lua.each("take", due, hold=span_of(hold))
+        return sorted(map(_queued, filter(None, taken)), key=attrgetter("id"))
 
     async def remove(self, ids: Sequence[int]) -> int:
         return sum(await self._lua.each("remove", ids))
 
     async def refuse(self, refusals: Sequence[tuple[int, str, float]]) -> None:
         rows = (
-            {"id": id, "error": storable(error), "delay": span(delay)}
+            {"id": id, "error": storable(error), "delay": span_of(delay)}
             for id, error, delay in refusals
         )
         await self._lua.each("refuse", rows)
 
     async def hurry(self) -> None:
-        cursor = await self._lua.run("hurry", cursor="0")
-        while int(cursor):
-            cursor = await self._lua.run("hurry", cursor=str(int(cursor)))
+        cursor = await self._lua.run("hurry", cursor=b"0")
+        while cursor != b"0":
+            cursor = await self._lua.run("hurry", cursor=cursor)
 
     async def page(self, after: int, limit: int) -> list[Queued]:
         page: list[Queued] = []

@@ -184,7 +184,7 @@ end
 -- The letter's record, if it has stayed dead since the letter was read.
 local function still_dead(letter)
   local record = load(letter.key)
-  if record and record.state == 'dead' and record.changed_at == letter.changed_at then
+  if record and record.state == 'dead' and record.changed_at == letter.died_at then
     return record
   end
 end
@@ -200,9 +200,12 @@ local function put_envelope(record, envelope)
   record.size = #envelope
 end
 
-local function conflicts(record, arrival)
+-- Why an unexpired record keeps the arrival from claiming it, if it does. As in decisions.py.
+local function refusal(arrival, record, abandoned)
   local content, other = record.content, arrival.content
-  return content and content ~= other and content:byte(1) == other:byte(1)
+  if content and content ~= other and content:byte(1) == other:byte(1) then return 'conflict' end
+  if record.state ~= 'running' then return 'duplicate' end
+  if not abandoned then return 'running' end
 end
 
 -- Gives a running record the envelope of a copy, unless it holds one.

@@ -41,11 +41,9 @@ return each(function(arrival)
     create(arrival)
     return 'new'
   end
-  if conflicts(record, arrival) then return 'conflict' end
-  if record.state ~= 'running' then return 'duplicate' end
-  if is_abandoned(record.owner, record.token) then return own(record) end
-  hand_over(record, arrival.envelope)
-  return 'running'
+  local seen = refusal(arrival, record, record.owner and is_abandoned(record.owner, record.token))
+  if seen == 'running' then hand_over(record, arrival.envelope) end
+  return seen or own(record)
 end)
 
 -- name: take

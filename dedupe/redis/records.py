@@ -7,7 +7,8 @@ from typing import Any
 from semel.dedupe.decisions import new_life
 from semel.dedupe.model import Arrival, Claim, Park, Record, Seen, Ticket
 from semel.dedupe.redis.database import Database
-from semel.dedupe.redis.rows import arrival_row, claim_of, fence, record_of, row_of, span
+from semel.dedupe.redis.rows import arrival_row, claim_of, fence, record_of, row_of
+from semel.dedupe.times import span_of
 
 
 class RedisRecords:
@@ -27,7 +28,7 @@ class RedisRecords:
         more = True
         while more:
             rows, more = await self._lua.run(
-                "take", ticket=_ticket(ticket), room=left, ahead=span(ahead)
+                "take", ticket=_ticket(ticket), room=left, ahead=span_of(ahead)
             )
             for due_since, row in rows:
                 claim = claim_of(row)
@@ -39,8 +40,7 @@ class RedisRecords:
         await self._lua.each("expose", map(fence, claims), exposed=exposed)
 
     async def park(self, parks: Sequence[Park]) -> list[bool]:
-        rows = (row_of(one, claim=None, delay=span(one.delay), **fence(one.claim)) for one in parks)
-        return await self._lua.each("park", rows)
+        return await self._lua.each("park", map(_park, parks))
 
     async def find(self, keys: Sequence[bytes]) -> list[Record]:
         return [record_of(row) for row in await self._lua.each("find", map(bytes.hex, keys)) if row]
@@ -52,6 +52,10 @@ class RedisRecords:
 
 def _ticket(ticket: Ticket) -> dict[str, Any]:
     return row_of(ticket, held=list(ticket.held))
+
+
+def _park(park: Park) -> dict[str, Any]:
+    return row_of(park, claim=None, delay=span_of(park.delay), **fence(park.claim))
 
 
 def _answer(answer: bytes | list[Any]) -> Claim | Seen:

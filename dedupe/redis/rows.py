@@ -1,7 +1,7 @@
-"""The contract's values as the scripts see them: keys in hex, and times in microseconds."""
+"""The contract's values as rows, and back. Times are microseconds, and keys hex."""
 
 from collections.abc import Callable, Mapping
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -9,26 +9,24 @@ from msgspec.structs import asdict
 
 from semel.dedupe.model import Arrival, Claim, Record, Step
 from semel.dedupe.texts import id_text, storable
+from semel.dedupe.times import instant_of, time_of
 
 T = TypeVar("T")
 
-_EPOCH = datetime.fromtimestamp(0, UTC)
-_MICROSECOND = timedelta(microseconds=1)
 _BINARY = frozenset({"content", "envelope", "history", "input", "result", "score"})
 _TIMES = ("_at", "open_until", "next_run")
 _READABLE = frozenset({"topic", "error"})
 
 
-def time_of(microseconds: int) -> datetime:
-    return _EPOCH + microseconds * _MICROSECOND
-
-
-def instant(time: datetime) -> int:
-    return (time - _EPOCH) // _MICROSECOND
-
-
-def span(seconds: float | None) -> int | None:
-    return None if seconds is None else round(seconds * 1_000_000)
+def row_of(value: Struct, **more: Any) -> dict[str, Any]:
+    """A value as a table for a script."""
+    row = asdict(value) | more
+    for name, field in row.items():
+        if isinstance(field, datetime):
+            row[name] = instant_of(field)
+        elif name in _READABLE:
+            row[name] = storable(field)
+    return row
 
 
 def fence(claim: Claim) -> dict[str, Any]:
@@ -36,21 +34,13 @@ def fence(claim: Claim) -> dict[str, Any]:
 
 
 def arrival_row(arrival: Arrival) -> dict[str, Any]:
+    """As `row_of`, without the conversions that no field needs: every message comes this way."""
     return asdict(arrival) | {"key": arrival.key.hex()}
 
 
 def as_read(letter: Record) -> dict[str, Any]:
-    return {"key": letter.key.hex(), "changed_at": letter.changed_at and instant(letter.changed_at)}
-
-
-def row_of(value: Struct, **instead: Any) -> dict[str, Any]:
-    row = asdict(value) | instead
-    for name, field in row.items():
-        if isinstance(field, datetime):
-            row[name] = instant(field)
-        elif name in _READABLE:
-            row[name] = storable(field)
-    return row
+    """What a change must match, lest the letter has died again since."""
+    return {"key": letter.key.hex(), "died_at": instant_of(letter.changed_at)}
 
 
 def fields_of(row: Mapping[bytes, Any]) -> dict[str, Any]:

@@ -17,11 +17,13 @@ from semel.dedupe.redis.lanes import RedisLanes
 from semel.dedupe.redis.letters import RedisLetters
 from semel.dedupe.redis.outbox import RedisOutbox
 from semel.dedupe.redis.records import RedisRecords
-from semel.dedupe.redis.rows import span, time_of
 from semel.dedupe.redis.settings import CLUSTER, risks, unfitness
 from semel.dedupe.redis.steps import RedisSteps
 from semel.dedupe.redis.workers import RedisWorkers
+from semel.dedupe.times import span_of, time_of
 from semel.errors import UsageError
+
+_MIGRATIONS = Path(__file__).parent / "migrations"
 
 
 class RedisStore:
@@ -48,11 +50,10 @@ class RedisStore:
                 f"that start with {self._db.reserved!r}. Allow that in the user's ACL."
             )
         key = self._db.migrations_key
-        scripts = scripts_in(Path(__file__).parent / "migrations")
         with self._db.server.faults():
             rows = await self._client.hgetall(key)
             applied = {int(number): oldest.decode() for number, oldest in rows.items()}
-            for script in pending(self._db.name, applied, scripts):
+            for script in pending(self._db.name, applied, scripts_in(_MIGRATIONS)):
                 await self._client.eval(script, 1, key)
 
     def schema(self) -> str:
@@ -81,7 +82,7 @@ class RedisStore:
         with self._db.server.faults():
             # A set, since SCAN may name a key twice.
             keys = {key async for key in self._client.scan_iter(f"{self._db.prefix}*", count=1000)}
-        await self._lua.each("advance", keys, span=span(seconds))
+        await self._lua.each("advance", keys, span=span_of(seconds))
 
     async def close(self) -> None:
         for close in (self.effects.close, self._db.server.close):

@@ -23,7 +23,7 @@ class RedisTransaction:
         self._server = server
         self._committer = committer
         self._held: list[Write] = []
-        self._outage: Unavailable | None = None
+        self._fault: Unavailable | None = None
 
     async def apply(self, writes: Sequence[Write]) -> None:
         self._held += writes
@@ -47,7 +47,7 @@ class RedisTransaction:
                 # The client reshapes replies by the command's name, but not by one in bytes.
                 return await client.execute_command(*reading(statement, args))
         except Unavailable as outage:
-            self._outage = outage  # it sticks, even if the handler swallows it
+            self._fault = outage  # it sticks, even if the handler swallows it
             raise
 
     async def query(self, statement: str, args: Sequence[Any]) -> Reply:
@@ -57,8 +57,8 @@ class RedisTransaction:
         return self._server.client
 
     async def commit(self, commit: Commit) -> None:
-        if self._outage:
-            raise self._outage
+        if self._fault:
+            raise self._fault
         whole = replace(commit, writes=[*self._held, *commit.writes])
         [error] = await self._committer.commit([whole])
         if error:
@@ -66,5 +66,5 @@ class RedisTransaction:
 
     async def rollback(self) -> None:
         self._held.clear()
-        if self._outage:
-            raise self._outage
+        if self._fault:
+            raise self._fault

@@ -5,22 +5,22 @@ from typing import Any
 
 from semel.dedupe.model import Brake
 from semel.dedupe.sqlite.database import Database
-from semel.dedupe.sqlite.rows import fields_of, moment, now, value_of
+from semel.dedupe.sqlite.rows import now, row_of, value_of
+from semel.dedupe.times import time_of
 
 
 class SqliteBrakes:
     def __init__(self, database: Database) -> None:
-        self._side = database.side
-        self._app = database.app
+        self._db = database
         self._sql = database.scripts(__file__)
 
     async def read(self) -> tuple[dict[str, Brake], datetime]:
-        rows = await self._side.read(self._sql["read"], app=self._app)
-        return dict(value_of(_by_handler, row) for row in rows), moment(now())
+        rows = await self._db.side.read(self._sql["read"], app=self._db.app)
+        return dict(value_of(_by_handler, row) for row in rows), time_of(now())
 
     async def swap(self, handler: str, brake: Brake) -> bool:
-        args = fields_of(brake, app=self._app, handler=handler)
-        return bool(await self._side.change(self._sql["swap"], **args))
+        args = row_of(brake, app=self._db.app, handler=handler)
+        return bool(await self._db.side.change(self._sql["swap"], **args))
 
 
 def _by_handler(handler: str, paused: int, **fields: Any) -> tuple[str, Brake]:

@@ -3,20 +3,21 @@
 import asyncio
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from sqlite3 import Connection, Row
 from typing import Any, TypeVar
 
 from semel.dedupe.model import StoreOptions
 from semel.dedupe.sqlite.guard import GuardedConnection
-from semel.drivers.scripts import named_scripts
+from semel.drivers.scripts import sql_beside
 from semel.drivers.sqlite import SqliteFile, path_of, transaction
 
 T = TypeVar("T")
 
 _STRETCH = 0.1
 _PAUSE = 0.003
+"""In seconds. See `Turns`."""
 
 
 class Database:
@@ -36,8 +37,7 @@ class Database:
 
     def scripts(self, module_file: str) -> dict[str, str]:
         """The SQL that stands beside a module."""
-        scripts = named_scripts(Path(module_file).with_suffix(".sql"))
-        return {name: self.in_schema(sql) for name, sql in scripts.items()}
+        return {name: self.in_schema(sql) for name, sql in sql_beside(module_file).items()}
 
     def in_schema(self, sql: str) -> str:
         prefix = self.options.schema.replace('"', '""')
@@ -63,6 +63,12 @@ class File:
     async def change(self, sql: str, /, **args: Any) -> list[Row]:
         """Run one statement, as a transaction by itself."""
         return await self.write(lambda connection: connection.execute(sql, args).fetchall())
+
+    async def change_each(self, sql: str, rows: Sequence[Any]) -> int:
+        """Run one statement for each row, in one transaction. Says how many rows changed."""
+        if not rows:
+            return 0
+        return await self.write(lambda connection: connection.executemany(sql, rows).rowcount)
 
     async def write(self, work: Callable[[Connection], T]) -> T:
         async with self.turns:

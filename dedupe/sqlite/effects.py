@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from sqlite3 import Connection
 from typing import Any
 
-from semel.dedupe.decisions import refuse_transaction_control
 from semel.dedupe.model import Commit, Fenced, Write
-from semel.dedupe.sqlite.commits import Committer, check
+from semel.dedupe.sqlite.commits import Committer
 from semel.dedupe.sqlite.database import Database
 from semel.dedupe.sqlite.statements import bound, split
 from semel.dedupe.sqlite.transaction import SqliteTransaction
+from semel.dedupe.statements import refuse_transaction_control
 from semel.drivers.sqlite import begin, is_outage
 
 Answers = list[Exception | None]
@@ -24,7 +24,7 @@ class SqliteEffects:
         self._committer = Committer(database)
 
     def check(self, write: Write) -> None:
-        check(write)
+        self._committer.check(write)
 
     async def commit(self, commits: Sequence[Commit]) -> Answers:
         def commit(connection: Connection) -> Answers:
@@ -43,7 +43,8 @@ class SqliteEffects:
         begin(connection)
         try:
             with connection:
-                return [None if self._committer.apply(connection, c) else Fenced() for c in group]
+                done = [self._committer.finish(connection, commit) for commit in group]
+            return [None if is_done else Fenced() for is_done in done]
         except Exception as error:
             if is_outage(error):
                 raise
@@ -61,7 +62,7 @@ class SqliteEffects:
     async def execute(self, statement: str, args: Sequence[Any]) -> None:
         def execute(connection: Connection) -> None:
             for each in [statement] if args else split(statement):
-                refuse_transaction_control((each, ()))
+                refuse_transaction_control(each)
                 connection.execute(each, bound(each, args)).fetchall()
 
         await self._db.main.write(execute)

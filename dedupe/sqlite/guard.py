@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, NoReturn, Self
 
-from semel.dedupe.decisions import ends_transaction, leaves_trace
 from semel.dedupe.model import TransactionEnded
+from semel.dedupe.statements import ends_transaction, leaves_trace
 from semel.drivers.sqlite import is_outage, unavailable
 from semel.errors import SemelError
 

@@ -6,7 +6,7 @@ import orjson
 
 from semel.dedupe.model import Counts, Registration
 from semel.dedupe.sqlite.database import Database
-from semel.dedupe.sqlite.rows import fields_of
+from semel.dedupe.sqlite.rows import row_of
 
 
 class SqliteHandlers:
@@ -17,8 +17,8 @@ class SqliteHandlers:
     async def remember(self, handlers: Sequence[Registration]) -> None:
         # A worker that has nothing new to say can start while another's transaction is open.
         news = set(handlers).difference(await self.known())
-        if rows := [fields_of(h, app=self._db.app, topics=orjson.dumps(h.topics)) for h in news]:
-            await self._db.main.write(lambda c: c.executemany(self._sql["remember"], rows).rowcount)
+        rows = [row_of(one, app=self._db.app, topics=orjson.dumps(one.topics)) for one in news]
+        await self._db.main.change_each(self._sql["remember"], rows)
 
     async def known(self) -> list[Registration]:
         rows = await self._db.main.read(self._sql["known"], app=self._db.app)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from sqlite3 import Connection, Row
+from typing import Any
 
 from semel.dedupe.decisions import refusal
 from semel.dedupe.model import Arrival, Claim, Hold, Record, Seen
@@ -13,13 +14,13 @@ from semel.dedupe.texts import id_bytes
 class SqliteLanes:
     def __init__(self, database: Database) -> None:
         self._db = database
-        sql = database.scripts(__file__)
-        self._sql = {name: sql[name].replace("{fields}", sql["fields"]) for name in sql}
+        self._sql = database.scripts(__file__)
 
     async def enqueue(self, arrivals: Sequence[Arrival]) -> list[Seen | None]:
-        if not arrivals:
-            return []
-        return await self._db.main.write(lambda c: [self._enqueue(c, each) for each in arrivals])
+        def enqueue(connection: Connection) -> list[Seen | None]:
+            return [self._enqueue(connection, each) for each in arrivals]
+
+        return await self._db.main.write(enqueue) if arrivals else []
 
     def _enqueue(self, connection: Connection, arrival: Arrival) -> Seen | None:
         if self._append(connection, arrival):
@@ -58,4 +59,7 @@ class SqliteLanes:
 
 
 def _hold(row: Row) -> Hold:
-    return value_of(lambda behind, **head: Hold(Record(**head), behind), row)
+    def hold(behind: int, **head: Any) -> Hold:
+        return Hold(Record(**head), behind)
+
+    return value_of(hold, row)

@@ -2,24 +2,23 @@
 
 from collections.abc import Sequence
 from sqlite3 import Connection
-from typing import Any
 
 from semel.dedupe.model import Filter, Group, Record
 from semel.dedupe.sqlite.database import Database
 from semel.dedupe.sqlite.lanes import SqliteLanes
-from semel.dedupe.sqlite.rows import fields_of, later, microseconds, now, value_of
+from semel.dedupe.sqlite.rows import as_read, later, now, row_of, value_of
+from semel.dedupe.times import instant_of
 
 
 class SqliteLetters:
     def __init__(self, database: Database) -> None:
         self._db = database
         self._lanes = SqliteLanes(database)
-        sql = database.scripts(__file__)
-        self._sql = {name: sql[name].replace("{matching}", sql["matching"]) for name in sql}
+        self._sql = database.scripts(__file__)
 
     async def add(self, letters: Sequence[Record]) -> list[bool]:
         def add(connection: Connection) -> list[bool]:
-            rows = (fields_of(one, app=self._db.app, now=now()) for one in letters)
+            rows = (row_of(one, app=self._db.app, now=now()) for one in letters)
             added = [bool(connection.execute(self._sql["add"], row).rowcount) for row in rows]
             # The steps are committed first, so that no crash leaves a letter without them.
             new = [one for one, is_new in zip(letters, added, strict=True) if is_new]
@@ -30,42 +29,39 @@ class SqliteLetters:
 
     def _add_steps(self, side: Connection, letters: Sequence[Record]) -> None:
         side.executemany(self._sql["delete_steps"], [(one.key,) for one in letters])
-        steps = (fields_of(s, record=one.key, life=one.life) for one in letters for s in one.steps)
-        side.executemany(self._sql["add_step"], steps)
+        for letter in letters:
+            steps = (row_of(step, record=letter.key, life=letter.life) for step in letter.steps)
+            side.executemany(self._sql["add_step"], steps)
 
     async def page(self, where: Filter, after: Record | None, limit: int) -> list[Record]:
-        at, key = (microseconds(after.changed_at), after.key) if after else (None, b"")
-        args = fields_of(where, app=self._db.app, at=at, key=key, limit=limit)
+        at, key = (instant_of(after.changed_at), after.key) if after else (None, b"")
+        args = row_of(where, app=self._db.app, at=at, key=key, limit=limit)
         rows = await self._db.main.read(self._sql["page"], **args)
         return [value_of(Record, row) for row in rows]
 
     async def summary(self, where: Filter) -> list[Group]:
-        rows = await self._db.main.read(self._sql["summary"], **fields_of(where, app=self._db.app))
+        rows = await self._db.main.read(self._sql["summary"], **row_of(where, app=self._db.app))
         return [value_of(Group, row) for row in rows]
 
     async def replay(self, letters: Sequence[Record]) -> int:
-        return await self._change("replay", letters, now=now())
+        at = now()
+        rows = [as_read(letter) | {"now": at} for letter in letters]
+        return await self._db.main.change_each(self._sql["replay"], rows)
 
     async def edit(self, letter: Record, envelope: bytes) -> bool:
-        return bool(await self._change("edit", [letter], envelope=envelope))
+        rows = [as_read(letter) | {"envelope": envelope}]
+        return bool(await self._db.main.change_each(self._sql["edit"], rows))
 
     async def discard(self, letters: Sequence[Record], ttl: float | None) -> int:
-        def discard(connection: Connection, letter: Record) -> int:
-            at = now()
-            args = _as_read(letter) | {"now": at, "expires_at": later(at, ttl)}
-            if discarded := connection.execute(self._sql["discard"], args).rowcount:
-                self._lanes.move_up(connection, letter)
-            return discarded
+        def discard(connection: Connection) -> int:
+            return sum(self._discard(connection, letter, ttl) for letter in letters)
 
-        if not letters:
-            return 0
-        return await self._db.main.write(lambda c: sum(discard(c, one) for one in letters))
+        return await self._db.main.write(discard) if letters else 0
 
-    async def _change(self, script: str, letters: Sequence[Record], **args: Any) -> int:
-        rows = [args | _as_read(one) for one in letters]
-        sql = self._sql[script]
-        return await self._db.main.write(lambda c: c.executemany(sql, rows).rowcount) if rows else 0
-
-
-def _as_read(letter: Record) -> dict[str, Any]:
-    return {"key": letter.key, "died_at": microseconds(letter.changed_at)}
+    def _discard(self, connection: Connection, letter: Record, ttl: float | None) -> bool:
+        at = now()
+        args = as_read(letter) | {"now": at, "expires_at": later(at, ttl)}
+        discarded = bool(connection.execute(self._sql["discard"], args).rowcount)
+        if discarded:
+            self._lanes.move_up(connection, letter)
+        return discarded

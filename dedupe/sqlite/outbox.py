@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Sequence
 from sqlite3 import Connection
-from typing import Any
 
 from semel.dedupe.model import OutboxCounts, Outgoing, Queued, Write
 from semel.dedupe.sqlite.database import Database
@@ -22,7 +21,7 @@ class SqliteOutbox:
     def addition(self, outgoing: Outgoing) -> Write:
         at = now()
         message = outgoing.topic, id_bytes(outgoing.message_id), outgoing.envelope
-        return self._sql["add"], (self._db.app, *message, at, later(at, outgoing.delay))
+        return self._sql["addition"], (self._db.app, *message, at, later(at, outgoing.delay))
 
     async def added(self) -> None:
         table = f"{self._db.options.schema}_outbox"
@@ -44,18 +43,15 @@ class SqliteOutbox:
         return await self._db.main.write(take) if any_due else []
 
     async def remove(self, ids: Sequence[int]) -> int:
-        return await self._change("remove", [(id, self._db.app) for id in ids])
+        rows = [(id, self._db.app) for id in ids]
+        return await self._db.main.change_each(self._sql["remove"], rows)
 
     async def refuse(self, refusals: Sequence[tuple[int, str, float]]) -> None:
         rows = [(storable(error), later(now(), delay), id) for id, error, delay in refusals]
-        await self._change("refuse", rows)
+        await self._db.main.change_each(self._sql["refuse"], rows)
 
     async def hurry(self) -> None:
         await self._db.main.change(self._sql["hurry"], app=self._db.app, now=now())
-
-    async def _change(self, script: str, rows: Sequence[tuple[Any, ...]]) -> int:
-        sql = self._sql[script]
-        return await self._db.main.write(lambda c: c.executemany(sql, rows).rowcount) if rows else 0
 
     async def page(self, after: int, limit: int) -> list[Queued]:
         args = {"app": self._db.app, "after": after, "limit": limit}

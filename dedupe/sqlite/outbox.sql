@@ -1,4 +1,4 @@
--- name: add
+-- name: addition
 insert into semel_outbox (app, topic, message_id, envelope, created_at, due_at)
 values ($1, $2, $3, $4, $5, $6)
 

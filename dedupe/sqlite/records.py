@@ -11,7 +11,7 @@ from semel.dedupe.decisions import new_life, refusal
 from semel.dedupe.model import Arrival, Claim, Park, Record, Seen, Step, Ticket
 from semel.dedupe.sqlite.database import Database
 from semel.dedupe.sqlite.lanes import SqliteLanes
-from semel.dedupe.sqlite.rows import fields_of, later, now, value_of
+from semel.dedupe.sqlite.rows import later, now, row_of, value_of
 from semel.dedupe.texts import id_bytes, id_text
 
 
@@ -19,8 +19,7 @@ class SqliteRecords:
     def __init__(self, database: Database) -> None:
         self._db = database
         self._lanes = SqliteLanes(database)
-        sql = database.scripts(__file__)
-        self._sql = {name: sql[name].replace("{abandoned}", sql["abandoned"]) for name in sql}
+        self._sql = database.scripts(__file__)
 
     async def claim(self, ticket: Ticket, arrivals: Sequence[Arrival]) -> list[Claim | Seen]:
         def claim(connection: Connection) -> list[Claim | Seen]:
@@ -55,7 +54,7 @@ class SqliteRecords:
         return seen or self._own(connection, asker, [rowid])[0]
 
     async def take(self, ticket: Ticket, room: Mapping[str, int], ahead: float = 0) -> list[Claim]:
-        def look(connection: Connection) -> bool:
+        def any_to_take(connection: Connection) -> bool:
             one_each = {handler: min(size, 1) for handler, size in room.items()}
             return bool(self._choose(connection, self._asker(ticket) | {"ahead": ahead}, one_each))
 
@@ -63,7 +62,9 @@ class SqliteRecords:
             asker = self._asker(ticket) | {"ahead": ahead}
             return self._own(connection, asker, self._choose(connection, asker, room))
 
-        return await self._db.main.write(take) if await self._db.main.reader.run(look) else []
+        if not await self._db.main.reader.run(any_to_take):
+            return []  # an idle worker never takes the write lock
+        return await self._db.main.write(take)
 
     def _choose(
         self, connection: Connection, asker: dict[str, Any], room: Mapping[str, int]
@@ -75,13 +76,10 @@ class SqliteRecords:
         return [rowid for rowid, _ in sorted(chosen, key=itemgetter(1))]
 
     def _own(self, connection: Connection, asker: dict[str, Any], rowids: list[int]) -> list[Claim]:
-        if excuses := self._db.side.read_blocking(self._sql["excuses"]):
-            self._expose(connection, excuses, False)
-            sql = self._sql["drop_excuse"]
-            self._db.side.write_blocking(lambda side: side.executemany(sql, excuses))
-        rows = connection.execute(
-            self._sql["own"], asker | {"rowids": orjson.dumps(rowids).decode()}
-        )
+        """Claim records that are waiting or abandoned."""
+        self._carry_over_excuses(connection)
+        args = asker | {"rowids": orjson.dumps(rowids).decode()}
+        rows = connection.execute(self._sql["own"], args)
         claims = {
             rowid: Claim(key, token, handler, id_text(message_id), *rest)
             for rowid, key, token, handler, message_id, *rest in rows
@@ -95,42 +93,51 @@ class SqliteRecords:
         """
         [(workers,)] = self._db.side.read_blocking(self._sql["workers"])
         held = orjson.dumps(list(ticket.held)).decode()
-        return fields_of(ticket, held=held, workers=workers, app=self._db.app, now=now())
+        return row_of(ticket, held=held, workers=workers, app=self._db.app, now=now())
 
     async def expose(self, claims: Sequence[Claim], exposed: bool) -> None:
-        # A stopping worker's excuse must not wait for its own handler's open transaction.
+        # A stopping worker must not wait for its own handler's open transaction. So it leaves an
+        # excuse in the side file, and whoever next takes a record over brings that across.
         fences = [(claim.key, claim.token) for claim in claims]
         sql = self._sql["drop_excuse" if exposed else "excuse"]
-        await self._db.side.write(lambda side: side.executemany(sql, fences).rowcount)
+        await self._db.side.change_each(sql, fences)
         if exposed:
             await self._db.main.write(lambda main: self._expose(main, fences, True))
+
+    def _carry_over_excuses(self, connection: Connection) -> None:
+        if excuses := self._db.side.read_blocking(self._sql["excuses"]):
+            self._expose(connection, excuses, False)
+            sql = self._sql["drop_excuse"]
+            self._db.side.write_blocking(lambda side: side.executemany(sql, excuses))
 
     def _expose(self, connection: Connection, fences: Sequence[Any], exposed: bool) -> None:
         connection.executemany(self._sql["expose"], [(exposed, *fence) for fence in fences])
 
     async def park(self, parks: Sequence[Park]) -> list[bool]:
-        def park(connection: Connection, one: Park) -> bool:
-            at, claim = now(), one.claim
-            due_at = later(at, one.delay)
-            args = fields_of(one, key=claim.key, token=claim.token, now=at, due_at=due_at)
-            parked = bool(connection.execute(self._sql["park"], args).rowcount)
-            if parked and one.leaves_lane:
-                self._lanes.move_up(connection, claim)
-            return parked
+        def park(connection: Connection) -> list[bool]:
+            return [self._park(connection, one) for one in parks]
 
-        return await self._db.main.write(lambda c: [park(c, one) for one in parks]) if parks else []
+        return await self._db.main.write(park) if parks else []
+
+    def _park(self, connection: Connection, park: Park) -> bool:
+        at, claim = now(), park.claim
+        args = row_of(park, key=claim.key, token=claim.token, now=at, due_at=later(at, park.delay))
+        parked = bool(connection.execute(self._sql["park"], args).rowcount)
+        if parked and park.leaves_lane:
+            self._lanes.move_up(connection, claim)
+        return parked
 
     async def find(self, keys: Sequence[bytes]) -> list[Record]:
         def find(connection: Connection) -> list[Row]:
             sql, app = self._sql["find"], self._db.app
             return [row for key in keys for row in connection.execute(sql, (key, app, now()))]
 
-        def with_steps(connection: Connection, record: Row) -> Record:
-            steps = connection.execute(self._sql["find_steps"], (record["key"], record["life"]))
-            return value_of(Record, record, steps=tuple(value_of(Step, step) for step in steps))
-
         rows = await self._db.main.reader.run(find)
-        return await self._db.side.reader.run(lambda c: [with_steps(c, row) for row in rows])
+        return await self._db.side.reader.run(lambda side: [self._whole(side, row) for row in rows])
+
+    def _whole(self, side: Connection, row: Row) -> Record:
+        steps = side.execute(self._sql["find_steps"], (row["key"], row["life"]))
+        return value_of(Record, row, steps=tuple(value_of(Step, step) for step in steps))
 
     async def purge(self, limit: int) -> int:
         args = {"app": self._db.app, "now": now(), "limit": limit}

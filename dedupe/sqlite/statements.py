@@ -1,4 +1,4 @@
-"""A user's SQL, as the driver needs it."""
+"""A user's SQL, as SQLite's driver needs it. No I/O."""
 
 import re
 import sqlite3

@@ -10,7 +10,8 @@ from typing import Any
 
 from semel.dedupe.model import Claim, Fenced, Record, Step
 from semel.dedupe.sqlite.database import Database
-from semel.dedupe.sqlite.rows import fields_of, microseconds, moment, now, value_of
+from semel.dedupe.sqlite.rows import as_read, now, row_of, value_of
+from semel.dedupe.times import time_of
 
 
 class SqliteSteps:
@@ -23,7 +24,7 @@ class SqliteSteps:
             self._fence(claim)
             args = _intent(claim, name, input=input, key=key)
             [row] = side.execute(self._sql["open"], args)
-            return value_of(Step, row), moment(args["now"])
+            return value_of(Step, row), time_of(args["now"])
 
         return await self._db.side.write(open)
 
@@ -35,11 +36,12 @@ class SqliteSteps:
         await self._db.side.write(renew)
 
     def _fence(self, claim: Claim) -> None:
-        if not self._db.main.read_blocking(self._sql["fence"], key=claim.key, token=claim.token):
+        sql = self._sql["still_held"]
+        if not self._db.main.read_blocking(sql, key=claim.key, token=claim.token):
             raise Fenced
 
     async def finish(self, claim: Claim, step: Step, result: bytes) -> bytes:
-        args = fields_of(step, **_intent(claim, step.name), result=result)
+        args = row_of(step, **_intent(claim, step.name), result=result)
         [(standing,)] = await self._db.side.change(self._sql["finish"], **args)
         return bytes(standing)
 
@@ -48,13 +50,12 @@ class SqliteSteps:
 
     async def resolve(self, letter: Record, name: str, step: Step | None) -> bool:
         def resolve(side: Connection) -> bool:
-            sql, died_at = self._sql["still_dead"], microseconds(letter.changed_at)
-            if not self._db.main.read_blocking(sql, key=letter.key, died_at=died_at):
+            if not self._db.main.read_blocking(self._sql["still_dead"], **as_read(letter)):
                 return False
             side.execute(self._sql["delete"], (letter.key, letter.life, name))
             if step:
-                row = fields_of(step, record=letter.key, life=letter.life)
-                side.execute(self._sql["insert"], row)
+                row = row_of(step, record=letter.key, life=letter.life)
+                side.execute(self._sql["add"], row)
             return True
 
         return await self._db.side.write(resolve)

@@ -1,4 +1,4 @@
--- name: fence
+-- name: still_held
 -- On the main file, as is the next.
 select 1 from semel_records where key = :key and token = :token
 
@@ -37,6 +37,6 @@ where (record, life, name, token) = (:record, :life, :name, :token) and result i
 -- name: delete
 delete from semel_steps where (record, life, name) = (?, ?, ?)
 
--- name: insert
+-- name: add
 insert into semel_steps (record, life, name, input, key, token, began_at, ended_at, result)
 values (:record, :life, :name, :input, :key, :token, :began_at, :ended_at, :result)

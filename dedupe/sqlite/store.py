@@ -15,10 +15,11 @@ from semel.dedupe.sqlite.lanes import SqliteLanes
 from semel.dedupe.sqlite.letters import SqliteLetters
 from semel.dedupe.sqlite.outbox import SqliteOutbox
 from semel.dedupe.sqlite.records import SqliteRecords
-from semel.dedupe.sqlite.rows import moment, now
+from semel.dedupe.sqlite.rows import now
 from semel.dedupe.sqlite.statements import split
 from semel.dedupe.sqlite.steps import SqliteSteps
 from semel.dedupe.sqlite.workers import SqliteWorkers
+from semel.dedupe.times import span_of, time_of
 from semel.errors import UsageError
 
 _MIGRATIONS = Path(__file__).parent / "migrations"
@@ -48,17 +49,17 @@ class SqliteStore:
         await self._migrate(self._db.side, scripts_in(_MIGRATIONS / "side"))
 
     async def _migrate(self, file: File, scripts: dict[int, str]) -> None:
-        def due(connection: Connection) -> list[str]:
+        def yet_to_run(connection: Connection) -> list[str]:
             table = f"{self._db.options.schema}_migrations"
             exists = connection.execute(self._sql["exists"], (table,)).fetchall()
             rows = connection.execute(self._sql["applied"]).fetchall() if exists else []
             return pending(self._db.name, dict(rows), scripts)
 
         def migrate(connection: Connection) -> None:
-            for statement in split("".join(due(connection))):
+            for statement in split("".join(yet_to_run(connection))):
                 connection.execute(self._db.in_schema(statement))
 
-        if await file.reader.run(due):
+        if await file.reader.run(yet_to_run):
             await file.write(migrate)
 
     def schema(self) -> str:
@@ -71,10 +72,10 @@ class SqliteStore:
         return []
 
     async def now(self) -> datetime:
-        return moment(now())
+        return time_of(now())
 
     async def advance(self, seconds: float) -> None:
-        args = {"app": self._db.app, "span": round(seconds * 1e6)}
+        args = {"app": self._db.app, "span": span_of(seconds)}
 
         def advance(connection: Connection) -> None:
             connection.execute(self._sql["advance_outbox"], args)

@@ -15,11 +15,11 @@ from semel.drivers.sqlite import begin, is_busy
 
 T = TypeVar("T")
 
-_STEPS_BETWEEN_CHECKS = 1_000_000
+_INSTRUCTIONS_BETWEEN_CHECKS = 1_000_000
 
 
 class SqliteTransaction:
-    """Made by one who has this process's turn at the file, and gives it up at its end."""
+    """It starts with this process's turn at the file, and gives that up when it ends."""
 
     _connection: GuardedConnection
 
@@ -45,7 +45,7 @@ class SqliteTransaction:
                 return False
             raise
         self._connection.guard = self._guard
-        connection.set_progress_handler(self._guard.over.is_set, _STEPS_BETWEEN_CHECKS)
+        connection.set_progress_handler(self._guard.over.is_set, _INSTRUCTIONS_BETWEEN_CHECKS)
         return True
 
     async def apply(self, writes: Sequence[Write]) -> None:
@@ -53,19 +53,6 @@ class SqliteTransaction:
 
     async def execute(self, statement: str, args: Sequence[Any]) -> int:
         return (await self.query(statement, args)).count
-
-    async def query(self, statement: str, args: Sequence[Any]) -> Reply:
-        def query(connection: Connection) -> Reply:
-            before, count = connection.total_changes, 0
-            cursor = connection.execute(statement, bound(statement, args))
-            rows = cursor.fetchall()
-            if connection.total_changes != before:
-                # The driver's own count misses a statement that starts with WITH.
-                [(count,)] = connection.execute("select changes()")
-            columns = [(column[0], None) for column in cursor.description or ()]
-            return Reply(columns, rows, count, cursor.lastrowid)
-
-        return await self._run(query)
 
     async def executemany(self, statement: str, rows: Sequence[Sequence[Any]]) -> None:
         def executemany(connection: Connection) -> None:
@@ -82,11 +69,27 @@ class SqliteTransaction:
         await self._run(executemany)
 
     async def fetch(self, statement: str, args: Sequence[Any]) -> list[Any]:
-        return await self._run(lambda c: c.execute(statement, bound(statement, args)).fetchall())
+        def fetch(connection: Connection) -> list[Any]:
+            return connection.execute(statement, bound(statement, args)).fetchall()
+
+        return await self._run(fetch)
 
     async def fetchval(self, statement: str, args: Sequence[Any]) -> Any:
         rows = await self.fetch(statement, args)
         return rows[0][0] if rows else None
+
+    async def query(self, statement: str, args: Sequence[Any]) -> Reply:
+        def query(connection: Connection) -> Reply:
+            before, count = connection.total_changes, 0
+            cursor = connection.execute(statement, bound(statement, args))
+            rows = cursor.fetchall()
+            if connection.total_changes != before:
+                # The driver's own count misses a statement that starts with WITH.
+                [(count,)] = connection.execute("select changes()")
+            columns = [(column[0], None) for column in cursor.description or ()]
+            return Reply(columns, rows, count, cursor.lastrowid)
+
+        return await self._run(query)
 
     def connection(self) -> Connection:
         self._guard.left_trace = True
@@ -94,7 +97,7 @@ class SqliteTransaction:
 
     async def commit(self, commit: Commit) -> None:
         def finish(connection: Connection) -> None:
-            if not self._committer.apply(connection, commit):
+            if not self._committer.finish(connection, commit):
                 raise Fenced
             Connection.commit(connection)
 
