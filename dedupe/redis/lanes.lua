@@ -25,9 +25,11 @@ end)
 local STRETCH = 500
 local keys = call('ZRANGE', prefix .. 'holds', request.start, '+', 'BYLEX', 'LIMIT', 0, STRETCH)
 local holds = {}
-for i, key in ipairs(keys) do
-  local head = load(key)
-  holds[i] = { call('LLEN', index_of('lane', head.handler, head.lane)) - 1, head }
+for _, key in ipairs(keys) do
+  local head = listed(prefix .. 'holds', key)
+  if head then
+    holds[#holds + 1] = { call('LLEN', index_of('lane', head.handler, head.lane)) - 1, head }
+  end
 end
 return { #keys == STRETCH and '(' .. keys[STRETCH], holds }
 

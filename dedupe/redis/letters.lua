@@ -15,15 +15,10 @@ local function scan(visit)
   local STRETCH = 1000
   local index = prefix .. (where.handler and 'dead:' .. where.handler or 'dead')
   local members = call('ZRANGE', index, request.start, request.stop, 'BYLEX', 'LIMIT', 0, STRETCH)
-  if #members == 0 then return false end
-  local keys, names = {}, {}
-  for i, member in ipairs(members) do
-    keys[i] = member:sub(19)
-    names[i] = prefix .. 'record:' .. keys[i]
-  end
-  for i, packed in ipairs(call('MGET', unpack(names))) do
-    local record = decode(keys[i], packed)
-    if matches(record) and visit(record) then return false end
+  for _, member in ipairs(members) do
+    local record = listed(index, member, member:sub(19))
+    if record and matches(record) and visit(record) then return false end
+    if has_read_enough() then return '(' .. member end
   end
   return #members == STRETCH and '(' .. members[STRETCH]
 end

@@ -6,14 +6,23 @@ local function message(member)
   return prefix .. 'message:' .. member
 end
 
+-- Nil if someone has deleted the message by hand.
 local function queued(member)
   local topic, message_id, created_at, refusals, error =
     unpack(call('HMGET', message(member), 'topic', 'message_id', 'created_at', 'refusals', 'error'))
+  if not topic then return end
   return {
     id = tonumber(member), topic = topic, message_id = message_id, error = error or nil,
     created_at = tonumber(created_at), due_at = tonumber(call('ZSCORE', by_due, member)),
     refusals = tonumber(refusals) or 0,
   }
+end
+
+local function remove(member)
+  call('ZREM', by_id, member)
+  call('ZREM', by_due, member)
+  call('SREM', refused, member)
+  return call('DEL', message(member))
 end
 
 -- name: due
@@ -28,6 +37,10 @@ return each(function(member)
   if not due_at or tonumber(due_at) > now then return end -- another relay was quicker
   call('ZADD', by_due, digits(now + request.hold), member)
   local taken = queued(member)
+  if not taken then
+    remove(member)
+    return
+  end
   taken.envelope = read_field(message(member), 'envelope')
   return taken
 end)
@@ -35,11 +48,7 @@ end)
 -- name: remove
 -- flags: allow-oom
 return each(function(id)
-  local member = padded(id)
-  call('ZREM', by_id, member)
-  call('ZREM', by_due, member)
-  call('SREM', refused, member)
-  return call('DEL', message(member))
+  return remove(padded(id))
 end)
 
 -- name: refuse
@@ -61,12 +70,15 @@ return cursor
 
 -- name: page
 -- flags: no-writes
+-- The id that the next stretch of the index starts after, if there is one; and this stretch.
 local after = '(' .. digits(request.after)
-local page = call('ZRANGE', by_id, after, '+inf', 'BYSCORE', 'LIMIT', 0, request.limit)
-for i, member in ipairs(page) do page[i] = queued(member) end
-return page
+local members = call('ZRANGE', by_id, after, '+inf', 'BYSCORE', 'LIMIT', 0, request.limit)
+local page = {}
+for _, member in ipairs(members) do page[#page + 1] = queued(member) end
+return { #members == request.limit and tonumber(members[#members]), page }
 
 -- name: counts
 -- flags: no-writes
 local first = call('ZRANGE', by_id, 0, 0)[1]
-return { call('ZCARD', by_id), call('SCARD', refused), first and queued(first).created_at or false }
+local oldest = first and queued(first)
+return { call('ZCARD', by_id), call('SCARD', refused), oldest and oldest.created_at or false }

@@ -48,13 +48,13 @@ class RedisOutbox:
             cursor = await self._lua.run("hurry", cursor=cursor)
 
     async def page(self, after: int, limit: int) -> list[Queued]:
-        page: list[Queued] = []
-        while room := min(limit - len(page), MOST_ITEMS):
-            rows = await self._lua.run("page", after=page[-1].id if page else after, limit=room)
-            page += map(_queued, rows)
-            if len(rows) < room:
+        rows: list[Any] = []
+        while room := min(limit - len(rows), MOST_ITEMS):
+            after, more = await self._lua.run("page", after=after, limit=room)
+            rows += more
+            if not after:
                 break
-        return page
+        return list(map(_queued, rows))
 
     async def counts(self) -> OutboxCounts:
         size, refused, oldest = await self._lua.run("counts")

@@ -175,6 +175,17 @@ local function save(record)
   end
 end
 
+-- The record that a member of an index stands for. There is none if someone has deleted it by hand,
+-- even if a new record has its key by now.
+local function listed(index, member, key)
+  local record, is_listed = load(key or member), false
+  if not record then return end
+  listings(record, function(its_index, _, its_member)
+    is_listed = is_listed or its_index == index and its_member == member
+  end)
+  if is_listed then return record end
+end
+
 -- The claim's record, if it is still running under the claim's token.
 local function fenced(claim)
   local record = load(claim.key)

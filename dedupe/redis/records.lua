@@ -47,8 +47,25 @@ return each(function(arrival)
 end)
 
 -- name: take
-local function abandoned(handler, room)
+-- `abandoned` and `due` each give entries, as pairs of index and key.
+local function add_entries(entries, index, keys)
+  for _, key in ipairs(keys) do entries[#entries + 1] = { index, key } end
+  return entries
+end
+
+local function lost_replies(handed)
+  -- Leaves out this ticket's own claims: one `take` may need several calls.
+  local below = '(' .. digits(ticket.token)
+  local earlier = call('ZRANGE', handed, '-inf', below, 'BYSCORE', 'WITHSCORES')
   local keys = {}
+  for i = 1, #earlier, 2 do
+    if is_abandoned(ticket.worker, tonumber(earlier[i + 1])) then keys[#keys + 1] = earlier[i] end
+  end
+  return keys
+end
+
+local function abandoned(handler, room)
+  local entries = {}
   for _, owner in ipairs(call('SMEMBERS', prefix .. 'owners:' .. handler)) do
     local handed = index_of('handed', handler, owner)
     if not is_live(owner) and call('EXISTS', handed) == 0 then
@@ -56,39 +73,53 @@ local function abandoned(handler, room)
       call('SREM', prefix .. 'owners:' .. handler, owner)
       call('UNLINK', index_of('claimed', handler, owner))
     elseif owner == ticket.worker then
-      -- Leaves out this ticket's own claims: one `take` may need several calls.
-      local below = '(' .. digits(ticket.token)
-      local earlier = call('ZRANGE', handed, '-inf', below, 'BYSCORE', 'WITHSCORES')
-      for i = 1, #earlier, 2 do
-        if is_abandoned(owner, tonumber(earlier[i + 1])) then keys[#keys + 1] = earlier[i] end
-      end
+      add_entries(entries, handed, lost_replies(handed))
     elseif not is_live(owner) then
-      for _, key in ipairs(call('ZRANGE', handed, 0, room - 1)) do keys[#keys + 1] = key end
+      add_entries(entries, handed, call('ZRANGE', handed, 0, room - 1))
     end
   end
-  return keys
+  return entries
 end
 
 local function due(handler, room)
-  local waiting = prefix .. 'waiting:' .. handler
-  return call('ZRANGE', waiting, '-inf', digits(now + request.ahead), 'BYSCORE', 'LIMIT', 0, room)
+  local waiting, latest = prefix .. 'waiting:' .. handler, digits(now + request.ahead)
+  local keys = call('ZRANGE', waiting, '-inf', latest, 'BYSCORE', 'LIMIT', 0, room)
+  return add_entries({}, waiting, keys)
 end
 
+-- The entry's record. If someone has deleted that or its envelope by hand, clears away the rest.
+local function runnable(index, key)
+  local record = listed(index, key)
+  if not record then
+    call('ZREM', index, key)
+  elseif call('HEXISTS', body(record), 'envelope') == 0 then
+    make_done(record, 0)
+    save(record)
+  else
+    return record
+  end
+end
+
+-- Returns pairs of due time and claim, and whether another call may find more.
 local MOST = 500
-local taken = {}
+local taken, more = {}, false
 for handler, room in pairs(request.room) do
   for _, choose in ipairs({ abandoned, due }) do
-    for _, key in ipairs(room > 0 and choose(handler, math.min(room, MOST + 1)) or {}) do
+    for _, entry in ipairs(room > 0 and choose(handler, math.min(room, MOST + 1)) or {}) do
       if room == 0 then break end
       if #taken == MOST or has_read_enough() then return { taken, true } end
-      local record = load(key)
-      local since = choose == due and record.due_at or 0
-      taken[#taken + 1] = { since, own(record) }
-      room = room - 1
+      local record = runnable(unpack(entry))
+      if record then
+        local since = choose == due and record.due_at or 0
+        taken[#taken + 1] = { since, own(record) }
+        room = room - 1
+      else
+        more = true
+      end
     end
   end
 end
-return { taken, false }
+return { taken, more }
 
 -- name: expose
 return each(function(claim)

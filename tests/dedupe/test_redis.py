@@ -290,6 +290,42 @@ async def test_finished_work_leaves_no_keys_that_grow(store, worker, rival, clie
     assert await client.smembers("semel:shop.#.owners:book") == {worker.id.encode()}
 
 
+@pytest.mark.parametrize("kind", ["record", "body"])
+async def test_key_deleted_by_hand_stops_no_worker(store, worker, rival, client, kind):
+    await worker.park("handed")
+    await rival.take()
+    await rival.die()
+    for id in ("waiting", "kept"):
+        await worker.park(id)
+    await client.delete(*(f"semel:shop.#.{kind}:{key(id).hex()}" for id in ("handed", "waiting")))
+    assert ids(await worker.take(book=1)) == ["kept"]
+    assert await store.handlers.counts() == {"book": Counts(running=1)}
+
+
+async def test_index_entry_of_a_deleted_record_does_not_run_its_successor_again(worker, client):
+    await worker.park("m")
+    await client.delete(f"semel:shop.#.record:{key('m').hex()}")
+    await worker.finish("m")
+    assert await worker.take() == []
+
+
+async def test_dead_letter_deleted_by_hand_hides_no_other(store, worker, client):
+    await store.lanes.enqueue([arrival(id, lane=id) for id in ("gone", "reborn", "kept")])
+    await store.records.park([park(one, reason="failed", error="e") for one in await worker.take()])
+    await client.delete(*(f"semel:shop.#.record:{key(id).hex()}" for id in ("gone", "reborn")))
+    await worker.finish("reborn")
+    assert ids(await letters(store)) == ["kept"]
+    assert [hold.head.message_id for hold in await store.lanes.holds(9)] == ["kept"]
+
+
+async def test_outbox_message_deleted_by_hand_stops_no_relay(store, worker, client):
+    await worker.finish("m", outgoing=[outgoing("gone"), outgoing("kept")])
+    await client.delete(min(await client.keys("semel:shop.#.message:*")))
+    assert ids(await store.outbox.page(0, 1)) == ["kept"]
+    assert ids(await store.outbox.take(9, HOUR)) == ["kept"]
+    assert (await store.outbox.counts()).size == 1
+
+
 async def test_names_cannot_reach_the_keys_of_another_app_or_a_stream(connect, client):
     names = [("a", "b:c"), ("a:b", "c"), ("a", "b%3Ac"), ("a", "*"), ("a", "b.#.dead")]
     stores = [connect(app=app, schema=schema) for schema, app in names]
