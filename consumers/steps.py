@@ -8,7 +8,7 @@ from typing import Any, Literal, TypedDict
 import msgspec
 
 from semel import codecs
-from semel.dedupe.model import Step
+from semel.dedupe.model import UNSTORABLE, Step
 from semel.errors import Duration, NotApplied, RetryLater, Unfit, UsageError, seconds
 from semel.identity import idempotency_key, input_hash
 from semel.runtime import threads
@@ -16,9 +16,6 @@ from semel.runtime.journal import Journal
 from semel.runtime.work import Work
 from semel.shapes import shape_of
 from semel.text import describe
-
-UNSTORABLE = b"!"
-"""A logged result is JSON, or this mark and why the real one could not be kept."""
 
 Errors = type[BaseException] | tuple[type[BaseException], ...]
 

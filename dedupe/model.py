@@ -1,4 +1,7 @@
-"""The values that pass between the runtime and a store. Times are UTC, by the store's clock."""
+"""What passes between the runtime and a store, in the order of the roles in `contract`.
+
+Times are UTC, by the store's clock.
+"""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -16,6 +19,9 @@ Write: TypeAlias = tuple[str, tuple[Any, ...]]
 
 DISCARDED = "discarded"
 """The reason on a `done` record whose dead letter was discarded."""
+
+UNSTORABLE = b"!"
+"""A step's logged result is JSON, or this mark and why the real one could not be kept."""
 
 
 class StoreOptions(Struct, frozen=True):
@@ -85,38 +91,6 @@ class Seen(Enum):
     CONFLICT = "conflict"
 
 
-class Reply(Struct, frozen=True):
-    """All that a driver tells of one statement."""
-
-    columns: Sequence[tuple[str, int | None]] = ()
-    """Each one's name and, on PostgreSQL, the id of its type."""
-    rows: Sequence[Any] = ()
-    count: int = -1
-    """How many rows it changed, or -1 if that is not known."""
-    last_id: int | None = None
-
-
-class Outgoing(Struct, frozen=True):
-    """A message for the outbox."""
-
-    topic: str
-    message_id: str
-    envelope: bytes
-    delay: float = 0.0
-
-
-class Commit(Struct, frozen=True, gc=False):
-    claim: Claim
-    ttl: float | None
-    """How long the done record counts: None for ever, zero not at all."""
-    writes: Sequence[Write] = ()
-    outgoing: Sequence[Outgoing] = ()
-    topic: str = ""
-    envelope: bytes = b""
-    leaves_lane: bool = False
-    """The last three are as in a `Park`, for a store that must make a `partial` dead letter."""
-
-
 class Park(Struct, frozen=True):
     """A claim given up unfinished: `dead` if there is a reason, else `waiting` for `delay`."""
 
@@ -178,6 +152,67 @@ class Record(Struct, frozen=True):
     """The lane it stands in. Behind the head it is `waiting`, with no `due_at`."""
 
 
+class Reply(Struct, frozen=True):
+    """All that a driver tells of one statement."""
+
+    columns: Sequence[tuple[str, int | None]] = ()
+    """Each one's name and, on PostgreSQL, the id of its type."""
+    rows: Sequence[Any] = ()
+    count: int = -1
+    """How many rows it changed, or -1 if that is not known."""
+    last_id: int | None = None
+
+
+class Outgoing(Struct, frozen=True):
+    """A message for the outbox."""
+
+    topic: str
+    message_id: str
+    envelope: bytes
+    delay: float = 0.0
+
+
+class Commit(Struct, frozen=True, gc=False):
+    claim: Claim
+    ttl: float | None
+    """How long the done record counts: None for ever, zero not at all."""
+    writes: Sequence[Write] = ()
+    outgoing: Sequence[Outgoing] = ()
+    topic: str = ""
+    envelope: bytes = b""
+    leaves_lane: bool = False
+    """The last three are as in a `Park`, for a store that must make a `partial` dead letter."""
+
+
+class Filter(Struct, frozen=True):
+    """Which dead letters: those that match every field given."""
+
+    handler: str | None = None
+    topic: str | None = None
+    reason: str | None = None
+    error: str | None = None
+    """Any part of the error, as plain text, case and all."""
+    message_id: str | None = None
+    since: datetime | None = None
+    until: datetime | None = None
+    """Both ends are included."""
+    whole_error: str | None = None
+    """All of the error, as a `Group` gives it."""
+    unresolved: bool = False
+    """Only those that died as `step-changed`, or have a step with no result or UNSTORABLE."""
+
+
+class Group(Struct, frozen=True):
+    """The dead letters that share a handler, a reason and an error."""
+
+    handler: str
+    reason: str
+    error: str
+    count: int
+    first: datetime
+    last: datetime
+
+
 class Hold(Struct, frozen=True):
     """A lane that does not move."""
 
@@ -197,32 +232,6 @@ class Brake(Struct, frozen=True):
     """Set while the breaker is open: when the next message may try."""
     next_run: datetime | None = None
     """The first turn under a rate limit that nobody has taken."""
-
-
-class Filter(Struct, frozen=True):
-    """Which dead letters: those that match every field given."""
-
-    handler: str | None = None
-    topic: str | None = None
-    reason: str | None = None
-    error: str | None = None
-    """Any part of the error, as plain text, case and all."""
-    message_id: str | None = None
-    since: datetime | None = None
-    until: datetime | None = None
-    """Both ends are included."""
-    whole_error: str | None = None
-
-
-class Group(Struct, frozen=True):
-    """The dead letters that share a handler, a reason and an error."""
-
-    handler: str
-    reason: str
-    error: str
-    count: int
-    first: datetime
-    last: datetime
 
 
 class Queued(Struct, frozen=True):

@@ -13,12 +13,11 @@ from msgspec import Meta, Struct
 
 from semel.brokers.contract import Parcel
 from semel.codecs import text_of
-from semel.dedupe.model import Record, Step
+from semel.dedupe.model import UNSTORABLE, Record, Step
 from semel.envelope import Envelope, Failure, failures_in, seal, unseal
 from semel.errors import Reason
 from semel.identity import record_key
 from semel.operations.jsonable import jsonable, readable, restored
-from semel.steps import UNSTORABLE
 from semel.text import one_line
 
 VERSION = 1

@@ -90,7 +90,7 @@ async def pages(store: Store, selection: Selection) -> AsyncIterator[list[Record
     """The selected letters, oldest first, without envelope, history and steps."""
     where = selection.filter(await store.now())
     if not selection.ids:
-        async for page in _scan(store, where, selection.limit):
+        async for page in scan(store, where, selection.limit):
             yield page
         return
     named = {one.key: one for id in selection.ids for one in await _named(store, id, where)}
@@ -143,7 +143,7 @@ def ambiguous(id: str, letters: Sequence[Record], remedy: str) -> UsageError:
     return UsageError(f"{id!r} has {len(letters)} dead letters. {remedy}: {choices}.")
 
 
-async def _scan(store: Store, where: Filter, limit: int | None) -> AsyncIterator[list[Record]]:
+async def scan(store: Store, where: Filter, limit: int | None) -> AsyncIterator[list[Record]]:
     last, seen = None, 0
     while size := PAGE if limit is None else min(PAGE, limit - seen):
         page = await store.letters.page(where, last, size)
@@ -159,7 +159,7 @@ async def _named(store: Store, id: str, where: Filter) -> list[Record]:
         letters = [one for one in found if one.state == "dead" and _matches(one, where)]
         return [structs.replace(one, envelope=None, history=None, steps=()) for one in letters]
     where = structs.replace(where, message_id=id_text(id) or "")
-    return [letter async for page in _scan(store, where, None) for letter in page]
+    return [letter async for page in scan(store, where, None) for letter in page]
 
 
 def _matches(letter: Record, where: Filter) -> bool:

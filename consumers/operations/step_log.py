@@ -2,9 +2,8 @@
 
 import msgspec
 
-from semel.dedupe.model import Record, Step
+from semel.dedupe.model import UNSTORABLE, Record, Step
 from semel.letter import LoggedStep
-from semel.steps import UNSTORABLE
 
 
 def logged_steps(record: Record) -> list[LoggedStep]:

@@ -13,7 +13,7 @@ from semel.letter import LoggedStep, Tally
 from semel.limits import Limits
 from semel.operations.inspection import records_of
 from semel.operations.replay import replay
-from semel.operations.selection import Selection, ambiguous, pages, whole
+from semel.operations.selection import Selection, ambiguous, scan, whole
 from semel.operations.step_log import logged_step, logged_steps
 from semel.runtime.services import Services
 
@@ -45,10 +45,11 @@ Verdict: TypeAlias = Applied | NeverApplied | Keep
 
 
 async def unresolved(services: Services, handler: str | None = None) -> AsyncIterator[MessageStep]:
-    """Any dead letter can have one: its last attempt may have failed within a call."""
+    """A dead letter of any reason can have one: its last attempt may have failed within a call."""
     store = await services.migrated_store()
-    async for page in pages(store, Selection(handler=handler)):
-        async for letters in whole(store, [letter for letter in page if letter.content]):
+    where = replace(Selection(handler=handler).filter(await store.now()), unresolved=True)
+    async for page in scan(store, where, limit=None):
+        async for letters in whole(store, page):
             for step in _steps_in(letters):
                 if step.state != "done":
                     yield step
@@ -77,22 +78,24 @@ async def _find(services: Services, id: str, name: str, handler: str | None) -> 
     records = await records_of(services, id)
     letters = [one for one in records if one.state == "dead" and handler in (None, one.handler)]
     found = [(letter, step) for letter in letters for step in letter.steps if step.name == name]
-    open = [pair for pair in found if logged_step(*pair).state != "done"]
-    if len(open) == 1:
-        return open[0]
-    if open:
-        raise ambiguous(id, [letter for letter, _ in open], "Pass --handler, or name one by its id")
+    in_doubt = [pair for pair in found if logged_step(*pair).state != "done"]
+    if len(in_doubt) == 1:
+        return in_doubt[0]
+    if in_doubt:
+        candidates = [letter for letter, _ in in_doubt]
+        raise ambiguous(id, candidates, "Pass --handler, or name one by its id")
     if found:
         raise UsageError(f"step {name!r} of {id!r} is not in doubt. Run `semel dlq replay`.")
     raise SemelError(f"{id!r} has no dead letter with a step {name!r}. See `semel steps list`.")
 
 
 def _settled(letter: Record, step: Step, verdict: Verdict, limits: Limits) -> Step | None:
+    """The step as the verdict leaves it in the log. None takes it out."""
     is_changed = logged_step(letter, step).state == "changed"
     match verdict:
         case Applied(result):
             input = None if is_changed else step.input
-            return replace(step, input=input, result=_checked(result, limits))
+            return replace(step, input=input, result=_checked_result(result, limits))
         case Keep() if is_changed:
             return replace(step, input=None)
         case Keep():
@@ -103,7 +106,7 @@ def _settled(letter: Record, step: Step, verdict: Verdict, limits: Limits) -> St
             return None
 
 
-def _checked(result: bytes, limits: Limits) -> bytes:
+def _checked_result(result: bytes, limits: Limits) -> bytes:
     if len(result) > limits.max_step_result:
         raise UsageError(
             f"the result is over max_step_result, {limits.max_step_result} bytes. "

@@ -65,5 +65,5 @@ class PostgresLetters:
         return (
             *(self._db.app, where.handler, storable(where.topic), where.reason),
             *(storable(where.error), id_bytes(where.message_id), where.since, where.until),
-            storable(where.whole_error),
+            *(storable(where.whole_error), where.unresolved),
         )

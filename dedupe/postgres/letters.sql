@@ -30,7 +30,7 @@ insert into semel.steps (record, life, name, input, key, token, began_at, ended_
 values ($1, $2, $3, $4, $5, $6, $7, $8, $9)
 
 -- name: matching
-from semel.records
+from semel.records r
 where app = $1 and state = 'dead'
     and ($2::text is null or handler = $2)
     and ($3::text is null or topic = $3)
@@ -40,14 +40,19 @@ where app = $1 and state = 'dead'
     and changed_at between coalesce($7::timestamptz, '-infinity')
         and coalesce($8::timestamptz, 'infinity')
     and ($9::text is null or error = $9)
+    and (not $10 or reason = 'step-changed' or exists (
+        select from semel.steps
+        where record = r.key and life = r.life and (result is null or substr(result, 1, 1) = '!')
+        offset 0  -- one look-up for each letter, never a pass over the steps of all done records
+    ))
 
 -- name: page
 select key, handler, message_id, content, life, state, changed_at, attempts, deaths, topic, reason,
     error, length(envelope) as size, lane
 {matching}
-    and (changed_at, key) > (coalesce($10::timestamptz, '-infinity'), $11)
+    and (changed_at, key) > (coalesce($11::timestamptz, '-infinity'), $12)
 order by changed_at, key
-limit $12
+limit $13
 
 -- name: summary
 select handler, reason, error, count(*), min(changed_at), max(changed_at)

@@ -1,12 +1,20 @@
 -- name: shared
 local where = request.where
 
+local function is_unresolved(record)
+  if record.reason == 'step-changed' then return true end
+  for _, step in ipairs(steps_of(record)) do
+    if not step.result or step.result:sub(1, 1) == '!' then return true end
+  end
+end
+
 local function matches(record)
   return (not where.reason or record.reason == where.reason)
     and (not where.topic or record.topic == where.topic)
     and (not where.message_id or record.message_id == where.message_id)
     and (not where.error or record.error and record.error:find(where.error, 1, true))
     and (not where.whole_error or record.error == where.whole_error)
+    and (not where.unresolved or is_unresolved(record))
 end
 
 -- Shows `visit` the matches in one stretch of the index, until it returns true.

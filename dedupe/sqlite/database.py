@@ -32,7 +32,8 @@ class Database:
         self.options = options
         self.app = options.app
         self.main = File(path)
-        self.side = File(path.with_name(f"{path.name}-semel"))
+        self._side_path = path.with_name(f"{path.name}-semel")
+        self.side = File(self._side_path)
         self.live = SqliteFile("store", path, GuardedConnection)
 
     def scripts(self, module_file: str) -> dict[str, str]:
@@ -42,6 +43,18 @@ class Database:
     def in_schema(self, sql: str) -> str:
         prefix = self.options.schema.replace('"', '""')
         return re.sub(r"\bsemel_(\w+)", lambda name: f'"{prefix}_{name[1]}"', sql)
+
+    async def read_both(self, sql: str, /, **args: Any) -> list[Row]:
+        """As `File.read`, for a query that names tables of both files."""
+
+        def read(connection: Connection) -> list[Row]:
+            connection.execute("attach ? as side", (str(self._side_path),))
+            try:
+                return connection.execute(sql, args).fetchall()
+            finally:
+                connection.execute("detach side")
+
+        return await self.main.reader.run(read)
 
     async def close(self) -> None:
         await self.live.close()

@@ -36,11 +36,11 @@ class SqliteLetters:
     async def page(self, where: Filter, after: Record | None, limit: int) -> list[Record]:
         at, key = (instant_of(after.changed_at), after.key) if after else (None, b"")
         args = row_of(where, app=self._db.app, at=at, key=key, limit=limit)
-        rows = await self._db.main.read(self._sql["page"], **args)
+        rows = await self._db.read_both(self._sql["page"], **args)
         return [value_of(Record, row) for row in rows]
 
     async def summary(self, where: Filter) -> list[Group]:
-        rows = await self._db.main.read(self._sql["summary"], **row_of(where, app=self._db.app))
+        rows = await self._db.read_both(self._sql["summary"], **row_of(where, app=self._db.app))
         return [value_of(Group, row) for row in rows]
 
     async def replay(self, letters: Sequence[Record]) -> int:

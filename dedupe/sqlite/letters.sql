@@ -22,7 +22,8 @@ insert into semel_steps (record, life, name, input, key, token, began_at, ended_
 values (:record, :life, :name, :input, :key, :token, :began_at, :ended_at, :result)
 
 -- name: matching
-from semel_records indexed by semel_records_dead
+-- On both files.
+from semel_records r indexed by semel_records_dead
 where app = :app and state = 'dead'
     and (:handler is null or handler = :handler)
     and (:topic is null or topic = :topic)
@@ -32,6 +33,11 @@ where app = :app and state = 'dead'
     and (:message_id is null or message_id = :message_id)
     and (:since is null or changed_at >= :since)
     and changed_at <= coalesce(:until, 1e18)
+    and (not :unresolved or reason = 'step-changed' or exists (
+        select 1 from semel_steps
+        where record = r.key and life = r.life
+            and (result is null or substr(result, 1, 1) = cast('!' as blob))
+    ))
 
 -- name: page
 select key, handler, message_id, content, life, state, changed_at, attempts, deaths, topic, reason,

@@ -3,7 +3,7 @@ from datetime import UTC, datetime, timedelta
 
 from msgspec.structs import replace
 
-from semel.dedupe.model import DISCARDED, Commit, Filter, Group, Record, Seen, Step
+from semel.dedupe.model import DISCARDED, UNSTORABLE, Commit, Filter, Group, Record, Seen, Step
 from tests.dedupe.cast import HOUR, find, ids, key, letters, park
 
 NOON = datetime(2024, 5, 1, 12, 0, 0, 123457, tzinfo=UTC)
@@ -106,6 +106,24 @@ async def test_filter_matches_every_field_given(store, worker):
         assert ids(await letters(store, **where)) == expected, where
         groups = await store.letters.summary(Filter(**where))
         assert sum(group.count for group in groups) == len(expected), where
+
+
+async def test_filter_finds_the_letters_with_a_step_to_resolve(store, worker):
+    intent = replace(STEP, name="mail", result=None)
+    added = [
+        letter("no steps"),
+        letter("finished", steps=(STEP,)),
+        letter("begun", steps=(STEP, intent)),
+        letter("unstorable", steps=(replace(STEP, result=UNSTORABLE + b"why"),)),
+        letter("changed", steps=(STEP,), reason="step-changed"),
+    ]
+    await store.letters.add(added)
+    earlier_life = await worker.claim("reborn")
+    await store.steps.open(earlier_life, "mail", b"input", "key")
+    await store.effects.commit([Commit(earlier_life, 0)])
+    await worker.fail("reborn")
+    assert sorted(ids(await letters(store, unresolved=True))) == ["begun", "changed", "unstorable"]
+    assert sum(group.count for group in await store.letters.summary(Filter(unresolved=True))) == 3
 
 
 async def test_summary_groups_by_handler_reason_and_error_largest_first(store):
