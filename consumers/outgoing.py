@@ -6,6 +6,7 @@ from uuid import UUID
 
 from semel import codecs
 from semel.brokers.contract import Parcel
+from semel.brokers.parcels import flaw
 from semel.dedupe.model import Outgoing
 from semel.envelope import Envelope, seal
 from semel.errors import Duration, Unfit, UsageError, seconds
@@ -48,6 +49,8 @@ def envelope_for(
     except Unfit as error:
         raise UsageError(f"message for {topic!r}: {error}") from None
     parcel = Parcel(topic, body, message_id, content_type, headers=_plain_headers(headers or {}))
+    if refusal := flaw(parcel):  # now, or it would stand in the outbox for ever
+        raise UsageError(f"message for {topic!r}: {refusal.error}")
     return Envelope(parcel, drop_if_unrouted=if_unrouted == "drop")
 
 
@@ -62,7 +65,6 @@ def _plain_headers(headers: Mapping[str, Any]) -> dict[str, Any]:
         if not all(isinstance(name, str) for name in headers):
             raise TypeError("a name is not a string")
         plain: dict[str, Any] = codecs.plain(dict(headers), keep=(bytes,)) if headers else {}
-        seal(plain)
-    except (TypeError, ValueError, OverflowError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(f"the headers cannot be sent ({error}). Use plain values.") from None
     return plain

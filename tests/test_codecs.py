@@ -185,7 +185,10 @@ def deep(levels):
         ({"id": ""}, "no message id"),
         ({"id": 1.5}, "no message id"),
         ({"headers": {1: 2}}, "headers"),
-        ({"headers": {"a": 2**70}}, "headers"),
+        ({"headers": {"a": object()}}, "headers"),
+        ({"headers": {"a": 2**63}}, "header 'a' cannot be sent"),
+        ({"headers": {"a": deep(33)}}, "header 'a' cannot be sent"),
+        ({"headers": {"a": "\ud800"}}, "header 'a' cannot be sent"),
         ({"if_unrouted": "lose"}, "if_unrouted"),
     ],
 )
