@@ -1,15 +1,14 @@
 """What a handler can do: stage, query, publish and call outside, all within its message."""
 
-import asyncio
-import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from functools import wraps
 from typing import Any, TypeVar, Unpack, cast
 
-from semel.errors import Duration, UsageError
+from semel.errors import Duration
 from semel.identity import idempotency_key, outgoing_id
 from semel.message import Message
 from semel.outgoing import IfUnrouted, MessageId, check_topic, envelope_for, for_outbox
+from semel.runtime.threads import Bridge
 from semel.runtime.work import Work
 from semel.steps import StepCall, StepOptions, hash_of_input
 
@@ -180,12 +179,11 @@ class SyncDatabase:
 class SyncContext(_BaseContext):
     """A plain `def` handler's second parameter: `Context`, with nothing to await."""
 
-    __slots__ = ("_loop", "_loop_thread")
+    __slots__ = ("_bridge",)
 
     def __init__(self, work: Work) -> None:
         super().__init__(work)
-        self._loop = asyncio.get_running_loop()
-        self._loop_thread = threading.current_thread()
+        self._bridge = Bridge("a plain handler's ctx")
 
     @property
     def db(self) -> SyncDatabase:
@@ -195,14 +193,7 @@ class SyncContext(_BaseContext):
         return self._wait(StepCall(self._work, name, act, **options).run)
 
     def _wait(self, call: Callable[..., Awaitable[T]], *args: Any) -> T:
-        if threading.current_thread() is self._loop_thread:
-            raise UsageError(
-                f"handler {self._work.subject.handler!r} is a plain function, and its ctx was used "
-                "on the event loop, where waiting would stop the worker. Make the handler async, "
-                "or use ctx.db and ctx.step only in the handler's own code."
-            )
-
-        async def on_loop() -> T:
+        async def on_loop() -> T:  # even the call is made there, as `Work.expect` takes no lock
             return await call(*args)
 
-        return asyncio.run_coroutine_threadsafe(on_loop(), self._loop).result()
+        return self._bridge.wait(on_loop())

@@ -225,7 +225,7 @@ async def test_plain_functions_context_refuses_to_block_the_event_loop(make_tria
     @trial.app.handler("t")
     def plain(payload, ctx: SyncContext):
         async def act(key):
-            with pytest.raises(UsageError, match="used on the event loop") as refusal:
+            with pytest.raises(UsageError, match="ctx was used in an async function") as refusal:
                 ctx.db.fetchval("select 1")
             refusals.append(refusal)
 

@@ -5,8 +5,7 @@ the handler did through `ctx`, so a handler that goes on after one fails.
 """
 
 import asyncio
-import threading
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from functools import cache
 from operator import is_
@@ -48,18 +47,7 @@ class Joined:
         self._sync.joined = self
 
     def _open_sync(self, kind: Any) -> "_JoinedSession":
-        loop, loop_thread = asyncio.get_running_loop(), threading.get_ident()
-
-        def wait(call: Coroutine[Any, Any, Any]) -> Any:
-            if threading.get_ident() == loop_thread:
-                call.close()
-                raise UsageError(
-                    "a plain Session was used in an async function, where it would block the "
-                    "worker for ever. Make that function a plain `def`."
-                )
-            return asyncio.run_coroutine_threadsafe(call, loop).result()
-
-        self.wait = wait
+        self.wait = threads.Bridge("a plain Session").wait
         self._call = threads.call
         self.session = session = _joined_class(kind)(bind=engine_for(self), expire_on_commit=False)
         return session

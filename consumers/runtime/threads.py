@@ -3,11 +3,16 @@
 import asyncio
 import contextvars
 import inspect
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
+
+from semel.errors import UsageError
+
+T = TypeVar("T")
 
 # Threads start on demand and `concurrency` bounds the demand. A small pool would deadlock once
 # every thread is a handler that waits for its step.
@@ -40,6 +45,24 @@ async def call_to_end(function: Callable[..., Any], *args: Any) -> Any:
             asyncio.ensure_future(result).cancel()
             raise asyncio.CancelledError
         return await result
+
+
+class Bridge:
+    """The way back, from a handler's thread to the event loop on which this was made."""
+
+    def __init__(self, owner: str) -> None:
+        self._owner = owner
+        self._loop = asyncio.get_running_loop()
+        self._loop_thread = threading.get_ident()
+
+    def wait(self, call: Coroutine[Any, Any, T]) -> T:
+        if threading.get_ident() == self._loop_thread:
+            call.close()
+            raise UsageError(
+                f"{self._owner} was used in an async function, where it would block the worker "
+                "for ever. Make that function a plain `def`."
+            )
+        return asyncio.run_coroutine_threadsafe(call, self._loop).result()
 
 
 def _in_thread(function: Callable[[], Any]) -> asyncio.Future[Any]:
