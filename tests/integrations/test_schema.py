@@ -27,7 +27,7 @@ def printed(processes, tmp_path):
 
 
 def documented_grants():
-    page = (ROOT / "docs/sqlalchemy.md").read_text()
+    page = (ROOT / "docs/deployment.md").read_text()
     [grants] = re.findall(r"```sql\n(grant.*?)```", page, re.DOTALL)
     return re.sub(r"\bsemel\b", "inbox", grants)
 
