@@ -6,12 +6,12 @@ Payloads, headers and step results travel as text, because JavaScript would roun
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from datetime import datetime
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from msgspec import Meta, Struct
 
 from semel.dashboard.monitor import Monitor
-from semel.errors import UsageError
+from semel.errors import Reason, UsageError
 from semel.letter import DeadLetterDetail, LoggedStep
 from semel.operations import inspection, letters, outbox, pausing, steps
 from semel.operations.bodies import Body, payload_lines
@@ -36,6 +36,8 @@ class Request(Struct, forbid_unknown_fields=True, kw_only=True):
 
 
 class Filtered(Request, kw_only=True):
+    """A question about the dead letters that match these."""
+
     handler: str | None = None
     topic: str | None = None
     reason: str | None = None
@@ -49,6 +51,8 @@ class Filtered(Request, kw_only=True):
 
 
 class Chosen(Filtered, kw_only=True):
+    """A change to dead letters, which must say outright if it means all of them."""
+
     ids: Sequence[str] = ()
     all: bool = False
 
@@ -59,28 +63,30 @@ class Chosen(Filtered, kw_only=True):
         return selection
 
 
-class Overview(Request):
+class GetOverview(Request):
     after: float = 0
 
     async def answer(self, services: Services, monitor: Monitor) -> Any:
         return monitor.overview(self.after)
 
 
-class Groups(Filtered):
+class ListGroups(Filtered):
     """Its `since` and `until` pin the selection, so that a bulk action takes nothing unseen."""
 
     async def answer(self, services: Services, monitor: Monitor) -> Any:
         selection = self.selection().pinned(await services.store.now())
         groups = await letters.summary(services, selection)
-        totals = {"letter_count": sum(one.count for one in groups), "group_count": len(groups)}
-        return totals | {
+        return {
+            "letter_count": sum(one.count for one in groups),
+            "group_count": len(groups),
             "groups": groups[:ROWS],
             "since": selection.since,
             "until": selection.until,
+            "reasons": get_args(Reason),
         }
 
 
-class Letters(Filtered):
+class ListLetters(Filtered):
     after_time: Annotated[datetime, Meta(tz=True)] | None = None
     after_id: Annotated[str, Meta(pattern=r"^([0-9a-f]{32})?\Z")] = ""
 
@@ -89,7 +95,7 @@ class Letters(Filtered):
         return _page(await letters.following(services, self.selection(), after, ROWS + 1))
 
 
-class Letter(Request):
+class GetLetter(Request):
     id: str
 
     async def answer(self, services: Services, monitor: Monitor) -> Any:
@@ -106,19 +112,19 @@ class Letter(Request):
         }
 
 
-class Steps(Request):
+class ListSteps(Request):
     async def answer(self, services: Services, monitor: Monitor) -> Any:
         return _page(list(map(_with_text, await _first(steps.unresolved(services)))))
 
 
-class Outbox(Request):
+class ListOutbox(Request):
     refused: bool = False
 
     async def answer(self, services: Services, monitor: Monitor) -> Any:
         return _page(await _first(outbox.listing(services, refused=self.refused)))
 
 
-class Message(Request):
+class InspectMessage(Request):
     id: str
     topic: str | None = None
 
@@ -130,21 +136,21 @@ class Message(Request):
         }
 
 
-class Pause(Request):
+class PauseHandler(Request):
     handler: str
 
     async def answer(self, services: Services, monitor: Monitor) -> Any:
         return {"changed": await pausing.pause(services, self.handler)}
 
 
-class Resume(Request):
+class ResumeHandler(Request):
     handler: str
 
     async def answer(self, services: Services, monitor: Monitor) -> Any:
         return {"changed": await pausing.resume(services, self.handler)}
 
 
-class Replay(Chosen):
+class ReplayLetters(Chosen):
     force: bool = False
     as_id: str | None = None
 
@@ -152,12 +158,12 @@ class Replay(Chosen):
         return await replay(services, self.selection(), force=self.force, as_id=self.as_id)
 
 
-class Discard(Chosen):
+class DiscardLetters(Chosen):
     async def answer(self, services: Services, monitor: Monitor) -> Any:
         return {"count": await letters.discard(services, self.selection())}
 
 
-class Edit(Request):
+class EditLetter(Request):
     id: str
     text: str
 
@@ -168,7 +174,7 @@ class Edit(Request):
         return {}
 
 
-class Resolve(Request):
+class ResolveStep(Request):
     id: str
     step: str
     verdict: Literal["applied", "not-applied", "keep"]
@@ -183,8 +189,24 @@ class Resolve(Request):
         return await steps.resolve(services, self.id, self.step, verdicts[self.verdict])
 
 
-QUESTIONS = (Overview, Groups, Letters, Letter, Steps, Outbox, Message)
-CHANGES = (Pause, Resume, Replay, Discard, Edit, Resolve)
+QUESTIONS: dict[str, type[Request]] = {
+    "overview": GetOverview,
+    "groups": ListGroups,
+    "letters": ListLetters,
+    "letter": GetLetter,
+    "steps": ListSteps,
+    "outbox": ListOutbox,
+    "message": InspectMessage,
+}
+"""By the name of their route, under /api/."""
+CHANGES: dict[str, type[Request]] = {
+    "pause": PauseHandler,
+    "resume": ResumeHandler,
+    "replay": ReplayLetters,
+    "discard": DiscardLetters,
+    "edit": EditLetter,
+    "resolve": ResolveStep,
+}
 
 
 async def _first(items: AsyncIterator[T]) -> list[T]:

@@ -49,8 +49,8 @@ def application(services: Services, monitor: Monitor, access: Access) -> web.App
     app.add_routes(_files())
     for route, kinds in ((web.get, api.QUESTIONS), (web.post, api.CHANGES)):
         app.add_routes(
-            route(f"/api/{kind.__name__.lower()}", partial(_answer, kind, services, monitor))
-            for kind in kinds
+            route(f"/api/{name}", partial(_answer, kind, services, monitor))
+            for name, kind in kinds.items()
         )
     return app
 

@@ -36,10 +36,10 @@ def test_token_that_a_header_cannot_carry_is_refused(token):
 
 async def test_every_request_for_data_needs_the_token(shop, serve):
     dashboard = await serve(shop.trial, token=f"{TOKEN}\n")
-    for kind in api.QUESTIONS:
-        await dashboard.get(kind.__name__.lower(), 401)
-    for kind in api.CHANGES:
-        await dashboard.post(kind.__name__.lower(), 401)
+    for name in api.QUESTIONS:
+        await dashboard.get(name, 401)
+    for name in api.CHANGES:
+        await dashboard.post(name, 401)
     for wrong in (TOKEN, "Bearer", f"Bearer {TOKEN[:-1]}", f"Bearer {TOKEN}s", "Bearer é"):
         assert await status_of(dashboard, headers={"Authorization": wrong}) == 401
     assert await status_of(dashboard, headers={"Authorization": f"Bearer {TOKEN}"}) == 200

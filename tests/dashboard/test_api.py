@@ -1,7 +1,6 @@
 """What the page is told, and what its requests change."""
 
 import gzip
-import re
 from typing import get_args
 
 import msgpack
@@ -12,7 +11,6 @@ from semel.brokers.contract import Parcel
 from semel.dashboard.api import LONGEST_TEXT
 from semel.errors import Reason
 from tests.operations.shop import Shop, letter
-from tests.processes import ROOT
 from tests.servers.server import PASSWORD
 from tests.waiting import eventually
 
@@ -81,12 +79,13 @@ async def test_partial_letter_is_replayed_only_by_force(shop, serve):
     [
         (msgpack.packb([2**64 - 1]), {"content_type": "application/msgpack"}, f"{2**64 - 1}", None),
         (gzip.compress(b"[1.10]"), {"content_encoding": "gzip"}, "1.10", None),
+        (b"[0.1000000000000000055]", {}, "0.1000000000000000055", None),
         (b"{broken", {}, "{broken", None),
         (b"\xff\x00", {}, "ff 00", "binary"),
         (b"a\r\nb", {"content_type": "text/plain"}, "a\r\nb", "line ends"),
         (b"x" * (LONGEST_TEXT + 1), {"content_type": "text/plain"}, "xxx", "first 200,000"),
     ],
-    ids=["msgpack", "gzip", "broken", "binary", "crlf", "long"],
+    ids=["msgpack", "gzip", "decimal", "broken", "binary", "crlf", "long"],
 )
 async def test_payload_is_text_and_locked_if_a_browser_would_spoil_it(
     shop, serve, body, form, text, locked
@@ -132,7 +131,6 @@ async def test_outages_are_named_without_passwords_and_end(
     await eventually(lambda: dashboard.overview_if(lambda seen: not seen["status"]["broker_error"]))
 
 
-def test_filter_offers_every_reason():
-    source = (ROOT / "consumers/dashboard/page/views/letters.js").read_text()
-    listed = re.search(r"REASONS = \[(.*?)\]", source, re.DOTALL)[1]
-    assert tuple(re.findall(r'"(.+?)"', listed)) == get_args(Reason)
+async def test_filter_is_given_every_reason(shop, serve):
+    dashboard = await serve(shop.trial)
+    assert (await dashboard.get("groups"))["reasons"] == list(get_args(Reason))

@@ -25,20 +25,6 @@ import {
 } from "../parts.js";
 
 const FILTERS = ["handler", "topic", "reason", "error", "whole_error", "since"];
-const REASONS = [
-  "failed",
-  "rejected",
-  "undecodable",
-  "invalid",
-  "no-id",
-  "no-handler",
-  "too-large",
-  "conflict",
-  "crashed",
-  "partial",
-  "step-unknown",
-  "step-changed",
-];
 const AGES = [
   ["15m", "Last 15 minutes"],
   ["1h", "Last hour"],
@@ -58,6 +44,7 @@ export async function letters(query, reload, status) {
   const count = summary.letter_count;
   const mayBePartial =
     summary.group_count > summary.groups.length || summary.groups.some(isPartial);
+  const handlers = status?.handlers.map((one) => one.name) ?? [];
   const all = `${isFiltered ? "these" : "all"} ${number(count)}`;
   return [
     heading(
@@ -71,7 +58,7 @@ export async function letters(query, reload, status) {
         }),
       ],
     ),
-    (count > 0 || isFiltered) && filterForm(filters, status?.handlers.map((one) => one.name) ?? []),
+    (count > 0 || isFiltered) && filterForm(filters, handlers, summary.reasons),
     count
       ? [groups(summary, filters, pinned, reload), await pages(pinned, count)]
       : card(
@@ -86,7 +73,7 @@ export async function letters(query, reload, status) {
 
 const isPartial = (group) => group.reason === "partial";
 
-function filterForm(filters, handlers) {
+function filterForm(filters, handlers, reasons) {
   const apply = (event) => {
     event.preventDefault();
     const given = [...new FormData(form)].filter(([, value]) => value);
@@ -110,7 +97,7 @@ function filterForm(filters, handlers) {
     "form",
     { class: "filters", role: "search", "aria-label": "Filters", onsubmit: apply },
     field("Handler", select("handler", "Any", plain(handlers))),
-    field("Reason", select("reason", "Any", plain(REASONS))),
+    field("Reason", select("reason", "Any", plain(reasons))),
     field("Died", select("since", "Any time", AGES)),
     field("Topic", input("topic")),
     "whole_error" in filters
