@@ -2,10 +2,13 @@
 
 A line stands alone, so files may be cut, filtered and joined. Reading one checks all that a store
 or a worker will later rely on.
+
+The structs repeat fields of `Parcel`, `Step` and `Record` on purpose. Users keep these files, so
+the format must not change when those do, and it bounds values that they take on trust.
 """
 
 from datetime import UTC, datetime
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, Self, TypeAlias, cast
 
 import msgspec
 import orjson
@@ -30,7 +33,7 @@ _Hash: TypeAlias = Annotated[str, Meta(pattern=r"^([0-9a-f]{2}){1,64}\Z")]
 _EARLIEST, _LATEST = datetime(1970, 1, 2, tzinfo=UTC), datetime(2200, 1, 1, tzinfo=UTC)
 
 
-class _Message(Struct, forbid_unknown_fields=True):
+class _ArchivedParcel(Struct, forbid_unknown_fields=True):
     topic: str
     body: str | dict[str, str]
     message_id: str | None = None
@@ -40,8 +43,29 @@ class _Message(Struct, forbid_unknown_fields=True):
     position: str | None = None
     flat: bool = False
 
+    @classmethod
+    def of(cls, parcel: Parcel) -> Self:
+        return cls(
+            topic=parcel.topic,
+            body=jsonable(readable(parcel.body)),
+            message_id=parcel.message_id,
+            content_type=parcel.content_type,
+            content_encoding=parcel.content_encoding,
+            headers=jsonable(parcel.headers),
+            position=parcel.position,
+            flat=parcel.flat,
+        )
 
-class _Step(Struct, forbid_unknown_fields=True):
+    def parcel(self) -> Parcel:
+        body = self.body.encode() if isinstance(self.body, str) else restored(self.body)
+        headers = restored(self.headers)
+        if not (isinstance(body, bytes) and isinstance(headers, dict)):
+            raise ValueError('body must be text or {"$base64": ...}, and headers an object')
+        fields: dict[str, Any] = {"body": body, "headers": headers}
+        return Parcel(**msgspec.structs.asdict(self) | fields)
+
+
+class _ArchivedStep(Struct, forbid_unknown_fields=True):
     name: _Name
     input: _Hash | None
     key: _Name
@@ -49,6 +73,20 @@ class _Step(Struct, forbid_unknown_fields=True):
     began_at: _Time
     ended_at: _Time | None = None
     result: str | None = None
+
+    @classmethod
+    def of(cls, step: Step) -> Self:
+        result = None if step.result is None else step.result.decode()
+        input = _hex(step.input)
+        return cls(step.name, input, step.key, step.token, step.began_at, step.ended_at, result)
+
+    def step(self) -> Step:
+        result = None if self.result is None else self.result.encode()
+        if result is not None and not result.startswith(UNSTORABLE):
+            msgspec.json.decode(result)  # raises for what a worker could not read
+        began_at = _checked(self.began_at)
+        ended_at = self.ended_at and _checked(self.ended_at)
+        return Step(self.name, _bytes(self.input), self.key, self.token, began_at, ended_at, result)
 
 
 class _Heading(Struct):
@@ -65,42 +103,36 @@ class _Line(_Heading, forbid_unknown_fields=True):
     error: str
     attempts: _Count
     died_at: _Time
-    message: _Message
+    message: _ArchivedParcel
     content: _Hash | None
     life: _Token
     deaths: _Count = 0
     assigned_id: str | None = None
     history: list[Failure] = []
-    steps: list[_Step] = []
+    steps: list[_ArchivedStep] = []
 
 
 def line_of(app: str, letter: Record) -> bytes:
     envelope = unseal(letter.envelope or b"")
-    message = msgspec.structs.asdict(envelope.parcel) | {"body": readable(envelope.parcel.body)}
-    steps = [
-        msgspec.structs.asdict(step)
-        | {"input": _hex(step.input), "result": step.result and step.result.decode()}
-        for step in letter.steps
-    ]
-    line = {
-        "semel": VERSION,
-        "app": app,
-        "id": letter.key.hex(),
-        "handler": letter.handler,
-        "message_id": letter.message_id,
-        "reason": letter.reason,
-        "error": letter.error or "",
-        "attempts": letter.attempts,
-        "died_at": letter.changed_at,
-        "message": jsonable(message),
-        "content": _hex(letter.content),
-        "life": letter.life,
-        "deaths": letter.deaths,
-        "assigned_id": envelope.assigned_id,
-        "history": list(map(msgspec.structs.asdict, failures_in(letter.history))),
-        "steps": steps,
-    }
-    return orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE)
+    line = _Line(
+        semel=VERSION,
+        app=app,
+        id=letter.key.hex(),
+        handler=letter.handler,
+        message_id=letter.message_id,
+        reason=cast(Reason, letter.reason),
+        error=letter.error or "",
+        attempts=letter.attempts,
+        died_at=cast(datetime, letter.changed_at),
+        message=_ArchivedParcel.of(envelope.parcel),
+        content=_hex(letter.content),
+        life=letter.life,
+        deaths=letter.deaths,
+        assigned_id=envelope.assigned_id,
+        history=failures_in(letter.history),
+        steps=[_ArchivedStep.of(step) for step in letter.steps],
+    )
+    return orjson.dumps(line, default=msgspec.structs.asdict, option=orjson.OPT_APPEND_NEWLINE)
 
 
 def letter_in(app: str, data: bytes, now: datetime) -> Record | None:
@@ -144,9 +176,9 @@ def _record(line: _Line, now: datetime) -> Record:
         topic=one_line(line.message.topic),
         reason=line.reason,
         error=line.error,
-        envelope=seal(Envelope(_parcel(line.message), line.assigned_id)),
+        envelope=seal(Envelope(line.message.parcel(), line.assigned_id)),
         history=seal(line.history) if line.history else None,
-        steps=tuple(map(_step, line.steps)),
+        steps=tuple(step.step() for step in line.steps),
     )
 
 
@@ -154,25 +186,9 @@ def _check_identity(line: _Line) -> None:
     """Under any other key, a letter would not keep later copies of its message from running."""
     scopes = "", line.message.topic
     keys = (record_key(line.app, line.handler, line.message_id or "", one) for one in scopes)
-    if (bytes.fromhex(line.id) in keys) != (line.content is not None):
+    owns_record = line.content is not None
+    if (bytes.fromhex(line.id) in keys) != owns_record:
         raise ValueError("its id does not belong to its app, handler, message_id and content")
-
-
-def _parcel(message: _Message) -> Parcel:
-    body = message.body.encode() if isinstance(message.body, str) else restored(message.body)
-    headers = restored(message.headers)
-    if not (isinstance(body, bytes) and isinstance(headers, dict)):
-        raise ValueError('body must be text or {"$base64": ...}, and headers an object')
-    fields: dict[str, Any] = {"body": body, "headers": headers}
-    return Parcel(**msgspec.structs.asdict(message) | fields)
-
-
-def _step(step: _Step) -> Step:
-    result = None if step.result is None else step.result.encode()
-    if result is not None and not result.startswith(UNSTORABLE):
-        msgspec.json.decode(result)
-    times = _checked(step.began_at), step.ended_at and _checked(step.ended_at)
-    return Step(step.name, _bytes(step.input), step.key, step.token, *times, result)
 
 
 def _checked(time: datetime) -> datetime:

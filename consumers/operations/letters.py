@@ -44,7 +44,10 @@ async def following(
 ) -> list[DeadLetter]:
     """The next matches of the filters, `after` a letter's time and key. That one may have gone."""
     store = await services.migrated_store()
-    last = Record(after[1], "", None, None, 0, "dead", after[0]) if after else None
+    last = None
+    if after:
+        died_at, key = after
+        last = Record(key, "", None, None, 0, "dead", died_at)  # the store reads only those two
     found = await store.letters.page(selection.filter(await store.now()), last, size)
     return list(map(_as_letter, found))
 
@@ -83,7 +86,8 @@ async def discard(services: Services, selection: Selection, progress: Progress =
     async for page in pages(store, selection):
         by_ttl = defaultdict[float | None, list[Record]](list)
         for letter in page:
-            by_ttl[0 if letter.content is None else ttls.get(letter.handler, usual)].append(letter)
+            is_loose = letter.content is None
+            by_ttl[0 if is_loose else ttls.get(letter.handler, usual)].append(letter)
         for ttl, letters in by_ttl.items():
             discarded += await store.letters.discard(letters, ttl)
         progress(len(page))

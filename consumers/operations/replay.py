@@ -22,6 +22,7 @@ from semel.operations.selection import (
     check_ids,
     count,
     pages,
+    still_dead,
     unwatched,
     whole,
 )
@@ -58,12 +59,14 @@ async def replay(
             for start in range(0, len(page), pace.batch):
                 letters = page[start : start + pace.batch]
                 await pace.keep(0 if dry_run else run.count)
-                await run.some(letters)
+                await run.batch(letters)
                 progress(len(letters))
     return Tally(run.count, dict(run.skipped))
 
 
 class _Replay:
+    """Sorts letters into those to release and those to skip, and counts both."""
+
     def __init__(self, services: Services, runnable: set[str], force: bool, dry_run: bool) -> None:
         self._app = services.definition
         self._services = services
@@ -74,18 +77,18 @@ class _Replay:
         self.count = 0
         self.skipped = Counter[str]()
 
-    async def some(self, letters: Sequence[Record]) -> None:
+    async def batch(self, letters: Sequence[Record]) -> None:
         ready, conflicts, strays = [], [], []
         for letter in letters:
+            obstacle = self._obstacle(letter)
             if letter.reason == "conflict" and letter.handler in self._app.handlers:
                 conflicts.append(letter)
-            elif obstacle := self._obstacle(letter):
-                if letter.reason == "no-handler" and letter.content is None:
-                    strays.append(letter)
-                else:
-                    self.skipped[obstacle] += 1
-            else:
+            elif not obstacle:
                 ready.append(letter)
+            elif letter.reason == "no-handler" and letter.content is None:
+                strays.append(letter)
+            else:
+                self.skipped[obstacle] += 1
         await self._release(ready)
         async for chunk in whole(self._store, conflicts):
             await self._release(await self._mended(chunk))
@@ -160,12 +163,12 @@ def _conflicts(arrival: Arrival, record: Record | None) -> bool:
 
 
 async def _only_loose(services: Services, selection: Selection) -> Record:
+    """A message id may also name the letter that owns the record. Filters must match just one."""
     store = services.store
     if selection.ids or await count(store, selection) == 1:
         loose = [one async for page in pages(store, selection) for one in page if not one.content]
-        async for found in whole(store, loose if len(loose) == 1 else ()):
-            if found:
-                return found[0]
+        if len(loose) == 1 and (letter := await still_dead(store, loose[0])):
+            return letter
     raise UsageError(
         "--as-id is for one dead letter that owns no record, such as a conflict or a no-id. "
         "Name one by its id in `semel dlq list`."

@@ -86,7 +86,7 @@ async def _counts(store: Store, names: list[str]) -> Counts:
 
 
 async def _make_dead(store: Store, names: list[str]) -> None:
-    """Claims as a worker would. It has joined no one, so what it is killed holding is abandoned."""
+    """Claims as a worker would, but with no heartbeat: if killed, its claims are free at once."""
     asker, tokens = f"retire-{secrets.token_hex(8)}", count(secrets.randbits(52))
     room = dict.fromkeys(names, _AT_ONCE)
     holds = [hold for hold in await store.lanes.holds(_ALL) if hold.head.handler in names]

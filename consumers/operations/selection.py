@@ -116,14 +116,19 @@ async def only_letter(store: Store, id: str, handler: str | None = None) -> Reco
     letters = [letter async for page in pages(store, selection) for letter in page]
     if len(letters) > 1:
         raise ambiguous(id, letters, "Name one by its id")
-    async for found in whole(store, letters):
-        if found:
-            return found[0]
+    if letters and (letter := await still_dead(store, letters[0])):
+        return letter
     raise no_such_letter(id)
 
 
+async def still_dead(store: Store, letter: Record) -> Record | None:
+    """As `whole`, for one."""
+    found = await store.records.find([letter.key])
+    return found[0] if found and found[0].state == "dead" else None
+
+
 async def check_ids(store: Store, selection: Selection) -> None:
-    """Refuse a mistyped id before anything is changed. One that was replayed already is none."""
+    """Refuse a mistyped id before anything is changed. A replayed letter's id still passes."""
     for id in selection.ids:
         if not await by_letter_id(store, id) and not await _named(store, id, Filter()):
             raise no_such_letter(id)
@@ -163,14 +168,16 @@ async def _named(store: Store, id: str, where: Filter) -> list[Record]:
 
 
 def _matches(letter: Record, where: Filter) -> bool:
+    """The store's own test, for a letter that was found by its key."""
     died = letter.changed_at
+    if died and ((where.since and died < where.since) or (where.until and died > where.until)):
+        return False
     return (
         where.handler in (None, letter.handler)
         and where.topic in (None, letter.topic)
         and where.reason in (None, letter.reason)
         and (where.error or "") in (letter.error or "")
         and where.whole_error in (None, letter.error)
-        and (not died or (where.since or died) <= died <= (where.until or died))
     )
 
 

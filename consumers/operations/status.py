@@ -142,7 +142,9 @@ async def registrations(services: Services) -> dict[str, Registration]:
         one.name: Registration(one.name, one.topics, one.queue, one.foreign, one.ttl)
         for one in services.definition.handlers.values()
     }
-    return known | {o.name: o for o in await services.store.handlers.known() if o.name not in known}
+    for remembered in await services.store.handlers.known():
+        known.setdefault(remembered.name, remembered)
+    return known
 
 
 async def check_handler(services: Services, name: str | None) -> None:

@@ -60,7 +60,8 @@ async def import_lines(
             raise SemelError(
                 f"line {number}: {fault} Before it, {added} were added and {read - added} skipped."
             ) from None
-        batch += [letter] if letter else []
+        if letter:
+            batch.append(letter)
         size += len(line)
         if len(batch) == PAGE or size >= CHUNK_BYTES:
             await store_batch()

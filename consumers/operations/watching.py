@@ -33,7 +33,7 @@ class Sighting:
 class Watch:
     def __init__(self, services: Services) -> None:
         self._services = services
-        self._meter = Meter()
+        self._speedometer = Speedometer()
 
     async def check(self) -> None:
         """Raise for a wrong URL or password, which no amount of watching will mend."""
@@ -46,12 +46,12 @@ class Watch:
             report = await promptly("store", status(self._services), 2 * PATIENCE)
         except SemelError as error:
             return Sighting(None, {}, str(error))
-        self._meter.note(report.time, report.workers)
-        rates = {one.name: self._meter.rates(one.name) for one in report.handlers}
+        self._speedometer.note(report.time, report.workers)
+        rates = {one.name: self._speedometer.rates(one.name) for one in report.handlers}
         return Sighting(report, rates, None)
 
 
-class Meter:
+class Speedometer:
     """Rates from the scores of workers that come and go. No I/O.
 
     Each worker is compared only with itself: a sum of scores would fall when one left.
@@ -87,5 +87,6 @@ class Meter:
         score = worker.score
         if span := self._spans.get(worker.id):
             return (span[1], score) if score.seconds > span[1].seconds else span
-        # Only of one that began since the last look is it known when it did what it has done.
-        return Score() if 0 < score.seconds <= gap else None, score
+        # A worker that started since the last look began at zero. An older one needs two scores.
+        is_new = 0 < score.seconds <= gap
+        return (Score() if is_new else None), score

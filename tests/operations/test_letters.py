@@ -138,3 +138,8 @@ async def test_discarded_loose_letter_leaves_nothing(shop):
     [loose] = await shop.trial.letters()
     assert await shop.letters.discard(all=True) == 1
     assert await shop.trial.store.records.find([loose.key]) == []
+
+
+async def test_filter_from_an_unset_variable_does_not_match_everything(shop):
+    await shop.send("m")
+    assert await shop.dead(handler="") == await shop.dead(topic="") == []

@@ -1,5 +1,6 @@
 import io
 from datetime import UTC, datetime
+from pathlib import Path
 
 import orjson
 import pytest
@@ -38,6 +39,11 @@ PARCELS = st.builds(
 def test_any_message_comes_back_byte_for_byte(parcel):
     dead = replace(letter(parcel), changed_at=NOW)
     assert letter_in("shop", line_of("shop", dead), NOW) == dead
+
+
+def test_line_of_format_1_is_read_and_written_as_it_always_was():
+    line = Path(__file__).with_name("export_1.jsonl").read_bytes()
+    assert line_of("billing", letter_in("billing", line, datetime.max.replace(tzinfo=UTC))) == line
 
 
 def paying(trial):
