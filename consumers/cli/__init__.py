@@ -1,6 +1,7 @@
 """The `semel` command. Each command is a thin layer over the runtime or `semel.operations`."""
 
 import asyncio
+import io
 import sys
 from typing import Annotated
 
@@ -64,6 +65,8 @@ def semel(
 def main() -> None:
     """Exit with 0 when done, 1 when failed, 2 on wrong use."""
     quieten_libraries()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # as stderr does, where the locale is not UTF-8
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(cli(prog_name="semel", standalone_mode=False))
     except SemelError as error:

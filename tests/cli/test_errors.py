@@ -72,6 +72,15 @@ async def test_app_that_cannot_be_loaded(refused, source, words):
     assert all(word in line for word in words)
 
 
+async def test_text_that_the_terminal_cannot_encode_is_escaped(processes, tmp_path):
+    (tmp_path / "shop.py").write_text(HANDLER)
+    command = processes.semel(
+        "publish", "t", "1", "--id", "Zoë", "-A", "shop", PYTHONIOENCODING="ascii"
+    )
+    assert await command.exited() == 0
+    assert "Zo\\xeb" in command.output
+
+
 async def test_misuse_that_only_a_child_meets_ends_the_supervisor(refused):
     lifespan = "@app.lifespan\nasync def f(app):\n    await app.publish('', 1)\n    yield"
     line = await refused("run", "shop", *SUPERVISED, status=2, source=APP + lifespan)
