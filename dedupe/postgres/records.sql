@@ -44,9 +44,11 @@ select key
 from unnest($5::text[], $6::integer[]) as room (handler, size),
 lateral (
     select key from (
-        select key from semel.records
+        select key from semel.records r
         where app = $4 and handler = room.handler and token is not null and envelope is not null
             and {abandoned}
+            -- The lock may find a new owner, who joined too late for this statement to see.
+            and owner = (select owner from semel.records where key = r.key)
         limit room.size
         for update skip locked
     ) abandoned

@@ -233,6 +233,27 @@ async def test_claim_waits_for_a_commit_that_is_still_landing(store, worker, com
     assert (seen, type(answer)) == (Seen.DUPLICATE, Fenced)
 
 
+async def test_take_spares_a_record_that_a_newcomer_took_during_it(worker, rival, admin):
+    await rival.park("m")
+    await rival.take()
+    await rival.die()
+    # Whoever reads the workers now waits for a lock, with a snapshot already taken.
+    await admin.execute("""
+        alter table semel.workers rename to members;
+        create view semel.workers as
+        select * from semel.members where (select pg_advisory_xact_lock_shared(1)) is not null""")
+    async with admin.transaction():
+        await admin.execute("select pg_advisory_xact_lock(1)")
+        taking = asyncio.create_task(worker.take())
+        await until_blocked(admin)
+        await admin.execute("""
+            insert into semel.members
+            select 'newcomer', app, process, session, host, pid, handlers, lease, seen_at, score
+            from semel.members;
+            update semel.records set owner = 'newcomer', token = 1""")
+    assert await taking == []
+
+
 async def test_claims_and_shared_commits_go_on_while_live_transactions_queue(connect, ledger):
     store = connect(pool_size=1)
     worker = await Worker(store).join()
