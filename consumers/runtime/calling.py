@@ -52,15 +52,13 @@ class _Chain:
         self._handler = handler
         self._work = work
         self._argument = argument
-        self._began = self._returned = False
+        self._began = False
         self._raised: BaseException | None = None
 
     async def run(self, layers: Sequence[Middleware]) -> None:
         await self._enter(layers)
-        if self._began and not self._returned:
-            raise self._raised or UsageError(
-                "a middleware returned while the handler was still running. Await call_next."
-            )
+        if self._raised:
+            raise self._raised
 
     async def _enter(self, layers: Sequence[Middleware]) -> Any:
         if not layers:
@@ -82,9 +80,7 @@ class _Chain:
             )
         self._began = True
         try:
-            result = await _call_handler(self._handler, self._work, self._argument)
+            return await _call_handler(self._handler, self._work, self._argument)
         except BaseException as error:
             self._raised = error
             raise
-        self._returned = True
-        return result

@@ -1,10 +1,10 @@
 """One attempt's unit of work: what its handler has staged, published and opened so far."""
 
 import asyncio
-import inspect
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from inspect import CORO_CLOSED, CORO_CREATED, getcoroutinestate
 from typing import Any, Protocol, TypeVar
 
 from semel.dedupe.contract import Store, Transaction
@@ -83,8 +83,8 @@ class Work:
             self.writes.append(write)
 
     def expect(self, name: str, call: Call) -> Call:
-        """Fail the attempt unless this is awaited. Else its message would be done without it."""
-        while self._expected and _has_begun(self._expected[-1][1]):
+        """Fail the attempt unless this ends first. Else its message would be done without it."""
+        while self._expected and getcoroutinestate(self._expected[-1][1]) == CORO_CLOSED:
             self._expected.pop()
         self._expected.append((name, call))
         return call
@@ -128,11 +128,13 @@ class Work:
             await self.orm.finish()
         self.ended = True
         for name, call in self._expected:
-            if not _has_begun(call):
+            if (state := getcoroutinestate(call)) == CORO_CREATED:
                 call.close()
                 self.doom(UsageError(f"{name} was called but never awaited. Add await."))
+            elif state != CORO_CLOSED:
+                self.doom(UsageError(f"{name} was left running. Await its task before returning."))
         if self._lock and self._lock.locked():
-            self.doom(UsageError("the handler returned while ctx.db was in use. Await that call."))
+            self.doom(UsageError("the handler returned while its session was in use. Await it."))
         if self.journal:
             await self.journal.settle()
         if self.fault:
@@ -152,7 +154,3 @@ class Work:
         if self.journal:
             await self.journal.settle(patience)
         return self.fault if isinstance(self.fault, Exception) else error
-
-
-def _has_begun(call: Coroutine[Any, Any, Any]) -> bool:
-    return inspect.getcoroutinestate(call) != inspect.CORO_CREATED

@@ -46,6 +46,26 @@ async def test_forgotten_await_fails_the_attempt(trial, name, call):
     assert await error_of_sole_letter(trial) == f"{name} was called but never awaited. Add await."
 
 
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("ctx.db.fetch", lambda ctx: ctx.db.fetch("select 1")),
+        ("ctx.step", lambda ctx: ctx.step("charge", str)),
+    ],
+)
+async def test_call_left_running_fails_the_attempt(trial, name, call):
+    tasks = []
+
+    @trial.app.handler("t")
+    async def hasty(payload, ctx):
+        trial.book(ctx, "entry")
+        tasks.append(asyncio.create_task(call(ctx)))
+        await asyncio.sleep(0)
+
+    assert (await error_of_sole_letter(trial)).startswith(f"{name} was left running.")
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
 async def test_call_that_was_cancelled_before_it_began_is_not_a_forgotten_one(trial):
     @trial.app.handler("t")
     async def hedging(payload, ctx):
@@ -106,7 +126,7 @@ async def translates(ctx, call_next):
         (swallows, "ValueError: halfway"),
         (forgets, "call_next was called but never awaited"),
         (repeats, "a middleware ran the handler twice"),
-        (leaves, "a middleware returned while the handler was still running"),
+        (leaves, "call_next was left running"),
         (translates, "translated"),
     ],
 )
