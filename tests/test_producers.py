@@ -1,6 +1,7 @@
 """Real clients publish one payment twice, to the handlers that the manual gives for them."""
 
 import asyncio
+import inspect
 import json
 from contextlib import closing
 from dataclasses import replace
@@ -33,7 +34,7 @@ def documented(make_trial):
         definition_of(trial.app).add(replace(handler, function=book))
         if not handler.foreign:
             await trial.services.declare()
-        await (send() if asyncio.iscoroutinefunction(send) else asyncio.to_thread(send))
+        await (send() if inspect.iscoroutinefunction(send) else asyncio.to_thread(send))
         await trial.drain()
         assert trial.tally() == {"done": 1, "duplicate": 1}
         return await trial.ledger()

@@ -39,7 +39,7 @@ class SqliteFile:
         self.name = f"{role} {path}"
         self._path = path
         self._kind = kind
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="semel-sqlite")
+        self._thread = _new_thread()
         self._connection: sqlite3.Connection | None = None
 
     async def run(self, work: Callable[[sqlite3.Connection], T]) -> T:
@@ -64,8 +64,13 @@ class SqliteFile:
         self._connection = None
 
     async def close(self) -> None:
-        """Safe to repeat. The thread ends once this object is dropped."""
-        await asyncio.get_running_loop().run_in_executor(self._thread, self._disconnect)
+        """End the connection and its thread. Safe to repeat; later work opens them again."""
+        try:
+            await asyncio.wrap_future(self._thread.submit(self._disconnect))
+        except RuntimeError:  # Python is exiting, and has ended the thread first
+            self._disconnect()
+        ended, self._thread = self._thread, _new_thread()
+        ended.shutdown()
 
     def _call(self, work: Callable[[sqlite3.Connection], T]) -> T:
         with self._faults():
@@ -144,6 +149,11 @@ def is_busy(error: BaseException) -> bool:
 
 def is_outage(error: BaseException) -> bool:
     return _code(error) in _PASSING
+
+
+def _new_thread() -> ThreadPoolExecutor:
+    """It starts with its first work."""
+    return ThreadPoolExecutor(1, thread_name_prefix="semel-sqlite")
 
 
 def _code(error: BaseException) -> int:

@@ -8,7 +8,6 @@ import selectors
 import threading
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -64,18 +63,13 @@ class _Loop:
 
     def _drop(self, app_id: int) -> None:
         if self.pid == os.getpid() and (services := self._apps.pop(app_id, None)):
-            self._start(_close(services))
+            self._start(services.close())
 
     def _start(self, work: Coroutine[Any, Any, None]) -> concurrent.futures.Future[None]:
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
         self._requests.add(future)
         future.add_done_callback(self._requests.discard)
         return future
-
-
-async def _close(services: Services) -> None:
-    with suppress(RuntimeError):  # at exit, the embedded broker's thread has already ended
-        await services.close()
 
 
 _lock = threading.Lock()
