@@ -1,6 +1,7 @@
 """Servers, and URLs on them that are clean for each test."""
 
 import os
+import signal
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from urllib.parse import urlsplit
@@ -10,6 +11,11 @@ import pytest
 from tests.processes import Processes
 from tests.servers import PgBouncer, Postgres, Proxy, RabbitMQ, Redis, Unavailable
 from tests.trial import Trial
+
+
+def pytest_configure():
+    # A shell starts a background job with SIGINT ignored, which every child would inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
