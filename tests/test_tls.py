@@ -136,3 +136,9 @@ async def test_message_passes_over_tls_and_a_wrong_ca_is_named(
             with pytest.raises(SemelError, match=f"^{role} .*{fault}.* Check .*{option}") as error:
                 await trial_with(ca, [role]).drain()
             assert "\n" not in str(error.value) and "swordfish" not in str(error.value)
+
+
+async def test_tls_at_rabbitmqs_plain_port_is_named(rabbitmq_url, make_trial):
+    trial = make_trial(rabbitmq_url.replace("amqp://", "amqps://"))
+    with pytest.raises(SemelError, match="Check that RabbitMQ serves TLS on that port"):
+        await trial.app.publish("t", {})

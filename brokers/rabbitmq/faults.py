@@ -76,8 +76,9 @@ def faults(broker: str) -> Iterator[None]:
     except Closed as error:
         if error.remedy:
             raise UsageError(f"{broker} refused ({error}). {error.remedy}") from error
+        state = "serves TLS on that port" if error.reason.startswith("[SSL") else "is running"
         raise Unavailable(
-            f"{broker} is unavailable ({error}). Check that RabbitMQ is running, and read its log."
+            f"{broker} is unavailable ({error}). Check that RabbitMQ {state}, and read its log."
         ) from error
 
 

@@ -70,8 +70,10 @@ def _refuse_leftovers(name: str, in_queue: int, counts: Counts) -> None:
         "dead letter": counts.dead,
     }
     if listed := ", ".join(counted(number, noun) for noun, number in left.items() if number):
+        only_dead = counts.dead == sum(left.values())
+        remedy = "Replay or discard its dead letters" if only_dead else "Let it finish"
         raise SemelError(
-            f"handler {name!r} still has {listed}. Let it finish them, or pass --force, which "
+            f"handler {name!r} still has {listed}. {remedy}, or pass --force, which "
             "drops what is queued and keeps the rest as dead letters."
         )
 

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+from redis import ResponseError
+
 from semel.dedupe.model import Commit, Write
 from semel.dedupe.redis.commands import encoded
 from semel.dedupe.redis.commits import Committer
 from semel.dedupe.redis.database import Database
 from semel.dedupe.redis.transaction import RedisTransaction
 from semel.drivers.redis import RedisServer
+from semel.errors import UsageError
 
 
 class RedisEffects:
@@ -35,6 +38,11 @@ class RedisEffects:
         try:
             with server.faults():
                 await client.execute_command(*encoded(statement, [statement, *args]))
+        except ResponseError as error:
+            raise UsageError(
+                f"app.execute: the store is Redis, which refused {statement!r:.60} "
+                f"({error!s:.80}). Give a command and then its arguments."
+            ) from None
         finally:
             await server.close()
 

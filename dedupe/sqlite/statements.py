@@ -3,8 +3,10 @@
 import re
 import sqlite3
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
+from uuid import UUID
 
 from semel.errors import UsageError
 
@@ -14,7 +16,7 @@ _PARAMETER = re.compile(rf"{_QUOTED}|(?<!\w)\$(\d+)(::)?", re.DOTALL)
 
 def bound(statement: str, args: Sequence[Any]) -> Sequence[Any] | dict[str, Any]:
     """To SQLite `$1` is a name: given a sequence, it would bind `$2, $1` the wrong way round."""
-    names = _names(statement)
+    names, args = _names(statement), list(map(_bindable, args))
     if not names:
         return args
     if len(args) != len(names):
@@ -22,6 +24,16 @@ def bound(statement: str, args: Sequence[Any]) -> Sequence[Any] | dict[str, Any]
             f"the statement takes {len(names)} arguments, and {len(args)} were given"
         )
     return dict(zip(names, args, strict=True))
+
+
+def _bindable(value: Any) -> Any:
+    if isinstance(value, Decimal):
+        # As text it would compare as greater than any sum, and as a float it would be rounded.
+        raise UsageError(
+            "SQLite has no exact decimals. Pass whole cents, or str(value) for a text column; "
+            "or test on PostgreSQL, with Harness(store=) or crashtest --scratch."
+        )
+    return str(value) if isinstance(value, UUID) else value
 
 
 @lru_cache(maxsize=1024)

@@ -251,6 +251,11 @@ async def test_command_outside_a_message_leaves_no_trace_on_a_connection(store, 
     assert await client.get("k") == b"1"
 
 
+async def test_sql_outside_a_message_is_refused_as_no_command(store):
+    with pytest.raises(UsageError, match="the store is Redis, which refused 'create table"):
+        await store.effects.execute("create table ledger (entry text)", [])
+
+
 async def test_producer_has_no_transaction_to_join(store):
     with pytest.raises(UsageError, match="without tx="):
         store.outbox.addition(outgoing("out"))

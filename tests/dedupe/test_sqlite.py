@@ -56,8 +56,15 @@ async def test_postgres_cast_is_refused_with_the_remedy(store):
         await fetch(store, "select $1::text", 1)
 
 
+async def test_uuid_binds_as_text_and_a_decimal_is_refused_with_a_remedy(store):
+    id = uuid4()
+    assert tuple((await fetch(store, "select $1", id))[0]) == (str(id),)
+    with pytest.raises(UsageError, match=r"no exact decimals. Pass whole cents"):
+        await fetch(store, "select $1", Decimal("1.10"))
+
+
 async def test_values_that_do_not_bind_fail_alone(store, worker, ledger):
-    values = [Decimal(1), uuid4(), 2**63, "\ud800", 5]
+    values = [Decimal(1), object(), 2**63, "\ud800", 5]
     claims = await worker.claim_many(5)
     commits = [Commit(c, HOUR, [ledger.add("a", v)]) for c, v in zip(claims, values, strict=True)]
     assert list(map(bool, await store.effects.commit(commits))) == [True] * 4 + [False]
