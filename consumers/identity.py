@@ -1,8 +1,13 @@
-"""Keys, hashes and derived ids. Stores and receivers keep them, so none may ever change."""
+"""Keys, hashes and derived ids. Stores and receivers keep them, so none may ever change.
+
+A content hash may gain a new version. But `by_content` ids and default idempotency keys are made
+from one, and those must stay on the version that they have now.
+"""
 
 import hashlib
 import math
 import secrets
+import sys
 from typing import Any
 from uuid import UUID
 
@@ -10,7 +15,6 @@ import msgpack
 import msgspec
 from msgspec.msgpack import Ext
 
-from semel.codecs import plain
 from semel.message import Message
 from semel.text import printable
 
@@ -94,4 +98,15 @@ def _canonical(value: Any) -> Any:
         return Ext(_FOREIGN_EXT, _pack((value.code, value.data)))
     if kind is msgpack.Timestamp:
         return Ext(_TIMESTAMP, _pack((value.seconds, value.nanoseconds)))
-    return _canonical(plain(value, keep=(bytes,)))
+    # A set whose members have no order raises, as each process would list them differently.
+    plain = msgspec.to_builtins(value, builtin_types=[bytes], enc_hook=_open, order="deterministic")
+    return _canonical(plain)
+
+
+def _open(value: Any) -> Any:
+    """pydantic's models and types. Not by its JSON mode, which leaves a set unsorted."""
+    if hasattr(value, "model_dump"):
+        return value.model_dump(by_alias=True)
+    if pydantic := sys.modules.get("pydantic_core"):
+        return pydantic.to_jsonable_python(value)
+    raise TypeError(f"{type(value).__name__} is not a type that semel can hash")

@@ -1,9 +1,11 @@
 import json
 from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
 from uuid import UUID
 
 import msgpack
+import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -106,6 +108,22 @@ def test_model_and_set_hash_as_their_plain_values():
 
     plain = {"tags": ["a", "b", "c"], "cents": 5}
     assert identity.input_hash(Order(5, {"c", "a", "b"})) == identity.input_hash(plain)
+
+
+def test_pydantic_model_hashes_as_its_plain_values_with_its_sets_in_order():
+    class Order(pydantic.BaseModel):
+        tags: set[str]
+        shop: pydantic.HttpUrl
+
+    letters = "abcdefghijklmnop"
+    order = Order(tags=set(letters), shop="https://shop.example/")
+    plain = {"tags": list(letters), "shop": "https://shop.example/"}
+    assert identity.input_hash(order) == identity.input_hash(plain)
+
+
+def test_set_that_has_no_order_is_refused():
+    with pytest.raises(TypeError):
+        identity.input_hash({"colours": set(Enum("Colour", "red green"))})
 
 
 @pytest.mark.skipif(not MSGPACK_SUITE.exists(), reason="the msgpack test suite is not at hand")
