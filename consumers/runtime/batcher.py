@@ -46,9 +46,9 @@ class Batcher(Generic[Item, Answer]):
     async def close(self) -> None:
         """Give up what is under way. For when nobody waits for an answer any more."""
         self._waiting.clear()
-        if self._sender:
-            self._sender.cancel()
-            await asyncio.wait([self._sender])
+        # More than once, if need be: a driver may swallow a cancellation.
+        while self._sender and self._sender.cancel():
+            await asyncio.wait([self._sender], timeout=1)
 
     async def _send_all(self) -> None:
         try:

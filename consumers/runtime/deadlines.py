@@ -6,6 +6,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_AGAIN = 1.0
+"""Seconds until a run that has not ended is cancelled again. A bare `except` swallows one
+cancellation, and so does asyncpg while it sends a large `executemany`."""
+
 
 class Deadlines:
     def __init__(self) -> None:
@@ -23,8 +27,8 @@ class Deadlines:
 
     def expire_all(self) -> None:
         for deadline in self._running:
-            deadline.expire()
-        self._ring_at(math.inf)
+            deadline.due = 0
+        self._ring()
 
     def _ring_at(self, due: float) -> None:
         if self._timer:
@@ -44,24 +48,27 @@ class Deadlines:
 class Deadline:
     """Cancels the current task after `seconds`, unless it has been stopped."""
 
-    __slots__ = ("_all", "_task", "due", "expired")
+    __slots__ = ("_all", "_cancellations", "_task", "due", "expired")
 
     def __init__(self, deadlines: Deadlines, seconds: float) -> None:
         self._all = deadlines
         self._task = asyncio.current_task()
         self.due = time.monotonic() + seconds
         self.expired = False
+        self._cancellations = 0
         deadlines.watch(self)
 
     def expire(self) -> None:
-        if self._task and not self.expired:
+        if self._task:
             self._task.cancel()
-            self.due, self.expired = math.inf, True
+            self._cancellations += 1
+            self.due, self.expired = time.monotonic() + _AGAIN, True
 
     def stop(self) -> None:
         self._all.forget(self)
-        if self._task and self.expired:
-            self._task.uncancel()
+        if self._task:
+            for _ in range(self._cancellations):
+                self._task.uncancel()
         self._task = None
 
     @contextmanager
