@@ -42,11 +42,13 @@ class Database:
     @_must_be_awaited("ctx.db")
     async def execute(self, sql: str, *args: Any) -> int:
         """Run a statement, and return how many rows it changed."""
+        self._work.check_effect("ctx.db.execute")
         async with self._work.live() as transaction:
             return self._ran(await transaction.execute(sql, args))
 
     @_must_be_awaited("ctx.db")
     async def executemany(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
+        self._work.check_effect("ctx.db.executemany")
         async with self._work.live() as transaction:
             await transaction.executemany(sql, list(rows))
             self._ran(None)
@@ -101,7 +103,7 @@ class _BaseContext:
 
     def stage(self, sql: str, *args: Any) -> None:
         """Queue a write for the commit. On a Redis store: a command and its arguments."""
-        self._work.stage((sql, args))
+        self._work.stage(sql, args)
 
     def publish(
         self,
@@ -116,10 +118,11 @@ class _BaseContext:
     ) -> str:
         """Send a message if and when this one commits. Returns its id, the same on every run."""
         work = self._work
-        work.check_open()
+        work.check_effect("ctx.publish")
+        ordinal = next(work.ordinals)
         if id is None:
             check_topic(topic)
-            id = outgoing_id(work.claim.key, topic, len(work.outgoing))
+            id = outgoing_id(work.claim.key, topic, ordinal)
         limits = work.place.limits
         envelope = envelope_for(topic, payload, id, headers, content_type, if_unrouted, limits)
         work.place.events.emit("publishing", work.subject, envelope.parcel)

@@ -1,5 +1,6 @@
 """What semel raises, and what a handler raises to steer semel."""
 
+from contextlib import suppress
 from datetime import timedelta
 from typing import Literal, TypeAlias
 
@@ -53,19 +54,29 @@ class Reject(Exception):
 class RetryLater(Exception):
     """Raise in a handler to run the message again after `delay`, without spending an attempt."""
 
+    delay = 1.0  # for a subclass that has an __init__ of its own
+
     def __init__(self, delay: Duration) -> None:
         self.delay = seconds(delay, "RetryLater", zero=True)
         super().__init__(f"asked to run again in {timedelta(seconds=self.delay)}")
 
 
 class NotApplied(Exception):
-    """Raise in a step's `act` or `reconcile` to say that the outside call had no effect."""
+    """Raise in a step's `act` or `reconcile` to say that the outside call had no effect.
 
-    def __init__(self, retry_after: Duration | None = None) -> None:
-        super().__init__("the outside call had no effect")
-        self.retry_after = (
-            None if retry_after is None else seconds(retry_after, "retry_after", zero=True)
-        )
+    `retry_after` may be a Retry-After header's text. What is no duration is shown as the reason.
+    """
+
+    retry_after: float | None = None
+
+    def __init__(self, retry_after: Duration | str | None = None) -> None:
+        # This must not raise: any other error would leave the call in doubt.
+        with suppress(UsageError, ValueError):
+            if retry_after is not None:
+                wait = float(retry_after) if isinstance(retry_after, str) else retry_after
+                self.retry_after = seconds(wait, "retry_after", zero=True)
+        reason = f": {retry_after}" if retry_after and self.retry_after is None else ""
+        super().__init__(f"the outside call had no effect{reason}")
 
 
 def seconds(duration: Duration, subject: str, *, zero: bool = False) -> float:

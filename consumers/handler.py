@@ -1,5 +1,6 @@
 """A registered handler with its options checked, and the queue that feeds it."""
 
+import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -179,6 +180,8 @@ def check_options(options: Mapping[str, Any], others: Iterable[str] = ()) -> Non
         if name not in DEFAULTS:
             choices = ", ".join([*others, *DEFAULTS])
             raise UsageError(f"there is no option {name!r}. Choose from {choices}.")
+        if inspect.iscoroutinefunction(value):
+            raise UsageError(f"{name}= is async, and would not be awaited. Make it a plain def.")
         if name in _EXPECTED and not _EXPECTED[name][1](value):
             raise UsageError(f"{name}={value!r} is not valid. Give {_EXPECTED[name][0]}.")
 

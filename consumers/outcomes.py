@@ -71,6 +71,7 @@ KILLS_ITS_WORKER = Dead(
 
 
 def after_failure(error: BaseException, claim: Claim, policy: Retry) -> Waiting | Dead:
+    error = _decisive(error)
     text = describe(error)
     attempt = claim.attempts + 1
     match error:
@@ -95,11 +96,21 @@ def after_failure(error: BaseException, claim: Claim, policy: Retry) -> Waiting 
             return Waiting(pause_after(attempt, policy), text, spent=True, cause=error)
 
 
+def _decisive(error: BaseException) -> BaseException:
+    """A TaskGroup wraps the error that stopped it, which comes first, and any that followed."""
+    if isinstance(error, BaseExceptionGroup):
+        first = _decisive(error.exceptions[0])
+        if len(error.exceptions) == 1 or isinstance(first, Reject | RetryLater | Unavailable):
+            return first
+    return error
+
+
 def trips_breaker(outcome: Waiting | Dead) -> bool:
     """Whether the run failed in a way that a bad deploy or a vendor's outage would explain."""
     if isinstance(outcome, Waiting):
         return outcome.spent
-    return outcome.reason == "failed" and not isinstance(outcome.cause, TransactionEnded)
+    # Not if semel itself found the handler unsafe to run again: an open breaker would do just that.
+    return outcome.reason == "failed" and not isinstance(outcome.cause, TransactionEnded | None)
 
 
 def behind_breaker(failure: Waiting | Dead, claim: Claim, policy: Retry) -> Waiting | Dead:

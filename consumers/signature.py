@@ -39,10 +39,23 @@ def read_signature(function: Callable[..., Any], scope: Mapping[str, Any]) -> Si
     annotation = _resolve(payload, function, scope)
     session = session_parameter(others, lambda one: _resolve(one, function, scope), is_async)
     context = _context_parameter(others, session, "Context" if is_async else "SyncContext")
+    if context or session:
+        _check_decorators(function, is_async)
     if annotation in (Message, Any, object, inspect.Parameter.empty):
         return Signature(is_async, annotation is Message, "any", None, context, session)
     wanted: Wanted = "bytes" if annotation is bytes else "text" if annotation is str else "data"
     return Signature(is_async, False, wanted, Shape(annotation), context, session)
+
+
+def _check_decorators(function: Callable[..., Any], is_async: bool) -> None:
+    # `functools.wraps` passes tenacity's attribute on. Other retry decorators leave no mark.
+    if hasattr(function, "retry_with"):
+        raise UsageError(
+            "it is wrapped in a retry, which would keep the writes of its failed tries. "
+            "Remove the decorator, and pass retry=."
+        )
+    if not is_async and inspect.iscoroutinefunction(inspect.unwrap(function)):
+        raise UsageError("it is async, and a decorator's wrapper is not. Make the wrapper async.")
 
 
 def _context_parameter(

@@ -1,6 +1,6 @@
 """Steps: outside calls, each between a logged intent and a logged result."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from datetime import datetime
 from functools import partial
 from typing import Any, Literal, TypedDict
@@ -13,7 +13,7 @@ from semel.errors import Duration, NotApplied, RetryLater, Unfit, UsageError, se
 from semel.identity import idempotency_key, input_hash
 from semel.runtime import threads
 from semel.runtime.journal import Journal
-from semel.runtime.work import Work
+from semel.runtime.work import Work, within_step
 from semel.shapes import shape_of
 from semel.text import describe
 
@@ -43,7 +43,8 @@ def hash_of_input(work: Work, name: str, input: Any) -> bytes:
         return (work.claim.content or b"") if input is None else input_hash(input)
     except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(
-            f"step {name!r}: its input cannot be hashed ({error}). Give plain values or a model."
+            f"step {name!r}: its input cannot be hashed ({error}). "
+            "Give plain values or a model, with sets only of what can be sorted."
         ) from None
 
 
@@ -126,7 +127,8 @@ class StepCall:
             return await self._call_again(step, untouched=False)
         if self._reconcile:
             try:
-                return await self._finish(step, await threads.call(self._reconcile, step.key))
+                found = await self._outside(threads.call(self._reconcile, step.key))
+                return await self._finish(step, found)
             except NotApplied:
                 # A request of the earlier run may still be on its way to the receiver.
                 unsettled = self._settle - (now - (step.ended_at or now)).total_seconds()
@@ -157,7 +159,7 @@ class StepCall:
 
     async def _act_and_log(self, step: Step, untouched: bool) -> bytes:
         try:
-            result = await threads.call_to_end(self._act, step.key)
+            result = await self._outside(threads.call_to_end(self._act, step.key))
         except BaseException as error:
             self._abandon(clear=untouched and isinstance(error, self._not_applied))
             if isinstance(error, NotApplied) and error.retry_after is not None:
@@ -165,6 +167,13 @@ class StepCall:
             raise
         self._emit("step-acted")
         return await self._finish(step, result)
+
+    async def _outside(self, call: Awaitable[Any]) -> Any:
+        before = within_step.set((self._work, self._name))
+        try:
+            return await call
+        finally:
+            within_step.reset(before)
 
     async def _finish(self, step: Step, result: Any) -> bytes:
         limit = self._work.place.limits.max_step_result

@@ -2,9 +2,11 @@ from __future__ import annotations
 
 import asyncio
 from dataclasses import dataclass
+from functools import wraps
 from typing import TYPE_CHECKING
 
 import pytest
+import tenacity
 
 from semel import App, Context, PublishError, SyncContext, UsageError
 from semel.app import definition_of
@@ -17,6 +19,7 @@ class Plain: ...
 
 
 async def fine(payload): ...
+async def with_context(payload, ctx): ...
 async def plain_class(payload: Plain): ...
 
 
@@ -45,6 +48,10 @@ async def generator(payload):
         (lambda payload: None, {}, "Pass name="),
         (fine, {"name": "größe"}, "cannot be a name"),
         (fine, {"retries": 3}, "no option 'retries'"),
+        (tenacity.retry(with_context), {}, "wrapped in a retry"),
+        (wraps(with_context)(lambda *_: None), {}, "Make the wrapper async"),
+        (fine, {"when": fine}, "when= is async"),
+        (fine, {"id": fine}, "id= is async"),
         (plain_class, {}, "Plain cannot describe a payload .it is a plain class"),
         (fine, {"retry": 3}, "Give a Retry"),
         (fine, {"ttl": "7d"}, "ttl: '7d' is not a duration"),

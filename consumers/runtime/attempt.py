@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 
@@ -63,12 +63,12 @@ class Attempts:
         try:
             commit = await run(claimed, work, reading)
         except Exception:
-            # Behind the commits of earlier runs, or a breaker would see failures as in a row.
-            if self.handler.breaker:
-                await self._commits.submit(None)
+            if self.handler.breaker:  # or it would see failures as in a row that were not
+                await self._after_earlier_commits()
             raise
-        is_committed = work.transaction is not None
-        if not is_committed and (error := await self._commits.submit(commit, len(claimed.sealed))):
+        if work.transaction:  # it has committed by itself, within the handler's timeout
+            return work
+        if error := await self._commits.submit(commit, len(claimed.sealed)):
             raise error
         return work
 
@@ -83,7 +83,8 @@ class Attempts:
                 await self.braking.wait_for_turn(self._floor)
             return await self._run_in_time(claimed, work, reading)
         finally:
-            self._gate.leave()  # before a shared commit, so that far more share one than run
+            # Before a shared commit, or `concurrency` would bound how many messages share one.
+            self._gate.leave()
 
     async def _check_in(self, claim: Claim) -> None:
         """The last look before the handler runs, as much may have changed while it waited."""
@@ -135,6 +136,9 @@ class Attempts:
         late = TimeoutError(f"the handler ran past its timeout of {self.handler.timeout:g} s")
         late.__cause__ = error  # its traceback shows where the handler was
         return late
+
+    def _after_earlier_commits(self) -> Awaitable[object]:
+        return self._commits.submit(None)
 
     async def _commit_all(self, line: list[Commit | None]) -> list[Exception | None]:
         commit_all = partial(self._place.store.effects.commit, [one for one in line if one])

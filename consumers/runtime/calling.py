@@ -1,7 +1,9 @@
 """Calling a handler, through the app's middleware. Only one that ran to its end may commit."""
 
+import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 from semel.context import Context, SyncContext
@@ -16,9 +18,10 @@ Middleware: TypeAlias = Callable[..., Awaitable[Any]]
 def call(
     handler: Handler, middleware: Sequence[Middleware], work: Work, argument: Any
 ) -> Awaitable[Any]:
-    if middleware:
-        return _Chain(handler, work, argument).run(middleware)
-    return _call_handler(handler, work, argument)
+    if not middleware:
+        return _call_handler(handler, work, argument)
+    rest = partial(call, handler, middleware[1:], work, argument)
+    return _Layer(work, rest).run(middleware[0])
 
 
 async def _call_handler(handler: Handler, work: Work, argument: Any) -> Any:
@@ -43,44 +46,40 @@ def _check_result(result: object) -> None:
     if inspect.iscoroutine(result):
         result.close()
         raise UsageError(f"the handler returned {result.__qualname__}() unawaited. Add await.")
+    if asyncio.isfuture(result) and not result.done():
+        raise UsageError("the handler returned a task or gather() unfinished. Add await.")
 
 
-class _Chain:
-    """Middleware may skip the handler, or raise something else. It cannot hide or redo a run."""
+class _Layer:
+    """A middleware may skip the layers within or replace their error, but not hide or redo them."""
 
-    def __init__(self, handler: Handler, work: Work, argument: Any) -> None:
-        self._handler = handler
+    def __init__(self, work: Work, within: Callable[[], Awaitable[Any]]) -> None:
         self._work = work
-        self._argument = argument
-        self._began = False
+        self._within = within
+        self._entered = False
         self._raised: BaseException | None = None
 
-    async def run(self, layers: Sequence[Middleware]) -> None:
-        await self._enter(layers)
+    async def run(self, middleware: Middleware) -> Any:
+        result = await middleware(Context(self._work), self._call_next)
         if self._raised:
             raise self._raised
+        return result
 
-    async def _enter(self, layers: Sequence[Middleware]) -> Any:
-        if not layers:
-            return await self._run_handler()
+    def _call_next(self, ctx: Context | None = None) -> Awaitable[Any]:
+        return self._work.expect("call_next", self._enter())
 
-        def call_next(*_: object) -> Awaitable[Any]:
-            return self._work.expect("call_next", self._enter(layers[1:]))
-
-        return await layers[0](Context(self._work), call_next)
-
-    async def _run_handler(self) -> Any:
+    async def _enter(self) -> Any:
         self._work.check_open()
-        if self._began:
+        if self._entered:
             raise self._work.doom(
                 UsageError(
                     "a middleware ran the handler twice, which would double its writes. "
                     "Call call_next once, and leave retries to semel."
                 )
             )
-        self._began = True
+        self._entered = True
         try:
-            return await _call_handler(self._handler, self._work, self._argument)
+            return await self._within()
         except BaseException as error:
             self._raised = error
             raise

@@ -10,17 +10,17 @@ from semel.reading import Reading
 
 
 class Claimed:
-    """`offered` is the envelope of a delivery, and `reading` that envelope as already read."""
+    """For a delivery, `sealed` is its envelope as bytes, and `reading` the same as already read."""
 
     __slots__ = ("_reading", "claim", "envelope", "handler", "sealed", "subject")
 
     def __init__(
-        self, handler: Handler, claim: Claim, offered: bytes = b"", reading: Reading | None = None
+        self, handler: Handler, claim: Claim, sealed: bytes = b"", reading: Reading | None = None
     ) -> None:
         self.handler = handler
         self.claim = claim
         # If the record holds an envelope, that is the one that runs: it may have been edited.
-        self.sealed = claim.envelope or offered
+        self.sealed = claim.envelope or sealed
         self._reading = None if claim.envelope else reading
         self.envelope = self._reading.envelope if self._reading else unseal(self.sealed)
         topic = self.envelope.parcel.topic

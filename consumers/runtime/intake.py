@@ -69,9 +69,10 @@ class Intake:
         return [None] * len(deliveries)
 
     def _linger(self, gathered: int) -> float:
-        """Under a backlog, each acknowledgement brings a delivery, and each of those a claim.
+        """How long acknowledgements wait for company: only while plenty of work is at hand.
 
-        So while plenty of work is at hand, a few wait for more. No commit is delayed by this.
+        The broker refills the prefetch by as many as are acknowledged. So small batches here would
+        make small batches of claims and commits too.
         """
         is_plenty = self._unacknowledged - gathered > 0.75 * self._prefetch
         return min(self._prefetch * _LINGER, _LONGEST_LINGER) if is_plenty else 0

@@ -76,7 +76,7 @@ class Pipeline:
     async def from_store(self, claim: Claim) -> None:
         """A retry, a replay or a takeover. If its claim is lost, the store still holds it."""
         with suppress(Fenced):
-            if claim.content is None:
+            if claim.content is None:  # a loose letter, which has never been identified
                 await self._identify_afresh(claim)
             else:
                 await self._run(Claimed(self._app.handlers[claim.handler], claim))
@@ -91,12 +91,12 @@ class Pipeline:
             reading = Reading(handler, envelope, self._place.limits)
             if not reading.is_wanted():
                 return await self._settled(Subject(name, topic, reading.message.id), SKIPPED)
-            return await self._once(reading, reading.identify())
+            return await self._offer_in_turn(reading, reading.identify())
         except Unfit as unfit:
             message_id = reading.message.id if reading else producer_id(envelope.parcel)
             raise _Unclaimable(Subject(name, topic, message_id or None), unfit) from None
 
-    async def _once(self, reading: Reading, arrival: Arrival) -> Subject:
+    async def _offer_in_turn(self, reading: Reading, arrival: Arrival) -> Subject:
         """Copies of one id take turns in this worker, and equal ones share the first's outcome."""
         subject = Subject(arrival.handler, reading.message.topic, arrival.message_id)
         self._emit("received", subject)
@@ -108,7 +108,7 @@ class Pipeline:
         self._under_way[arrival.key] = arrival.content, []
         durable = False
         try:
-            await self._record(reading, arrival, subject)
+            await self._offer(reading, arrival, subject)
             durable = True
         finally:
             for copy in self._under_way.pop(arrival.key)[1]:
@@ -116,31 +116,38 @@ class Pipeline:
                     copy.set_result(durable)
         return subject
 
-    async def _record(self, reading: Reading, arrival: Arrival, subject: Subject) -> None:
-        if not arrival.lane:
+    async def _offer(self, reading: Reading, arrival: Arrival, subject: Subject) -> None:
+        """The store either has seen this id, or takes the message: into a lane, or to run now."""
+        if arrival.lane:
+            seen = await self._line_up(arrival, subject)
+        else:
             seen = await self._claim_and_run(reading, arrival)
-        elif not (seen := await self._lineup.enqueue(arrival)):
-            self._emit("enqueued", subject)
         if seen is Seen.CONFLICT and reading.handler.on_conflict == "dead-letter":
             raise Unfit("conflict", _CONFLICT)
         if seen:
             await self._settled(subject, DUPLICATE)
 
+    async def _line_up(self, arrival: Arrival, subject: Subject) -> Seen | None:
+        seen = await self._lineup.enqueue(arrival)
+        if not seen:
+            self._emit("enqueued", subject)
+        return seen
+
     async def _claim_and_run(self, reading: Reading, arrival: Arrival) -> Seen | None:
-        unused: Reading | None = reading
+        untouched: Reading | None = reading
         while isinstance(answer := await self._claims.claim(arrival), Claim):
             try:
-                await self._run(Claimed(reading.handler, answer, arrival.envelope, unused))
+                await self._run(Claimed(reading.handler, answer, arrival.envelope, untouched))
                 return None
             except Fenced:
                 # Its new owner may yet die. Only claiming again shows that the store has it.
-                unused = None  # the handler may have changed the payload
+                untouched = None  # the handler may have changed the payload
         return answer
 
     async def _run(self, claimed: Claimed) -> None:
         self._emit("claimed", claimed.subject, claimed.envelope.parcel)
         try:
-            outcome = await self._settlement.run(claimed)
+            outcome = await self._settlement.run_and_settle(claimed)
         except BaseException as error:
             self._emit("dropped", claimed.subject, error)
             raise

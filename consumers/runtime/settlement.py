@@ -1,4 +1,4 @@
-"""Using a claim up: its message ends `done`, or the store holds it as `waiting` or `dead`."""
+"""Using a claim up: one attempt, after which its record is `done`, `waiting` or `dead`."""
 
 import asyncio
 from collections.abc import Callable, Mapping
@@ -50,7 +50,7 @@ class Settlement:
         self._wake_relay = wake_relay
         self._attempts = attempts
 
-    async def run(self, claimed: Claimed) -> Done | Waiting | Dead:
+    async def run_and_settle(self, claimed: Claimed) -> Done | Waiting | Dead:
         attempts = self._attempts[claimed.handler.name]
         if claimed.claim.deaths >= CRASHED:
             return await self._park(claimed, KILLS_ITS_WORKER)

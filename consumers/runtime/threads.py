@@ -4,9 +4,8 @@ import asyncio
 import contextvars
 import inspect
 import threading
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -21,7 +20,7 @@ _threads = ThreadPoolExecutor(max_workers=4096, thread_name_prefix="semel-handle
 
 async def call(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
     """Call a user's function, plain or async, without letting it block the event loop."""
-    with _no_exit():
+    with _NoExit():
         if inspect.iscoroutinefunction(function):
             return await function(*args, **keywords)
         result = await _in_thread(partial(function, *args, **keywords))
@@ -38,7 +37,7 @@ async def call_to_end(function: Callable[..., Any], *args: Any) -> Any:
             await asyncio.wait([thread])
         except asyncio.CancelledError:
             cancelled = True
-    with _no_exit():
+    with _NoExit():
         if not inspect.isawaitable(result := thread.result()):
             return result
         if cancelled:
@@ -75,9 +74,12 @@ def _in_thread(function: Callable[[], Any]) -> asyncio.Future[Any]:
     return asyncio.wrap_future(_threads.submit(contextvars.copy_context().run, guarded))
 
 
-@contextmanager
-def _no_exit() -> Iterator[None]:
-    try:
-        yield
-    except SystemExit as error:  # out of a task, it would end the event loop
-        raise RuntimeError("the function raised SystemExit") from error
+class _NoExit:
+    """Not by `contextmanager`, which sets an attribute of the error: a user's may be frozen."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, SystemExit):  # out of a task, it would end the event loop
+            raise RuntimeError("the function raised SystemExit") from error

@@ -3,13 +3,16 @@
 import asyncio
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
+from copy import deepcopy
 from dataclasses import dataclass, field
 from inspect import CORO_CLOSED, CORO_CREATED, getcoroutinestate
+from itertools import count
 from typing import Any, Protocol, TypeVar
 
 from semel.dedupe.contract import Store, Transaction
 from semel.dedupe.model import Claim, Outgoing, Write
-from semel.errors import SemelError, UsageError
+from semel.errors import SemelError, Unfit, UsageError
 from semel.events import Events, Subject
 from semel.limits import Limits
 from semel.message import Message
@@ -19,6 +22,11 @@ from semel.runtime.reconnect import Link
 
 E = TypeVar("E", bound=BaseException)
 Call = TypeVar("Call", bound=Coroutine[Any, Any, Any])
+
+_SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
+
+within_step: ContextVar[tuple["Work", str] | None] = ContextVar("semel.step", default=None)
+"""The attempt and the step whose `act` or `reconcile` is running in this task or thread."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +67,8 @@ class Work:
         self.subject = subject
         self.writes: list[Write] = []
         self.outgoing: list[Outgoing] = []
+        self.ordinals = count()
+        """One for each publish. Safe to draw from in several threads."""
         self.journal: Journal | None = None
         self.transaction: Transaction | None = None
         self.orm: Orm | None = None
@@ -74,8 +84,21 @@ class Work:
                 "timed out. Await all that uses ctx or the session before the handler returns."
             )
 
-    def stage(self, write: Write) -> None:
+    def check_effect(self, call: str) -> None:
+        """Within a step it does not raise, so that the outside call is not left in doubt."""
         self.check_open()
+        if (step := within_step.get()) and step[0] is self:
+            text = (
+                f"{call} was used inside step {step[1]!r}, which a later run would skip. "
+                "Move it after the step, then replay."
+            )
+            self.doom(Unfit("failed", text))
+
+    def stage(self, statement: str, args: tuple[Any, ...]) -> None:
+        self.check_effect("ctx.stage")
+        if not _SCALARS.issuperset(map(type, args)):
+            args = tuple(map(_as_it_is_now, args))
+        write = statement, args
         self.place.store.effects.check(write)
         if self.orm:
             self.orm.stage(write)
@@ -111,7 +134,10 @@ class Work:
                 if self.transaction or isinstance(error, SemelError):
                     self.doom(error)
                 raise
-            yield transaction
+            try:
+                yield transaction
+            except asyncio.CancelledError as cancelled:
+                raise self.doom(cancelled) from None
 
     async def _begin(self) -> Transaction:
         with self.deadline.paused():  # waiting for a connection is no fault of the handler's
@@ -137,6 +163,11 @@ class Work:
             self.doom(UsageError("the handler returned while its session was in use. Await it."))
         if self.journal:
             await self.journal.settle()
+        if isinstance(self.fault, asyncio.CancelledError):
+            raise UsageError(
+                "a statement was cancelled, and may or may not have run, but the handler went on. "
+                "Let the error out."
+            )
         if self.fault:
             raise self.fault
 
@@ -154,3 +185,11 @@ class Work:
         if self.journal:
             await self.journal.settle(patience)
         return self.fault if isinstance(self.fault, Exception) else error
+
+
+def _as_it_is_now(argument: Any) -> Any:
+    """A staged write is sent later, by when the handler may have reused a list or a buffer."""
+    if isinstance(argument, memoryview):
+        return bytes(argument)
+    is_mutable = isinstance(argument, list | dict | set | bytearray)
+    return deepcopy(argument) if is_mutable else argument

@@ -22,6 +22,7 @@ from semel.events import Kind, Subject
 from semel.letter import DeadLetter
 from semel.message import Message
 from semel.outcomes import Outcome
+from semel.outgoing import MessageId
 from semel.testing.results import Result, Row, first_turn, message_of, result_of, worst_of
 from semel.testing.rig import Rig, check_routed, in_environment, parcel_for
 
@@ -81,7 +82,7 @@ class Harness:
         self,
         topic: str,
         payload: Any,
-        id: str | int | EllipsisType | None = ...,
+        id: MessageId | EllipsisType | None = ...,
         headers: Mapping[str, Any] | None = None,
         *,
         content_type: str | None = None,

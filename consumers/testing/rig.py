@@ -20,7 +20,7 @@ from semel.letter import DeadLetter
 from semel.limits import Limits
 from semel.operations.letters import listing
 from semel.operations.selection import Selection
-from semel.outgoing import envelope_for
+from semel.outgoing import MessageId, envelope_for
 from semel.runtime.services import Services
 from semel.runtime.worker import RunOptions, Worker
 from semel.testing.clock import Clock
@@ -204,7 +204,7 @@ def _without_brakes(app: Definition) -> Definition:
 def parcel_for(
     topic: str,
     payload: Any,
-    id: str | int | None,
+    id: MessageId | None,
     headers: Mapping[str, Any] | None,
     content_type: str | None,
 ) -> Parcel:

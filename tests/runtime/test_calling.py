@@ -82,6 +82,7 @@ async def test_call_that_was_cancelled_before_it_began_is_not_a_forgotten_one(tr
     [
         (lambda: Reject("no"), "the handler returned Reject. Raise it instead."),
         (lambda: asyncio.sleep(0), "the handler returned sleep() unawaited. Add await."),
+        (asyncio.Future, "the handler returned a task or gather() unfinished. Add await."),
     ],
 )
 async def test_result_that_shows_a_slip_fails_the_attempt(trial, result, error):
@@ -140,6 +141,19 @@ async def test_middleware_cannot_commit_half_a_handler(trial, middleware, error)
         raise ValueError("halfway")
 
     assert (await error_of_sole_letter(trial)).startswith(error)
+
+
+async def test_middleware_cannot_hide_the_error_of_one_within(trial):
+    trial.app.middleware(swallows)
+
+    @trial.app.middleware
+    async def tenant(ctx, call_next):
+        raise ValueError("no tenant")
+
+    @trial.app.handler("t")
+    async def never_run(payload): ...
+
+    assert await error_of_sole_letter(trial) == "ValueError: no tenant"
 
 
 async def test_middleware_may_skip_the_handler(trial):
