@@ -97,7 +97,7 @@ async def test_stuck_key_with_a_long_queue_delays_no_other(broker_url, store_url
     trial = make_trial(broker_url, store_url)
     ran = ordered(trial, rejecting("a0"))
     await send(trial, *(f"a{n}" for n in range(10_001)), "b1", "b2")
-    with pytest.raises(Stuck, match="10000 messages held"):
+    with pytest.raises(Stuck, match="10,000 messages held"):
         await trial.drain()
     assert ran == ["b1", "b2"]
 
