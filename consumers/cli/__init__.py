@@ -3,6 +3,7 @@
 import asyncio
 import io
 import sys
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -24,6 +25,7 @@ from semel.cli.target import AppOption, BrokerOption, StoreOption, Target
 from semel.cli.ui import ui
 from semel.errors import SemelError, UsageError
 from semel.monitoring.logs import quieten_libraries, report_end
+from semel.text import describe
 from semel.urls import redacted
 from semel.version import VERSION
 
@@ -44,7 +46,7 @@ for name, group in {"dlq": dlq, "steps": steps, "outbox": outbox}.items():
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"semel {VERSION}")
+        print(f"semel {VERSION}", flush=True)
         raise typer.Exit
 
 
@@ -60,6 +62,7 @@ def semel(
 ) -> None:
     """Run and operate consumers in which each message takes effect once."""
     context.obj = Target(app, broker, store)
+    context.call_on_close(lambda: print(end="", flush=True))  # while a fault can still be reported
 
 
 def main() -> None:
@@ -75,6 +78,10 @@ def main() -> None:
         sys.exit(_report_wrong_use(error))
     except (typer.Abort, asyncio.CancelledError):
         sys.exit(report_end(SemelError("interrupted.")))
+    except OSError as error:  # such as a full disk
+        with suppress(OSError):
+            sys.stdout.close()  # or Python would fail again on what is unwritten, as it exits
+        sys.exit(report_end(SemelError(f"cut short: {describe(error)}. Mend that, and try again.")))
 
 
 def _report_wrong_use(error: typer.TyperException) -> int:

@@ -1,6 +1,10 @@
 """A user's mistake, or a server that is down, is one line with the remedy."""
 
+import os
 import socket
+import subprocess
+import sys
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
@@ -9,6 +13,7 @@ PASSWORD = "s3cret-word"
 APP = 'from semel import App\napp = App("shop")\n'
 HANDLER = APP + '@app.handler("t")\nasync def book(order): ...\n'
 SUPERVISED = ("--processes", "2")
+FULL = Path("/dev/full")
 
 
 @pytest.fixture
@@ -109,3 +114,36 @@ async def test_wrong_password(refused, request, role, server):
     urls = {"SEMEL_BROKER": "sqlite:///broker.db", "SEMEL_STORE": "sqlite:///store.db"}
     urls[f"SEMEL_{role}"] = wrong.geturl()
     assert "password" in await refused("run", "shop", status=2, **urls)
+
+
+def written_to(output, arguments, folder, unbuffered):
+    (folder / "shop.py").write_text(HANDLER)
+    return subprocess.run(
+        [sys.executable, "-m", "semel", "--app", "shop", *arguments],
+        stdout=output,
+        stderr=subprocess.PIPE,
+        text=True,
+        cwd=folder,
+        env=os.environ | {"PYTHONUNBUFFERED": unbuffered},
+        check=False,
+    )
+
+
+@pytest.mark.skipif(not FULL.exists(), reason="this system has no /dev/full")
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+@pytest.mark.parametrize("arguments", ["status", "dlq list --json", "--help", "--version"])
+def test_output_to_a_full_disk(tmp_path, arguments, unbuffered):
+    with FULL.open("wb") as full:
+        ended = written_to(full, arguments.split(), tmp_path, unbuffered)
+    [line] = ended.stderr.splitlines()
+    assert "No space left on device" in line
+    assert ended.returncode == 1
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+@pytest.mark.parametrize("arguments", ["status", "dlq list --json", "--version"])
+def test_output_that_nobody_reads_is_no_error(tmp_path, arguments, unbuffered):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "wb") as pipe:
+        assert written_to(pipe, arguments.split(), tmp_path, unbuffered).stderr == ""
