@@ -8,6 +8,7 @@ from semel.errors import Duration
 from semel.identity import idempotency_key, outgoing_id
 from semel.message import Message
 from semel.outgoing import IfUnrouted, MessageId, check_topic, envelope_for, for_outbox
+from semel.runtime.snapshots import snapshot
 from semel.runtime.threads import Bridge
 from semel.runtime.work import Work
 from semel.steps import StepCall, StepOptions, hash_of_input
@@ -50,7 +51,7 @@ class Database:
     async def executemany(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
         self._work.check_effect("ctx.db.executemany")
         async with self._work.live() as transaction:
-            await transaction.executemany(sql, list(rows))
+            await transaction.executemany(sql, list(map(snapshot, rows)))
             self._ran(None)
 
     @_must_be_awaited("ctx.db")
@@ -164,7 +165,7 @@ class SyncDatabase:
         return int(self._wait(self._db.execute, sql, *args))
 
     def executemany(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
-        self._wait(self._db.executemany, sql, list(rows))
+        self._wait(self._db.executemany, sql, list(map(snapshot, rows)))
 
     def fetch(self, sql: str, *args: Any) -> list[Any]:
         return list(self._wait(self._db.fetch, sql, *args))
@@ -193,7 +194,8 @@ class SyncContext(_BaseContext):
         return SyncDatabase(self._work, self._wait)
 
     def step(self, name: str, act: Callable[[str], Any], **options: Unpack[StepOptions]) -> Any:
-        return self._wait(StepCall(self._work, name, act, **options).run)
+        call = StepCall(self._work, name, act, **options)
+        return self._wait(lambda: self._work.expect("ctx.step", call.run()))
 
     def _wait(self, call: Callable[..., Awaitable[T]], *args: Any) -> T:
         async def on_loop() -> T:  # even the call is made there, as `Work.expect` takes no lock

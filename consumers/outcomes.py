@@ -7,7 +7,7 @@ from typing import ClassVar, Literal, TypeAlias
 from msgspec import Struct
 
 from semel.dedupe.model import Claim, PartialCommit, TransactionEnded
-from semel.errors import Reason, Reject, RetryLater, Unavailable, Unfit
+from semel.errors import Reason, Reject, RetryLater, Unavailable, Unfit, UsageError, seconds
 from semel.retry import Retry, pause_after
 from semel.text import describe, one_line
 
@@ -87,7 +87,11 @@ def after_failure(error: BaseException, claim: Claim, policy: Retry) -> Waiting 
             limit = timedelta(seconds=policy.give_up_after)
             return Dead("failed", f"still put off after give_up_after, {limit}: {text}", error)
         case RetryLater():
-            return Waiting(error.delay, text, put_off=True)
+            try:  # a subclass may have set any delay
+                delay = seconds(error.delay, type(error).__name__, zero=True)
+            except UsageError as wrong:
+                return after_failure(wrong, claim, policy)
+            return Waiting(delay, text, put_off=True)
         case Unavailable():
             return Waiting(random.uniform(0.1, 1), text, put_off=True)
         case _ if attempt >= policy.attempts:
@@ -97,11 +101,11 @@ def after_failure(error: BaseException, claim: Claim, policy: Retry) -> Waiting 
 
 
 def _decisive(error: BaseException) -> BaseException:
-    """A TaskGroup wraps the error that stopped it, which comes first, and any that followed."""
+    """A TaskGroup wraps the error that stopped it, with those of the tasks that it cancelled."""
     if isinstance(error, BaseExceptionGroup):
-        first = _decisive(error.exceptions[0])
-        if len(error.exceptions) == 1 or isinstance(first, Reject | RetryLater | Unavailable):
-            return first
+        for one in map(_decisive, error.exceptions):
+            if len(error.exceptions) == 1 or isinstance(one, Reject | RetryLater | Unavailable):
+                return one
     return error
 
 

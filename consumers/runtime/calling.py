@@ -56,30 +56,39 @@ class _Layer:
     def __init__(self, work: Work, within: Callable[[], Awaitable[Any]]) -> None:
         self._work = work
         self._within = within
-        self._entered = False
+        self._may_enter = True
+        self._unfinished = False
         self._raised: BaseException | None = None
 
     async def run(self, middleware: Middleware) -> Any:
         result = await middleware(Context(self._work), self._call_next)
+        self._may_enter = False
         if self._raised:
             raise self._raised
+        if self._unfinished:  # whatever becomes of it now, nobody is left to hear
+            self._work.doom(
+                UsageError("a middleware returned before call_next had ended. Await it to its end.")
+            )
         return result
 
     def _call_next(self, ctx: Context | None = None) -> Awaitable[Any]:
+        self._unfinished = True
         return self._work.expect("call_next", self._enter())
 
     async def _enter(self) -> Any:
         self._work.check_open()
-        if self._entered:
+        if not self._may_enter:
             raise self._work.doom(
                 UsageError(
-                    "a middleware ran the handler twice, which would double its writes. "
-                    "Call call_next once, and leave retries to semel."
+                    "a middleware ran the handler twice, or after it had returned. "
+                    "Await call_next once, and leave retries to semel."
                 )
             )
-        self._entered = True
+        self._may_enter = False
         try:
             return await self._within()
         except BaseException as error:
             self._raised = error
             raise
+        finally:
+            self._unfinished = False

@@ -4,14 +4,13 @@ import asyncio
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
-from copy import deepcopy
 from dataclasses import dataclass, field
 from inspect import CORO_CLOSED, CORO_CREATED, getcoroutinestate
 from itertools import count
 from typing import Any, Protocol, TypeVar
 
 from semel.dedupe.contract import Store, Transaction
-from semel.dedupe.model import Claim, Outgoing, Write
+from semel.dedupe.model import Claim, Outgoing, TransactionEnded, Write
 from semel.errors import SemelError, Unfit, UsageError
 from semel.events import Events, Subject
 from semel.limits import Limits
@@ -19,11 +18,10 @@ from semel.message import Message
 from semel.runtime.deadlines import Deadline
 from semel.runtime.journal import Journal
 from semel.runtime.reconnect import Link
+from semel.runtime.snapshots import snapshot
 
 E = TypeVar("E", bound=BaseException)
 Call = TypeVar("Call", bound=Coroutine[Any, Any, Any])
-
-_SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
 
 within_step: ContextVar[tuple["Work", str] | None] = ContextVar("semel.step", default=None)
 """The attempt and the step whose `act` or `reconcile` is running in this task or thread."""
@@ -96,9 +94,7 @@ class Work:
 
     def stage(self, statement: str, args: tuple[Any, ...]) -> None:
         self.check_effect("ctx.stage")
-        if not _SCALARS.issuperset(map(type, args)):
-            args = tuple(map(_as_it_is_now, args))
-        write = statement, args
+        write = statement, snapshot(args)
         self.place.store.effects.check(write)
         if self.orm:
             self.orm.stage(write)
@@ -114,7 +110,7 @@ class Work:
 
     def doom(self, error: E) -> E:
         """Make the attempt end with this error, even if the handler swallows it."""
-        self.fault = self.fault or error
+        self.fault = _gravest(self.fault, error)
         return error
 
     @asynccontextmanager
@@ -181,15 +177,12 @@ class Work:
             if self.transaction:
                 await self.transaction.rollback()
         except SemelError as fault:
-            self.fault = fault
+            self.fault = _gravest(fault, self.fault)
         if self.journal:
             await self.journal.settle(patience)
         return self.fault if isinstance(self.fault, Exception) else error
 
 
-def _as_it_is_now(argument: Any) -> Any:
-    """A staged write is sent later, by when the handler may have reused a list or a buffer."""
-    if isinstance(argument, memoryview):
-        return bytes(argument)
-    is_mutable = isinstance(argument, list | dict | set | bytearray)
-    return deepcopy(argument) if is_mutable else argument
+def _gravest(*faults: BaseException | None) -> BaseException | None:
+    """The first, unless a later one forbids the retry that it would allow."""
+    return max(filter(None, faults), key=lambda fault: isinstance(fault, Unfit | TransactionEnded))

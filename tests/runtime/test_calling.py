@@ -1,4 +1,6 @@
 import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from uuid import UUID
 
@@ -66,6 +68,25 @@ async def test_call_left_running_fails_the_attempt(trial, name, call):
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
+async def test_step_left_running_by_a_plain_handler_fails_the_attempt(trial):
+    acting = threading.Event()
+
+    @trial.app.handler("t")
+    def hasty(payload, ctx):
+        async def act(key):
+            acting.set()
+            while not ctx._work.ended:
+                await asyncio.sleep(0.01)
+            raise OSError("not sent")
+
+        trial.book(ctx, "entry")
+        pool.submit(ctx.step, "mail", act)
+        acting.wait()
+
+    with ThreadPoolExecutor(1) as pool:
+        assert (await error_of_sole_letter(trial)).startswith("ctx.step was left running.")
+
+
 async def test_call_that_was_cancelled_before_it_began_is_not_a_forgotten_one(trial):
     @trial.app.handler("t")
     async def hedging(payload, ctx):
@@ -94,6 +115,12 @@ async def test_result_that_shows_a_slip_fails_the_attempt(trial, result, error):
     assert await error_of_sole_letter(trial) == error
 
 
+async def lingers(ctx, call_next):
+    await call_next(ctx)
+    for _ in range(10):  # turns of the event loop, in which whatever was left running ends
+        await asyncio.sleep(0)
+
+
 async def swallows(ctx, call_next):
     with suppress(ValueError):
         await call_next(ctx)
@@ -114,6 +141,16 @@ async def leaves(ctx, call_next):
     await asyncio.sleep(0)
 
 
+async def gives_up(ctx, call_next):
+    task = asyncio.create_task(call_next(ctx))
+    await asyncio.sleep(0)
+    task.cancel()
+
+
+async def cancels_at_once(ctx, call_next):
+    asyncio.create_task(call_next(ctx)).cancel()
+
+
 async def translates(ctx, call_next):
     try:
         await call_next(ctx)
@@ -125,14 +162,18 @@ async def translates(ctx, call_next):
     ("middleware", "error"),
     [
         (swallows, "ValueError: halfway"),
-        (forgets, "call_next was called but never awaited"),
+        (forgets, "a middleware returned before call_next had ended"),
         (repeats, "a middleware ran the handler twice"),
-        (leaves, "call_next was left running"),
+        (leaves, "a middleware returned before call_next had ended"),
+        (gives_up, "a middleware returned before call_next had ended"),
+        (cancels_at_once, "a middleware returned before call_next had ended"),
         (translates, "translated"),
     ],
 )
-async def test_middleware_cannot_commit_half_a_handler(trial, middleware, error):
-    trial.app.middleware(middleware)
+@pytest.mark.parametrize("outer", [[], [lingers]], ids=["alone", "within another"])
+async def test_middleware_cannot_commit_half_a_handler(trial, outer, middleware, error):
+    for layer in (*outer, middleware):
+        trial.app.middleware(layer)
 
     @trial.app.handler("t")
     async def transfer(payload, ctx):
@@ -141,6 +182,23 @@ async def test_middleware_cannot_commit_half_a_handler(trial, middleware, error)
         raise ValueError("halfway")
 
     assert (await error_of_sole_letter(trial)).startswith(error)
+
+
+async def test_middleware_cannot_run_the_handler_after_it_has_returned(trial):
+    trial.app.middleware(lingers)
+    tasks = []
+
+    @trial.app.middleware
+    async def later(ctx, call_next):
+        tasks.append(asyncio.create_task(swallows(ctx, call_next)))
+
+    @trial.app.handler("t")
+    async def transfer(payload, ctx):
+        trial.book(ctx, "debit")
+        raise ValueError("halfway")
+
+    assert "after it had returned" in await error_of_sole_letter(trial)
+    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 async def test_middleware_cannot_hide_the_error_of_one_within(trial):

@@ -1,10 +1,13 @@
 """What handlers do by habit, and what becomes of their writes."""
 
 import asyncio
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
 
+import asyncpg
 import pytest
 
 from semel import Breaker, NotApplied, Reject, Retry, RetryLater
@@ -53,19 +56,82 @@ async def test_effect_inside_a_step_is_a_dead_letter_with_the_call_logged(make_t
     assert (await trial.ledger(), len(calls)) == (["charged"], 1)
 
 
-async def test_staged_argument_is_sent_as_it_was_when_staged(make_trial, postgres_url):
+@pytest.mark.parametrize("fault", ["cancelled statement", "lost connection"])
+async def test_no_other_fault_hides_an_effect_inside_a_step(make_trial, postgres_url, fault):
+    trial = make_trial(store=postgres_url)
+
+    @trial.app.handler("t")
+    async def charge(payload, ctx):
+        await ctx.db.fetchval("select 1")
+        if fault == "cancelled statement" and not trial.outcomes:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(ctx.db.execute("select pg_sleep(60)"), 0.1)
+        await ctx.step("charge", lambda key: trial.book(ctx, "inside"))
+        if fault == "lost connection" and not trial.outcomes:
+            await ctx.db.execute("select pg_terminate_backend(pg_backend_pid())")
+
+    await deliver(trial)
+    [letter] = await trial.letters()
+    assert letter.error.startswith("ctx.stage was used inside step 'charge'")
+
+
+@pytest.mark.parametrize(
+    ("chunk", "add", "argument"),
+    [
+        ([], list.append, lambda chunk: chunk),
+        ([], list.append, lambda chunk: [chunk]),
+        (set(), set.add, lambda chunk: chunk),
+        (deque(), deque.append, lambda chunk: chunk),
+        ({}, dict.setdefault, dict.keys),
+    ],
+    ids=["list", "nested", "set", "deque", "keys"],
+)
+async def test_staged_argument_is_sent_as_it_was_when_staged(
+    make_trial, postgres_url, chunk, add, argument
+):
     trial = make_trial(store=postgres_url)
 
     @trial.app.handler("t")
     async def in_chunks(payload, ctx):
-        chunk = []
         for entry in "ab":
-            chunk.append(entry)
-            ctx.stage("insert into ledger select unnest($1::text[])", chunk)
+            add(chunk, entry)
+            ctx.stage("insert into ledger select unnest($1::text[])", argument(chunk))
             chunk.clear()
 
     await deliver(trial)
     assert await trial.ledger() == ["a", "b"]
+
+
+async def test_staged_list_may_hold_values_that_cannot_be_copied(make_trial, postgres_url):
+    trial = make_trial(store=postgres_url, retry=Retry(1))
+
+    @trial.app.handler("t")
+    async def place(payload, ctx):
+        ctx.stage("insert into ledger select unnest($1::point[])", [asyncpg.Point(1, 2)])
+        ctx.stage("insert into ledger select unnest($1::bytea[])", [memoryview(b"a")])
+
+    await deliver(trial)
+    assert set(await trial.ledger()) == {"(1,2)", r"\x61"}
+
+
+@on_sql
+@pytest.mark.parametrize("plain", [False, True], ids=["async", "plain"])
+async def test_executemany_takes_each_row_as_it_is_yielded(make_trial, store_url, plain):
+    trial, row = make_trial(store=store_url), [None]
+
+    def rows():
+        for row[0] in "abc":
+            yield row
+
+    def bulk(payload, ctx):
+        return ctx.db.executemany("insert into ledger values ($1)", rows())
+
+    async def async_bulk(payload, ctx):
+        await bulk(payload, ctx)
+
+    trial.app.handler("t")(bulk if plain else async_bulk)
+    await deliver(trial)
+    assert await trial.ledger() == ["a", "b", "c"]
 
 
 @on_sql
@@ -131,6 +197,11 @@ class Throttled(RetryLater):
     vendor: str
 
 
+@dataclass
+class Busy(RetryLater):
+    delay: object
+
+
 @dataclass(frozen=True)
 class RateLimited(Exception):
     status: int
@@ -141,6 +212,8 @@ class RateLimited(Exception):
     [
         (RetryLater(0), {"waiting": 1, "done": 1}),
         (Throttled("psp"), {"waiting": 1, "done": 1}),
+        (Busy(timedelta(0)), {"waiting": 1, "done": 1}),
+        (Busy("soon"), {"failed": 1}),
         (Reject("no"), {"rejected": 1}),
     ],
 )
@@ -158,6 +231,26 @@ async def test_error_that_steers_does_so_from_within_a_task_group(make_trial, er
 
     await deliver(trial)
     assert trial.tally() == tally
+
+
+async def test_error_that_steers_outranks_those_of_the_tasks_that_it_stops(make_trial):
+    trial = make_trial(retry=Retry(1))
+
+    async def untidy():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            raise OSError("could not close")
+
+    @trial.app.handler("t")
+    async def grouped(payload):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(untidy())
+            await asyncio.sleep(0)
+            raise Reject("no")
+
+    await deliver(trial)
+    assert trial.tally() == {"rejected": 1}
 
 
 @pytest.mark.parametrize(
