@@ -8,13 +8,7 @@ import pytest
 from semel import Reject, Retry, RetryLater, SyncContext, UsageError
 from semel.envelope import failures_in
 from semel.events import handling
-
-on_sql = pytest.mark.parametrize("store_url", ["postgres", "sqlite"], indirect=True)
-
-
-async def deliver(trial, id="m-1"):
-    await trial.app.publish("t", {}, id=id)
-    await trial.drain()
+from tests.trial import on_sql
 
 
 async def test_failed_attempt_leaves_no_write_and_no_message(trial):
@@ -30,7 +24,7 @@ async def test_failed_attempt_leaves_no_write_and_no_message(trial):
     async def follow(attempt: int, ctx):
         trial.book(ctx, f"message {attempt}")
 
-    await deliver(trial)
+    await trial.deliver()
     assert await trial.ledger() == ["attempt 3", "message 3"]
 
 
@@ -49,7 +43,7 @@ async def test_staged_and_live_writes_keep_program_order(trial):
         seen.extend(await asyncio.gather(*(ctx.db.fetchval(f"select {n}") for n in (1, 2))))
         ctx.stage("delete from ledger where entry = 'x'")
 
-    await deliver(trial)
+    await trial.deliver()
     assert seen == [1, ["cab", "cy", "x"], None, 1, 2]
     assert await trial.ledger() == ["cab", "cy"]
 
@@ -63,7 +57,7 @@ async def test_staged_write_that_fails_is_not_undone_by_swallowing_its_error(tri
         with pytest.raises(Exception, match="nowhere"):
             await ctx.db.fetchval("select 1")
 
-    await deliver(trial)
+    await trial.deliver()
     [letter] = await trial.letters()
     assert "nowhere" in letter.error
     assert await trial.ledger() == []
@@ -76,7 +70,7 @@ async def test_context_refuses_all_use_after_its_attempt(make_trial):
     async def leak(payload, ctx):
         kept.append(ctx)
 
-    await deliver(trial)
+    await trial.deliver()
     [ctx] = kept
     for use in (lambda: ctx.stage("select 1"), lambda: ctx.publish("t", 1), lambda: ctx.key("k")):
         with pytest.raises(UsageError, match="after its attempt"):
@@ -97,7 +91,7 @@ async def test_handler_that_times_out_commits_nothing(trial, swallows):
             if not swallows:
                 raise
 
-    await deliver(trial)
+    await trial.deliver()
     [letter] = await trial.letters()
     assert (letter.reason, letter.attempts) == ("failed", 2)
     assert "timeout of 0.2 s" in letter.error
@@ -113,7 +107,7 @@ async def test_no_exception_of_a_handler_stops_the_worker(make_trial, error):
     async def abrupt(payload):
         raise error
 
-    await deliver(trial)
+    await trial.deliver()
     assert trial.tally() == {"waiting": 2, "failed": 1}
 
 
@@ -140,8 +134,8 @@ async def test_reject_makes_a_dead_letter_at_once_and_copies_are_duplicates(tria
     async def picky(payload):
         raise Reject("stolen card")
 
-    await deliver(trial)
-    await deliver(trial)
+    await trial.deliver()
+    await trial.deliver()
     [letter] = await trial.letters()
     assert (letter.reason, letter.error, letter.attempts) == ("rejected", "stolen card", 1)
     assert trial.tally() == {"rejected": 1, "duplicate": 1}
@@ -157,8 +151,8 @@ async def test_keys_and_derived_ids_are_the_same_on_every_run_and_differ_otherwi
         runs[ctx.message.id, ctx.attempt] = (*keys, *ids)
         assert ctx.attempt == 2
 
-    await deliver(trial, "m-1")
-    await deliver(trial, "m-2")
+    await trial.deliver("m-1")
+    await trial.deliver("m-2")
     assert runs["m-1", 1] == runs["m-1", 2]
     assert len({*runs["m-1", 1], *runs["m-2", 1]}) == 14
 
@@ -171,7 +165,7 @@ async def test_app_calls_inside_a_handler_name_the_right_one(make_trial, call):
     async def impatient(payload):
         await getattr(trial.app, call)("t", {})
 
-    await deliver(trial)
+    await trial.deliver()
     assert "Use ctx." in (await trial.letters())[0].error
 
 
@@ -214,7 +208,7 @@ async def test_plain_function_runs_in_a_thread_with_the_same_context(trial):
         if ctx.attempt == 2:
             sys.exit(1)
 
-    await deliver(trial)
+    await trial.deliver()
     assert threading.current_thread() not in threads
     assert await trial.ledger() == ["2", "many", "result"]
 
@@ -231,7 +225,7 @@ async def test_plain_functions_context_refuses_to_block_the_event_loop(make_tria
 
         ctx.step("call", act)
 
-    await deliver(trial)
+    await trial.deliver()
     assert (len(refusals), trial.tally()) == (1, {"done": 1})
 
 
@@ -251,7 +245,7 @@ async def test_task_group_that_fails_is_an_ordinary_failure(make_trial):
     async def cancelled(letter):
         raise asyncio.CancelledError
 
-    await deliver(trial)
+    await trial.deliver()
     await trial.app.publish("t", b"{")
     await trial.drain()
     assert trial.tally() == {"waiting": 2, "failed": 1, "undecodable": 1}
@@ -279,7 +273,7 @@ async def test_timeout_goes_on_once_the_handler_has_its_connection(trial):
         await ctx.db.fetchval("select 1")
         await asyncio.Event().wait()
 
-    await deliver(trial)
+    await trial.deliver()
     assert "timeout" in (await trial.letters())[0].error
 
 
@@ -316,5 +310,5 @@ async def test_validation_is_exposed_to_blame_like_the_handler(make_trial):
     @trial.app.handler("t", retry=Retry(1))
     async def never(payload: Checked): ...
 
-    await deliver(trial)
+    await trial.deliver()
     assert ([subject.message_id for subject in seen], trial.tally()) == (["m-1"], {"failed": 1})

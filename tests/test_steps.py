@@ -34,11 +34,6 @@ def charging(trial, receiver, handler_options=None, **options):
         trial.book(ctx, await ctx.step("charge", receiver.call, **options))
 
 
-async def deliver(trial):
-    await trial.app.publish("t", {}, id="m-1")
-    await trial.drain()
-
-
 async def nothing_found(key):
     raise NotApplied
 
@@ -57,7 +52,7 @@ async def test_logged_result_outlives_a_failed_attempt_and_is_the_same_on_every_
         assert receiver.keys == [ctx.key("charge", 5)]
         assert ctx.attempt == 2
 
-    await deliver(trial)
+    await trial.deliver()
     assert results == [Charge(Decimal("0.10"), [1, 2])] * 2
     assert trial.tally() == {"waiting": 1, "done": 1}
 
@@ -77,14 +72,14 @@ async def test_steps_work_before_between_and_after_live_statements(trial):
         ]
         assert ctx.attempt == 2
 
-    await deliver(trial)
+    await trial.deliver()
     assert (len(set(receiver.keys)), len(receiver.keys)) == (3, 3)
     assert await trial.ledger() == ["a", "b", "c"]
 
 
 async def test_call_of_unknown_result_is_not_repeated_even_by_a_replay(trial):
     charging(trial, receiver := Receiver(ConnectionError()))
-    await deliver(trial)
+    await trial.deliver()
     await trial.replay()
     await trial.drain()
     [letter] = await trial.letters()
@@ -104,7 +99,7 @@ async def test_call_cut_by_the_timeout_is_unknown(trial):
     async def charge(payload, ctx):
         await ctx.step("charge", hang)
 
-    await deliver(trial)
+    await trial.deliver()
     assert (trial.tally()["step-unknown"], len(calls)) == (1, 1)
 
 
@@ -119,7 +114,7 @@ async def test_handler_cannot_swallow_an_unknown_step(make_trial):
             assert ctx.attempt == 2
         trial.book(ctx, "as if charged")
 
-    await deliver(trial)
+    await trial.deliver()
     assert trial.tally() == {"waiting": 1, "step-unknown": 1}
     assert await trial.ledger() == []
 
@@ -129,7 +124,7 @@ async def test_handler_cannot_swallow_an_unknown_step(make_trial):
 )
 async def test_unknown_call_is_repeated_with_its_key_where_that_is_allowed(trial, options):
     charging(trial, receiver := Receiver(ConnectionError()), **options)
-    await deliver(trial)
+    await trial.deliver()
     assert receiver.keys == receiver.keys[:1] * 2
     assert await trial.ledger() == ["ok"]
 
@@ -149,7 +144,7 @@ async def test_key_is_trusted_only_so_long_after_the_first_intent(trial):
 async def test_result_that_reconcile_finds_is_logged_and_nothing_is_repeated(trial):
     receiver, lookup = Receiver(ConnectionError()), Receiver("found")
     charging(trial, receiver, reconcile=lookup.call)
-    await deliver(trial)
+    await trial.deliver()
     assert lookup.keys == receiver.keys
     assert await trial.ledger() == ["found"]
 
@@ -171,14 +166,14 @@ async def test_reconcile_finding_nothing_is_believed_only_once_the_call_has_sett
 @pytest.mark.parametrize("refusal", [NotApplied(), RateLimited()])
 async def test_call_that_had_no_effect_is_made_again(trial, refusal):
     charging(trial, Receiver(refusal), not_applied=(RateLimited,))
-    await deliver(trial)
+    await trial.deliver()
     assert trial.outcomes[0].spent
     assert await trial.ledger() == ["ok"]
 
 
 async def test_retry_after_spends_no_attempt(trial):
     charging(trial, Receiver(*[NotApplied(retry_after=0.01)] * 3), {"retry": Retry(1)})
-    await deliver(trial)
+    await trial.deliver()
     assert await trial.ledger() == ["ok"]
 
 
@@ -189,7 +184,7 @@ async def test_refused_repeat_does_not_clear_the_doubt_about_the_first_call(tria
     async def charge(payload, ctx):
         await ctx.step("charge", receiver.call, idempotent=ctx.attempt < 3)
 
-    await deliver(trial)
+    await trial.deliver()
     assert (trial.tally()["step-unknown"], len(receiver.keys)) == (1, 2)
 
 
@@ -201,7 +196,7 @@ async def test_step_with_another_input_is_a_dead_letter(trial):
         await ctx.step("charge", receiver.call, input=ctx.attempt, idempotent=True)
         raise ValueError
 
-    await deliver(trial)
+    await trial.deliver()
     assert (trial.tally()["step-changed"], len(receiver.keys)) == (1, 1)
 
 
@@ -215,7 +210,7 @@ async def test_result_that_cannot_be_kept_is_a_dead_letter_and_never_acts_again(
 ):
     trial = make_trial(store=store_url, max_step_result=1000)
     charging(trial, receiver := Receiver(result), idempotent=True)
-    await deliver(trial)
+    await trial.deliver()
     await trial.replay()
     await trial.drain()
     [letter] = await trial.letters()
@@ -244,7 +239,7 @@ async def test_misused_step_fails_before_any_intent_is_logged(make_trial, option
         await ctx.step("first", str)
         await ctx.step(**{"name": "second", "act": str} | options)
 
-    await deliver(trial)
+    await trial.deliver()
     [letter] = await trial.letters()
     assert complaint in letter.error
     assert [step.name for step in letter.steps] == ["first"]
@@ -310,5 +305,5 @@ async def test_step_is_not_in_doubt_because_the_one_beside_it_failed(trial):
     async def both(payload, ctx):
         await asyncio.gather(ctx.step("slow", slow), ctx.step("flaky", flaky.call))
 
-    await deliver(trial)
+    await trial.deliver()
     assert (trial.tally(), len(calls)) == ({"waiting": 1, "done": 1}, 1)

@@ -4,6 +4,8 @@ import asyncio
 from collections import Counter
 from contextlib import asynccontextmanager
 
+import pytest
+
 from semel import App, Retry
 from semel.app import definition_of
 from semel.dedupe.model import Filter
@@ -11,6 +13,8 @@ from semel.outcomes import Dead
 from semel.runtime.services import Services
 from semel.runtime.worker import RunOptions, Worker
 from tests.waiting import eventually
+
+on_sql = pytest.mark.parametrize("store_url", ["postgres", "sqlite"], indirect=True)
 
 
 class Trial:
@@ -60,6 +64,10 @@ class Trial:
             outcome.reason if isinstance(outcome, Dead) else outcome.name
             for outcome in self.outcomes
         )
+
+    async def deliver(self, id="m-1"):
+        await self.app.publish("t", {}, id=id)
+        await self.drain()
 
     async def drain(self, **options):
         await asyncio.wait_for(self._worker(drain=True, **options).run(), 90)

@@ -15,13 +15,8 @@ def trial(make_trial):
     return make_trial(retry=Retry(1))
 
 
-async def deliver(trial):
-    await trial.app.publish("t", {}, id="m-1")
-    await trial.drain()
-
-
 async def error_of_sole_letter(trial):
-    await deliver(trial)
+    await trial.deliver()
     assert await trial.ledger() == []
     [letter] = await trial.letters()
     return letter.error
@@ -94,7 +89,7 @@ async def test_call_that_was_cancelled_before_it_began_is_not_a_forgotten_one(tr
         task.cancel()
         await asyncio.wait([task])
 
-    await deliver(trial)
+    await trial.deliver()
     assert trial.tally() == {"done": 1}
 
 
@@ -223,7 +218,7 @@ async def test_middleware_may_skip_the_handler(trial):
     async def skipped(payload, ctx):
         trial.book(ctx, "handler")
 
-    await deliver(trial)
+    await trial.deliver()
     assert (await trial.ledger(), trial.tally()) == (["middleware"], {"done": 1})
 
 
@@ -232,7 +227,7 @@ async def test_traceback_begins_in_the_users_code(trial, caplog):
     async def broken(payload):
         raise ValueError("no")
 
-    await deliver(trial)
+    await trial.deliver()
     [letter] = await trial.letters()
     [failure] = failures_in(letter.history)
     for text in (failure.traceback, caplog.text):

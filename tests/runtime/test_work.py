@@ -11,19 +11,13 @@ import asyncpg
 import pytest
 
 from semel import Breaker, NotApplied, Reject, Retry, RetryLater
-
-on_sql = pytest.mark.parametrize("store_url", ["postgres", "sqlite"], indirect=True)
+from tests.trial import on_sql
 
 _SLOW_INSERTS = {
     "postgresql": "insert into ledger select 'slow' from pg_sleep(60)",
     "sqlite": "insert into ledger with recursive n(i) as"
     " (select 1 union all select i + 1 from n) select max(i) from n",
 }
-
-
-async def deliver(trial):
-    await trial.app.publish("t", {}, id="m-1")
-    await trial.drain()
 
 
 @pytest.mark.parametrize(
@@ -47,7 +41,7 @@ async def test_effect_inside_a_step_is_a_dead_letter_with_the_call_logged(make_t
 
         trial.book(ctx, ctx.step("charge", act))
 
-    await deliver(trial)
+    await trial.deliver()
     [letter] = await trial.letters()
     assert letter.error.startswith(f"{name} was used inside step 'charge'")
     assert await trial.ledger() == []
@@ -70,7 +64,7 @@ async def test_no_other_fault_hides_an_effect_inside_a_step(make_trial, postgres
         if fault == "lost connection" and not trial.outcomes:
             await ctx.db.execute("select pg_terminate_backend(pg_backend_pid())")
 
-    await deliver(trial)
+    await trial.deliver()
     [letter] = await trial.letters()
     assert letter.error.startswith("ctx.stage was used inside step 'charge'")
 
@@ -98,7 +92,7 @@ async def test_staged_argument_is_sent_as_it_was_when_staged(
             ctx.stage("insert into ledger select unnest($1::text[])", argument(chunk))
             chunk.clear()
 
-    await deliver(trial)
+    await trial.deliver()
     assert await trial.ledger() == ["a", "b"]
 
 
@@ -110,7 +104,7 @@ async def test_staged_list_may_hold_values_that_cannot_be_copied(make_trial, pos
         ctx.stage("insert into ledger select unnest($1::point[])", [asyncpg.Point(1, 2)])
         ctx.stage("insert into ledger select unnest($1::bytea[])", [memoryview(b"a")])
 
-    await deliver(trial)
+    await trial.deliver()
     assert set(await trial.ledger()) == {"(1,2)", r"\x61"}
 
 
@@ -130,7 +124,7 @@ async def test_executemany_takes_each_row_as_it_is_yielded(make_trial, store_url
         await bulk(payload, ctx)
 
     trial.app.handler("t")(bulk if plain else async_bulk)
-    await deliver(trial)
+    await trial.deliver()
     assert await trial.ledger() == ["a", "b", "c"]
 
 
@@ -147,7 +141,7 @@ async def test_handler_that_goes_on_after_a_cancelled_statement_commits_nothing(
             await asyncio.wait_for(ctx.db.execute(_SLOW_INSERTS[trial.store.effects.dialect]), 0.2)
         trial.book(ctx, "fallback")
 
-    await deliver(trial)
+    await trial.deliver()
     [letter] = await trial.letters()
     assert letter.error.startswith("a statement was cancelled")
     assert await trial.ledger() == []
@@ -161,7 +155,7 @@ async def test_timeout_ends_a_large_executemany(make_trial, postgres_url):
         sql = "insert into ledger select $1 from pg_sleep(0.001)"
         await ctx.db.executemany(sql, [("x" * 2000,)] * 50_000)
 
-    await deliver(trial)
+    await trial.deliver()
     assert (trial.tally(), await trial.ledger()) == ({"failed": 1}, [])
 
 
@@ -174,7 +168,7 @@ async def test_handler_that_swallows_its_timeout_is_cancelled_again(make_trial):
             await asyncio.Event().wait()
         await asyncio.Event().wait()
 
-    await deliver(trial)
+    await trial.deliver()
     [letter] = await trial.letters()
     assert "ran past its timeout" in letter.error
 
@@ -188,7 +182,7 @@ async def test_publishes_from_several_threads_get_distinct_ids(make_trial):
             ids.update(pool.map(lambda n: ctx.publish("u", [n] * 500), range(2000)))
         raise Reject("no need to send them")
 
-    await deliver(trial)
+    await trial.deliver()
     assert len(ids) == 2000
 
 
@@ -229,7 +223,7 @@ async def test_error_that_steers_does_so_from_within_a_task_group(make_trial, er
         async with asyncio.TaskGroup() as group:
             group.create_task(check())
 
-    await deliver(trial)
+    await trial.deliver()
     assert trial.tally() == tally
 
 
@@ -249,7 +243,7 @@ async def test_error_that_steers_outranks_those_of_the_tasks_that_it_stops(make_
             await asyncio.sleep(0)
             raise Reject("no")
 
-    await deliver(trial)
+    await trial.deliver()
     assert trial.tally() == {"rejected": 1}
 
 
@@ -272,6 +266,6 @@ async def test_refusal_in_any_form_leaves_no_doubt(make_trial, make_error, text,
 
         await ctx.step("charge", act, not_applied=RateLimited)
 
-    await deliver(trial)
+    await trial.deliver()
     assert trial.tally() == {"waiting": 1, "done": 1}
     assert (text in trial.outcomes[0].error, trial.outcomes[0].spent) == (True, spent)
