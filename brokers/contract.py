@@ -56,6 +56,8 @@ class Delivery(Struct, frozen=True, gc=False):
     parcel: Parcel
     receipt: Any
     """What the consumer that made this delivery needs to acknowledge it."""
+    redelivered: bool = False
+    """Whether some consumer may have had it before, and did not acknowledge it."""
 
 
 class Refusal(Struct, frozen=True):
@@ -108,6 +110,15 @@ class Broker(Protocol):
 
     async def remove(self, subscription: Subscription) -> None:
         """Delete the subscription, with the messages that only it holds. A foreign one stays."""
+
+    async def unbind(self, subscription: Subscription) -> None:
+        """Stop these topics from feeding the queue. A foreign one stays as it is.
+
+        Where the queue holds no copies of its own, their backlog goes too.
+        """
+
+    async def warnings(self, subscription: Subscription) -> list[str]:
+        """What would keep messages meant for this queue from reaching it, each with its remedy."""
 
     def salvage(self, queue: str) -> Consumer:
         """A reader of a dead-letter queue or stream that something else filled.

@@ -62,6 +62,14 @@ class EmbeddedBroker:
             while await self._file.write(partial(_shrink, subscription)):
                 pass
 
+    async def unbind(self, subscription: Subscription) -> None:
+        if not subscription.foreign:
+            bindings = [(subscription.queue, topic) for topic in subscription.topics]
+            await self._file.write(lambda db: db.executemany(SQL["unbind_one"], bindings).close())
+
+    async def warnings(self, subscription: Subscription) -> list[str]:
+        return []
+
     def salvage(self, queue: str) -> Consumer:
         subscription = Subscription(queue, (), foreign=True)
         reader = Salvager(self._file, subscription, uuid4().hex, self._lease)

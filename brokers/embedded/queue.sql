@@ -110,6 +110,9 @@ delete from semel_queue_messages where id = ?
 -- name: unbind
 delete from semel_queue_bindings where queue = :queue
 
+-- name: unbind_one
+delete from semel_queue_bindings where queue = ? and pattern = ?
+
 -- name: delete_newest
 delete from semel_queue_messages where id in (
     select id from semel_queue_messages where queue = :queue order by id desc limit :count

@@ -71,7 +71,10 @@ class Reader:
         page = self._keys | {"delivered": delivered, "count": room - len(rows)}
         if new := db.execute(SQL["undelivered"], page).fetchall():
             db.execute(SQL["advance"], page | {"delivered": new[-1]["id"], "count": len(new)})
-        deliveries = [Delivery(_decode(row["parcel"]), row["id"]) for row in rows + new]
+        deliveries = [
+            Delivery(_decode(row["parcel"]), row["id"], row["id"] <= delivered)
+            for row in rows + new
+        ]
         lease = (self._subscription.queue, self._name, time.time() + self._lease)
         db.executemany(SQL["lease"], [(each.receipt, *lease) for each in deliveries])
         return deliveries

@@ -57,6 +57,14 @@ class RabbitBroker:
             async with self._connected() as connection:
                 await connection.call(connection.channel.queue_delete(queue_of(subscription)))
 
+    async def unbind(self, subscription: Subscription) -> None:
+        if not subscription.foreign:
+            async with self._connected() as connection:
+                await self._topology.unbind(connection, subscription)
+
+    async def warnings(self, subscription: Subscription) -> list[str]:
+        return []
+
     def salvage(self, queue: str) -> Consumer:
         return self._consumers.add(Salvager(self._topology, queue))
 

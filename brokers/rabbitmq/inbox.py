@@ -41,7 +41,8 @@ class Inbox:
             raise self.connection.fault  # The queue has taken back what is here.
         room = limit - len(self._unacknowledged)
         deliveries = [
-            Delivery(parcel_of(each), (self, each.delivery_tag)) for each in self._arrived[:room]
+            Delivery(parcel_of(each), (self, each.delivery_tag), bool(each.redelivered))
+            for each in self._arrived[:room]
         ]
         del self._arrived[:room]
         self._unacknowledged.update((each.receipt[1], None) for each in deliveries)

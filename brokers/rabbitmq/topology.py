@@ -58,6 +58,11 @@ class Topology:
         for topic in subscription.topics:
             await connection.call(connection.channel.queue_bind(name, self.exchange, topic))
 
+    async def unbind(self, connection: AmqpConnection, subscription: Subscription) -> None:
+        name = queue_of(subscription)
+        for topic in subscription.topics:
+            await connection.call(connection.channel.queue_unbind(name, self.exchange, topic))
+
     async def ready(self, connection: AmqpConnection, subscription: Subscription) -> int | None:
         """How many messages await delivery; None if there is no such queue."""
         look = connection.channel.queue_declare(queue_of(subscription), passive=True)

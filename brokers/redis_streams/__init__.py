@@ -63,6 +63,12 @@ class RedisBroker:
         if not subscription.foreign:
             await self._streams.remove(subscription)
 
+    async def unbind(self, subscription: Subscription) -> None:
+        await self.remove(subscription)
+
+    async def warnings(self, subscription: Subscription) -> list[str]:
+        return []
+
     def salvage(self, queue: str) -> Consumer:
         reader = Salvager(self._streams, queue)
         return self._consumers.add(LeasingConsumer(reader, sys.maxsize, self._options.lease))

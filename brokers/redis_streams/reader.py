@@ -84,7 +84,7 @@ class GroupReader:
             entries, lost = await self._run("reclaim", stream, self._lease_ms, room, *ids)
             self._report(stream, lost)
             if entries:
-                return _deliveries(stream, entries)
+                return _deliveries(stream, entries, len(entries))
         # Only once none is left, so that old entries all come before new ones.
         self._reclaim_at = time.monotonic() + _POLL
         return []
@@ -144,14 +144,14 @@ class SoleReader(GroupReader):
         if reply is None:  # Another reader has the lease.
             await asyncio.sleep(_POLL)
             return []
-        entries, lost, newest = reply
+        entries, lost, newest, reclaimed = reply
         self._report(stream, lost)
         if not entries:
             # A script cannot wait. XREAD can, and takes nothing, so it needs no lease.
             await self._streams.call(
                 stream, "XREAD", "COUNT", 1, "BLOCK", _POLL_MS, "STREAMS", stream, newest
             )
-        return _deliveries(stream, entries)
+        return _deliveries(stream, entries, reclaimed)
 
     async def _run_leased(self, script: str, *arguments: Any) -> Any:
         stream, group = self._stream, self._subscription.queue
@@ -190,8 +190,12 @@ class Salvager:
         pass
 
 
-def _deliveries(stream: str, entries: list[Any]) -> list[Delivery]:
-    return [Delivery(unpack(stream, id_, entry), (stream, id_)) for id_, entry in entries]
+def _deliveries(stream: str, entries: list[Any], reclaimed: int = 0) -> list[Delivery]:
+    """The first `reclaimed` entries came from the pending list."""
+    return [
+        Delivery(unpack(stream, id_, entry), (stream, id_), place < reclaimed)
+        for place, (id_, entry) in enumerate(entries)
+    ]
 
 
 def _ids_in(stream: str, receipts: Collection[Receipt]) -> list[bytes]:
