@@ -35,6 +35,13 @@ class Unavailable(SemelError):
     """The broker or the store cannot serve a request now. The request may have been applied."""
 
 
+class UnknownError(Unavailable):
+    """A server's or driver's error that its adapter's table does not list. It is the `__cause__`.
+
+    A worker retries it as an outage, unless it keeps striking one message alone.
+    """
+
+
 class PublishError(SemelError):
     """The broker refused a message or had nowhere to route it."""
 

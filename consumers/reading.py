@@ -58,7 +58,8 @@ class Reading:
             if handler.order_by
             else None
         )
-        return Arrival(key, handler.name, message.id, content, seal(self.envelope), lane)
+        sealed, ignores = seal(self.envelope), handler.on_conflict == "ignore"
+        return Arrival(key, handler.name, message.id, content, sealed, lane, ignores)
 
     def argument(self) -> Any:
         """The handler's first argument."""

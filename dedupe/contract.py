@@ -41,11 +41,12 @@ class Records(Protocol):
     async def claim(self, ticket: Ticket, arrivals: Sequence[Arrival]) -> list[Claim | Seen]:
         """Answer for each arrival, of distinct keys, by the first line that fits its record.
 
-        absent or expired   a claim to a new life
-        other content       CONFLICT
-        abandoned           a claim, with what the record holds
-        not running         DUPLICATE
-        running             RUNNING, once the record holds an envelope: this one, if it had none
+        absent or expired        a claim to a new life
+        abandoned, no envelope   a claim; if the content conflicts, the arrival's replaces it
+        other content            CONFLICT, unless the arrival ignores that
+        abandoned                a claim, with what the record holds
+        not running              DUPLICATE
+        running                  RUNNING, once it holds an envelope: this one, if it had none
         """
 
     async def take(self, ticket: Ticket, room: Mapping[str, int], ahead: float = 0) -> list[Claim]:
@@ -166,6 +167,7 @@ class Lanes(Protocol):
     async def enqueue(self, arrivals: Sequence[Arrival]) -> list[Seen | None]:
         """Store arrivals of one handler and distinct keys as `waiting`, each at its lane's end.
 
+        One with no lane is due now.
         None means stored. One that has a record gets the answer that `claim` would give, except
         that an abandoned record counts as running. Calls for one handler take effect one at a
         time, and what one stores is always a leading part of its arrivals.

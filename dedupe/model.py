@@ -55,11 +55,16 @@ class Arrival(Struct, frozen=True, gc=False):
     """The 16-byte digest of app, handler name and message id."""
     handler: str
     message_id: str
-    content: bytes
-    """A version byte, then the content's hash. Hashes of different versions never conflict."""
+    content: bytes | None
+    """A version byte, then the content's hash. Hashes of different versions never conflict.
+
+    None for a message that is stored unread, under a key of its own.
+    """
     envelope: bytes
     lane: str | None = None
     """Its order key, as up to 120 printable characters."""
+    ignores_conflict: bool = False
+    """Whether it counts as a copy of any message with its id."""
 
 
 class Claim(Struct, frozen=True, gc=False):
@@ -275,6 +280,8 @@ class Registration(Struct, frozen=True):
     queue: str
     foreign: bool
     ttl: float | None
+    details: bytes = b""
+    """What else a later deploy is compared with. Opaque to the store, and empty from 0.1.0."""
 
 
 class Counts(Struct, frozen=True):

@@ -58,7 +58,7 @@ class Pipeline:
         self._settlement = settlement
         self._letters = letters
         self._lineup = lineup
-        self._under_way: dict[bytes, tuple[bytes, list[asyncio.Future[bool]]]] = {}
+        self._under_way: dict[bytes, tuple[bytes | None, list[asyncio.Future[bool]]]] = {}
         """By key: the content of the copy being handled, and the copies that wait for it."""
 
     async def from_broker(
@@ -122,7 +122,7 @@ class Pipeline:
             seen = await self._line_up(arrival, subject)
         else:
             seen = await self._claim_and_run(reading, arrival)
-        if seen is Seen.CONFLICT and reading.handler.on_conflict == "dead-letter":
+        if seen is Seen.CONFLICT:
             raise Unfit("conflict", _CONFLICT)
         if seen:
             await self._settled(subject, DUPLICATE)

@@ -1,10 +1,14 @@
 -- name: remember
-insert into semel.handlers (app, name, topics, queue, foreign_queue, ttl)
-values ($1, $2, $3, $4, $5, $6)
-on conflict (app, name) do update set topics = $3, queue = $4, foreign_queue = $5, ttl = $6
+insert into semel.handlers (app, name, topics, queue, foreign_queue, ttl, details)
+values ($1, $2, $3, $4, $5, $6, $7)
+on conflict (app, name) do update
+set topics = $3, queue = $4, foreign_queue = $5, ttl = $6, details = $7
 
 -- name: known
-select name, topics, queue, foreign_queue, ttl from semel.handlers where app = $1 order by name
+select name, topics, queue, foreign_queue, ttl, details
+from semel.handlers
+where app = $1
+order by name
 
 -- name: forget
 with brake as (delete from semel.brakes where app = $1 and handler = $2)

@@ -44,8 +44,8 @@ insert into semel.records (
     key, app, handler, message_id, content, envelope, life, state, lane, place, due_at
 )
 select key, $1, $2, message_id, content, envelope, microseconds, 'waiting', lane,
-    coalesce(last_place, microseconds) + rank,
-    case when last_place is null and rank = 1 then statement_timestamp() end
+    case when lane is not null then coalesce(last_place, microseconds) + rank end,
+    case when lane is null or last_place is null and rank = 1 then statement_timestamp() end
 from arrivals, clock
 order by key
 

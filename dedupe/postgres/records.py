@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from semel.dedupe.decisions import new_life, refusal
+from semel.dedupe.decisions import conflicts, new_life, refusal
 from semel.dedupe.model import Arrival, Claim, Park, Record, Seen, Step, Ticket
 from semel.dedupe.postgres.database import Connection, Database
 from semel.dedupe.postgres.lanes import PostgresLanes
@@ -44,8 +44,9 @@ class PostgresRecords:
         for key, state, content in existing:
             del answers[key]
             # A running record is left undecided, since only under its lock can it be judged.
-            if state and (seen := refusal(arrivals[key], state, content, abandoned=True)):
-                answers[key] = seen
+            if state not in (None, "running"):
+                is_conflict = conflicts(arrivals[key], content)
+                answers[key] = Seen.CONFLICT if is_conflict else Seen.DUPLICATE
         return answers
 
     async def _claim_locked(
@@ -53,18 +54,21 @@ class PostgresRecords:
     ) -> Answers:
         """Decide the running records, and delete the expired ones for the next round."""
         answers: Answers = {}
-        expired, abandoned = [], []
+        expired, abandoned, rehashed = [], [], []
         locked = [key for (key,) in await connection.fetch(self._sql["lock"], list(arrivals))]
-        for row in await connection.fetch(
+        for key, is_expired, state, content, *standing in await connection.fetch(
             self._sql["judge"], ticket.worker, ticket.token, ticket.held, locked
         ):
-            key = row["key"]
-            if row["expired"]:
+            if is_expired:
                 expired.append(key)
-            elif seen := refusal(arrivals[key], row["state"], row["content"], row["abandoned"]):
+            elif seen := refusal(arrivals[key], state, content, *standing):
                 answers[key] = seen
             else:
                 abandoned.append(key)
+                if conflicts(arrivals[key], content):
+                    rehashed.append((key, arrivals[key].content))
+        if rehashed:
+            await connection.execute(self._sql["set_content"], *columns(rehashed))
         if expired:
             await connection.execute(self._sql["delete"], expired)
         if running := [key for key, seen in answers.items() if seen is Seen.RUNNING]:

@@ -25,10 +25,16 @@ select key from semel.records where key = any($1::bytea[]) order by key for upda
 
 -- name: judge
 -- Separate from `lock`: a statement that waited would not see a worker that joined meanwhile.
-select key, state, content, coalesce(expires_at <= now(), false) as expired,
-    {abandoned} as abandoned
+select key, coalesce(expires_at <= now(), false) as expired, state, content,
+    {abandoned} as abandoned, envelope is not null as has_envelope
 from semel.records
 where key = any($4::bytea[])
+
+-- name: set_content
+update semel.records r
+set content = arrival.content
+from unnest($1::bytea[], $2::bytea[]) as arrival (key, content)
+where r.key = arrival.key
 
 -- name: delete
 delete from semel.records where key = any($1::bytea[])

@@ -1,6 +1,7 @@
 -- name: enqueue
 local function append(arrival)
-  local length = call('RPUSH', index_of('lane', arrival.handler, arrival.lane), arrival.key)
+  local lane = arrival.lane and index_of('lane', arrival.handler, arrival.lane)
+  local length = lane and call('RPUSH', lane, arrival.key) or 1
   local record = {
     key = arrival.key, handler = arrival.handler, message_id = arrival.message_id,
     content = arrival.content, life = now, changed_at = now, attempts = 0, deaths = 0,

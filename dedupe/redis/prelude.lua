@@ -211,10 +211,17 @@ local function put_envelope(record, envelope)
   record.size = #envelope
 end
 
--- Why an unexpired record keeps the arrival from claiming it, if it does. As in decisions.py.
-local function refusal(arrival, record, abandoned)
+-- This and the next are as in decisions.py.
+local function conflicts(arrival, record)
   local content, other = record.content, arrival.content
-  if content and content ~= other and content:byte(1) == other:byte(1) then return 'conflict' end
+  if arrival.ignores_conflict or not (content and other) then return false end
+  return content ~= other and content:byte(1) == other:byte(1)
+end
+
+-- Why an unexpired record keeps the arrival from claiming it, if it does.
+local function refusal(arrival, record, abandoned)
+  if abandoned and not record.size then return end
+  if conflicts(arrival, record) then return 'conflict' end
   if record.state ~= 'running' then return 'duplicate' end
   if not abandoned then return 'running' end
 end

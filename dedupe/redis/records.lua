@@ -43,7 +43,9 @@ return each(function(arrival)
   end
   local seen = refusal(arrival, record, record.owner and is_abandoned(record.owner, record.token))
   if seen == 'running' then hand_over(record, arrival.envelope) end
-  return seen or own(record)
+  if seen then return seen end
+  if conflicts(arrival, record) then record.content = arrival.content end
+  return own(record)
 end)
 
 -- name: take

@@ -23,8 +23,8 @@ class SqliteHandlers:
     async def known(self) -> list[Registration]:
         rows = await self._db.main.read(self._sql["known"], app=self._db.app)
         return [
-            Registration(name, tuple(orjson.loads(topics)), queue, bool(foreign), ttl)
-            for name, topics, queue, foreign, ttl in rows
+            Registration(name, tuple(orjson.loads(topics)), queue, bool(foreign), *rest)
+            for name, topics, queue, foreign, *rest in rows
         ]
 
     async def forget(self, name: str) -> None:

@@ -1,9 +1,12 @@
 -- name: remember
-replace into semel_handlers (app, name, topics, queue, foreign_queue, ttl)
-values (:app, :name, cast(:topics as text), :queue, :foreign, :ttl)
+replace into semel_handlers (app, name, topics, queue, foreign_queue, ttl, details)
+values (:app, :name, cast(:topics as text), :queue, :foreign, :ttl, :details)
 
 -- name: known
-select name, topics, queue, foreign_queue, ttl from semel_handlers where app = :app order by name
+select name, topics, queue, foreign_queue, ttl, details
+from semel_handlers
+where app = :app
+order by name
 
 -- name: forget
 delete from semel_handlers where app = :app and name = :name

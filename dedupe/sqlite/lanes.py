@@ -40,7 +40,7 @@ class SqliteLanes:
         [(last,)] = connection.execute(self._sql["last_place"], lane)
         message = arrival.key, id_bytes(arrival.message_id), arrival.content, arrival.envelope
         place, due_at = (1, at) if last is None else (last + 1, None)
-        row = *lane, *message, at, at, place, due_at
+        row = *lane, *message, at, at, None if arrival.lane is None else place, due_at
         return bool(connection.execute(self._sql["append"], row).rowcount)
 
     def move_up(self, connection: Connection, left: Claim | Record) -> None:

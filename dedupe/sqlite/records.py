@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from semel.dedupe.decisions import new_life, refusal
+from semel.dedupe.decisions import conflicts, new_life, refusal
 from semel.dedupe.model import Arrival, Claim, Park, Record, Seen, Step, Ticket
 from semel.dedupe.sqlite.database import Database
 from semel.dedupe.sqlite.lanes import SqliteLanes
@@ -43,14 +43,16 @@ class SqliteRecords:
     ) -> Claim | Seen:
         """Answer for an arrival that has a record."""
         args = asker | {"key": arrival.key, "envelope": arrival.envelope}
-        [(rowid, state, content, expired, abandoned)] = connection.execute(self._sql["judge"], args)
+        [(rowid, expired, state, content, *standing)] = connection.execute(self._sql["judge"], args)
         if expired:
             connection.execute(self._sql["delete"], args)
             self._create(connection, ticket, arrival)
             return new_life(ticket, arrival)
-        seen = refusal(arrival, state, content, abandoned)
+        seen = refusal(arrival, state, content, *standing)
         if seen is Seen.RUNNING:
             connection.execute(self._sql["hand_over"], args)
+        elif not seen and conflicts(arrival, content):
+            connection.execute(self._sql["set_content"], (arrival.content, rowid))
         return seen or self._own(connection, asker, [rowid])[0]
 
     async def take(self, ticket: Ticket, room: Mapping[str, int], ahead: float = 0) -> list[Claim]:

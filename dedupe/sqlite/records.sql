@@ -16,9 +16,13 @@ values (?, ?, ?, ?, ?, ?, ?, ?, ?, 'running')
 on conflict (key) do nothing
 
 -- name: judge
-select rowid, state, content, expires_at <= :now, case when state = 'running' then {abandoned} end
+select rowid, expires_at <= :now, state, content, case when state = 'running' then {abandoned} end,
+    envelope is not null
 from semel_records
 where key = :key
+
+-- name: set_content
+update semel_records set content = ? where rowid = ?
 
 -- name: delete
 delete from semel_records where key = :key

@@ -33,7 +33,8 @@ class Entry:
         self.state, self.owner, self.token, self.version = state, None, None, object()
 
     def conflicts(self, arrival):
-        return self.content != arrival.content and self.content[0] == arrival.content[0]
+        differs = self.content != arrival.content and self.content[0] == arrival.content[0]
+        return differs and not arrival.ignores_conflict
 
     def see(self, arrival):
         if self.conflicts(arrival):
@@ -57,7 +58,9 @@ class StoreModel:
             new = Entry(arrival.handler, arrival.message_id, arrival.content, life=ticket.token)
             self.records[arrival.key] = new
             return self.own(ticket, arrival.key)
-        if self._is_abandoned(ticket, entry) and not entry.conflicts(arrival):
+        if self._is_abandoned(ticket, entry) and not (entry.envelope and entry.conflicts(arrival)):
+            if entry.conflicts(arrival):
+                entry.content = arrival.content
             return self.own(ticket, arrival.key)
         return entry.see(arrival)
 
@@ -65,7 +68,7 @@ class StoreModel:
         if entry := self.records.get(arrival.key):
             return entry.see(arrival)
         entry = Entry(arrival.handler, arrival.message_id, arrival.content, life, "waiting")
-        line = self.lanes[arrival.handler, arrival.lane]
+        line = self.lanes[arrival.handler, arrival.lane] if arrival.lane else []
         entry.envelope, entry.lane = arrival.envelope, arrival.lane
         entry.due = None if line else self.now
         self.records[arrival.key] = entry

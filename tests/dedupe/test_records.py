@@ -48,11 +48,20 @@ async def test_other_content_conflicts_in_every_state_and_changes_nothing(store,
     await worker.fail("dead")
     await worker.claim("running")
     await rival.claim("abandoned")
+    assert await worker.claim("abandoned") is Seen.RUNNING  # which leaves it an envelope
     await rival.die()
     for id in ("done", "waiting", "dead", "running", "abandoned"):
         before = await find(store, id)
         assert await worker.claim(id, content=b"\1other") is Seen.CONFLICT
         assert await find(store, id) == before
+
+
+async def test_abandoned_record_with_no_envelope_goes_to_any_content(store, worker, rival):
+    await rival.claim("m")
+    await rival.die()
+    claim = await worker.claim("m", content=b"\1other")
+    assert claim.content == (await find(store, "m")).content == b"\1other"
+    assert await worker.claim("m") is Seen.CONFLICT
 
 
 async def test_hashes_of_different_versions_never_conflict(worker):

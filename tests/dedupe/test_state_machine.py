@@ -88,6 +88,7 @@ class StoreMachine(RuleBasedStateMachine):
         self.workers = {"zombie": f"{app}-never-joined"}
         self.held = defaultdict(list)
         self.claims, self.letters, self.booked = [], {}, []
+        self.selection, self.ignores_conflict = b"", False
 
     @initialize(copies=deliveries, ordered=st.booleans())
     def start(self, copies, ordered):
@@ -129,23 +130,36 @@ class StoreMachine(RuleBasedStateMachine):
         versions = _pick(picks, list(self.letters), current.__contains__)
         return list({self.letters[one].key: (self.letters[one], one) for one in versions}.values())
 
+    def _arrival(self, message, content, envelope, lane=None):
+        """As the options of the last deploy identify it."""
+        content += self.selection
+        return Arrival(self.keys[message], *message, content, envelope, lane, self.ignores_conflict)
+
+    @rule(selection=st.sampled_from([b"", b" and amount"]), ignore=seldom, slot=st.integers(0, 1))
+    def deploy(self, selection, ignore, slot):
+        """A worker is killed, and its successor has another content= or on_conflict=."""
+        self.selection, self.ignores_conflict = selection, ignore
+        self.run(self.store.workers.bury(self.workers[slot]))
+        self.model.workers.discard(self.workers[slot])
+        self._join(slot)
+
     @rule(slot=workers, copies=deliveries, lost=seldom)
     def claim(self, slot, copies, lost):
         ticket = self._ticket(slot)
         arrivals = [
-            Arrival(self.keys[message], *message, content, b"copy %d" % ticket.token)
+            self._arrival(message, content, b"copy %d" % ticket.token)
             for message, content in copies.items()
         ]
         answers = self.run(self.store.records.claim(ticket, arrivals))
         assert answers == [self.model.claim(ticket, arrival) for arrival in arrivals]
         self._granted(ticket, answers, lost)
 
-    @rule(copies=deliveries, lanes=st.sampled_from(["aaa", "aab", "baa"]))
+    @rule(copies=deliveries, lanes=st.sampled_from(["aaa", "aab", "baa", (None, "a", None)]))
     def enqueue(self, copies, lanes):
         for handler in ("book", "mail"):
             messages = [message for message in copies if message[0] == handler]
             arrivals = [
-                Arrival(self.keys[one], *one, copies[one], b"copy %d" % next(self.serial), lane)
+                self._arrival(one, copies[one], b"copy %d" % next(self.serial), lane)
                 for one, lane in zip(messages, lanes, strict=False)
             ]
             answers = self.run(self.store.lanes.enqueue(arrivals))
