@@ -63,7 +63,10 @@ class RabbitBroker:
                 await self._topology.unbind(connection, subscription)
 
     async def warnings(self, subscription: Subscription) -> list[str]:
-        return []
+        if not subscription.foreign:
+            return []
+        async with self._connected() as connection:
+            return await self._topology.warnings(connection, subscription)
 
     def salvage(self, queue: str) -> Consumer:
         return self._consumers.add(Salvager(self._topology, queue))

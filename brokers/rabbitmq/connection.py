@@ -96,7 +96,9 @@ class AmqpConnection:
         await asyncio.wait([request, self.ended], timeout=timeout, return_when="FIRST_COMPLETED")
 
     async def reopen(self) -> None:
-        """Replace a channel that RabbitMQ closed to refuse a request."""
+        """Replace the channel, as after RabbitMQ has closed it to refuse a request."""
+        if not self.fault:
+            await self.watch(self.spawn(self.channel.close()), CLOSE_TIMEOUT)
         self.ended = asyncio.get_running_loop().create_future()
         await self.call(self._open_channel())
 
@@ -122,7 +124,10 @@ class AmqpConnection:
             await asyncio.wait(self._tasks, timeout=CLOSE_TIMEOUT)
 
     async def _connect(self) -> None:
-        await self._client.connect()
+        try:
+            await self._client.connect()
+        except Exception as error:
+            raise closed_by(error, connecting=True) from error
         await self._open_channel()
 
     async def _open_channel(self) -> None:

@@ -10,7 +10,7 @@ from aiormq.exceptions import DeliveryError, PublishError
 from semel.brokers.contract import Parcel, Refusal
 from semel.brokers.parcels import flaw, unrouted
 from semel.brokers.rabbitmq.connection import REPLY_TIMEOUT, AmqpConnection
-from semel.brokers.rabbitmq.faults import Closed, closed_by, faults
+from semel.brokers.rabbitmq.faults import Closed, Kind, closed_by, faults
 from semel.brokers.rabbitmq.messages import Unsendable, properties_of
 from semel.brokers.rabbitmq.topology import Topology
 from semel.errors import Unavailable
@@ -103,7 +103,8 @@ class Publisher:
         try:
             await self._land(connection)
         except Closed as error:
-            if _is_rejection(error):
+            # An unknown error is a message's if it strikes that message alone.
+            if error.kind in (Kind.MESSAGE, Kind.UNKNOWN):
                 return error
             raise
         return None
@@ -190,10 +191,3 @@ def _runs(batch: list[_Outgoing]) -> Iterator[list[_Outgoing]]:
         size += len(body)
     if run:
         yield list(run.values())
-
-
-def _is_rejection(error: Closed) -> bool:
-    """Whether a message can be the cause: a limit, a topic permission, or a server-side crash."""
-    if error.code == "ACCESS_REFUSED":
-        return "access to topic" in error.reason
-    return error.code in ("PRECONDITION_FAILED", "INTERNAL_ERROR")

@@ -1,16 +1,19 @@
 """The exchange, the queues and the bindings between them."""
 
-import re
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 from pamqp import constants
+from pamqp.commands import Queue
 from pamqp.common import FieldTable
 from yarl import URL
 
 from semel.brokers.contract import Subscription
 from semel.brokers.rabbitmq.connection import AmqpConnection
-from semel.brokers.rabbitmq.faults import Closed
+from semel.brokers.rabbitmq.faults import Closed, Kind
+from semel.brokers.rabbitmq.losses import lossy_settings, unread_delay_queue
+from semel.brokers.rabbitmq.probes import SINGLE, exchange_type, is_stream, queue_settings
+from semel.brokers.topics import has_wildcard
 from semel.errors import UsageError
 from semel.urls import redacted
 
@@ -18,10 +21,10 @@ T = TypeVar("T")
 
 # 4.x drops a message after 20 returns unless told otherwise, and 3.10 reads its "-1" as "at once".
 _QUEUE_ARGUMENTS: FieldTable = {"x-queue-type": "quorum", "x-delivery-limit": 2**31 - 1}
-_SINGLE = "x-single-active-consumer"
-_MISMATCH = re.compile(
-    r"inequivalent arg '(?P<name>[\w-]+)' .* but current is "
-    r"(?:none|(?:the value )?'(?P<value>.*?)'(?: of type '(?P<type>\w+)')?)$"
+# The client ignores any other in silence, also a misspelt one that was meant to secure it.
+_URL_OPTIONS = (
+    *("auth", "cadata", "cafile", "capath", "certfile", "happy_eyeballs_delay", "heartbeat"),
+    *("interleave", "keyfile", "name", "no_verify_ssl", "timeout"),
 )
 
 
@@ -35,6 +38,13 @@ class Topology:
             raise UsageError(f"{self.name}: the URL is malformed. Correct it.") from None
         if not self.url.host:
             raise UsageError(f"{self.name}: the URL has no host. Write amqp://user:password@host/.")
+        for option in self.url.query:
+            if option not in _URL_OPTIONS:
+                raise UsageError(
+                    f"{self.name}: the URL has the unknown option {option!r}. "
+                    f"Remove it, or use one of {', '.join(_URL_OPTIONS)}."
+                )
+        self._declared: set[str] = set()
 
     async def declare_exchange(self, connection: AmqpConnection) -> None:
         look = connection.channel.exchange_declare(self.exchange, passive=True)
@@ -46,6 +56,7 @@ class Topology:
             )
 
     async def declare(self, connection: AmqpConnection, subscription: Subscription) -> None:
+        self._declared.add(subscription.queue)
         if subscription.foreign:
             await self._check_foreign(connection, subscription)
             return
@@ -54,6 +65,12 @@ class Topology:
             if len(topic.encode()) > 255:
                 raise UsageError(f"topic {topic!r} is over RabbitMQ's 255 bytes. Shorten it.")
         await self.declare_exchange(connection)
+        pattern = next(filter(has_wildcard, subscription.topics), None)
+        if pattern and await exchange_type(connection, self.exchange) == "direct":
+            raise UsageError(
+                f"{self.name}: exchange {self.exchange!r} is a direct exchange, so nothing "
+                f"matches {pattern!r}. Name each topic, or give App(exchange=) a topic exchange."
+            )
         await self._declare_queue(connection, name, subscription.ordered)
         for topic in subscription.topics:
             await connection.call(connection.channel.queue_bind(name, self.exchange, topic))
@@ -65,18 +82,36 @@ class Topology:
 
     async def ready(self, connection: AmqpConnection, subscription: Subscription) -> int | None:
         """How many messages await delivery; None if there is no such queue."""
-        look = connection.channel.queue_declare(queue_of(subscription), passive=True)
-        reply = await _found(connection, look)
+        reply = await _look(connection, queue_of(subscription))
         return None if reply is None else reply.message_count
 
+    async def warnings(self, connection: AmqpConnection, subscription: Subscription) -> list[str]:
+        try:
+            await self._check_foreign(connection, subscription)
+        except UsageError as refusal:  # `doctor` declares nothing, so it learns of this here
+            return [str(refusal)]
+        name = subscription.queue
+        found = list(lossy_settings(name, await queue_settings(connection, name)))
+        delayed = f"{name}.DQ"
+        if len(delayed) <= 255 and delayed not in self._declared:
+            try:
+                reply = await _look(connection, delayed)
+            except Closed as error:
+                if error.kind is not Kind.CONFIGURATION:
+                    raise
+                return found  # The app does not need that queue, so may lack the right to see it.
+            if reply is not None and not reply.consumer_count:
+                found.append(unread_delay_queue(delayed, reply.message_count or 0))
+        return found
+
     async def _declare_queue(self, connection: AmqpConnection, name: str, single: bool) -> None:
-        arguments = _QUEUE_ARGUMENTS | ({_SINGLE: True} if single else {})
+        arguments = _QUEUE_ARGUMENTS | ({SINGLE: True} if single else {})
         try:
             await connection.call(
                 connection.channel.queue_declare(name, durable=True, arguments=arguments)
             )
         except Closed as error:
-            if f"inequivalent arg '{_SINGLE}'" not in error.reason:
+            if f"inequivalent arg '{SINGLE}'" not in error.reason:
                 raise
             if single:
                 raise self._unordered(name, "Let it drain, delete it, and start again.") from error
@@ -90,13 +125,18 @@ class Topology:
             raise UsageError(
                 f"{self.name} has no queue {name!r}. Correct the name, or declare it first."
             )
-        if subscription.ordered and await _has_single_consumer(connection, name) is False:
+        if await is_stream(connection, name):
+            raise UsageError(
+                f"{self.name}: queue {name!r} is a stream, where acknowledging neither removes a "
+                "message nor keeps a reader's place. Bind a classic or quorum queue in its stead."
+            )
+        if subscription.ordered and not (await queue_settings(connection, name)).get(SINGLE, True):
             raise self._unordered(name, "Have its owner declare it with that, or drop order_by.")
 
     def _unordered(self, queue: str, remedy: str) -> UsageError:
         return UsageError(
             f"{self.name}: queue {queue!r} cannot keep order, since it was declared without "
-            f"{_SINGLE}. {remedy}"
+            f"{SINGLE}. {remedy}"
         )
 
 
@@ -111,40 +151,8 @@ async def _found(connection: AmqpConnection, passive_declare: Coroutine[Any, Any
     return None
 
 
-async def _has_single_consumer(connection: AmqpConnection, queue: str) -> bool | None:
-    """None if RabbitMQ does not tell. Only its refusal of a declare shows a queue's settings.
-
-    Each refusal names one setting that differs, which the next declare then copies. None can
-    succeed, or create a queue, since the argument in question is given a value of the wrong type.
-    """
-    flags: dict[str, Any] = {"durable": True, "auto_delete": False}
-    arguments: FieldTable = {_SINGLE: "?"}
-    copied = set()
-    while mismatch := _MISMATCH.search(await _refusal(connection, queue, flags, arguments)):
-        name, value, kind = mismatch.groups()
-        if name == _SINGLE:
-            return value == "true"
-        if value is None or name in copied:
-            break
-        copied.add(name)
-        if name in flags:
-            flags[name] = value == "true"
-        else:
-            arguments[name] = int(value) if kind != "longstr" and value.isdecimal() else value
-    return None
-
-
-async def _refusal(
-    connection: AmqpConnection, queue: str, flags: dict[str, Any], arguments: FieldTable
-) -> str:
-    try:
-        await connection.call(connection.channel.queue_declare(queue, arguments=arguments, **flags))
-    except Closed as error:
-        if error.code not in ("PRECONDITION_FAILED", "ACCESS_REFUSED"):
-            raise
-        await connection.reopen()
-        return error.reason
-    return ""
+async def _look(connection: AmqpConnection, queue: str) -> Queue.DeclareOk | None:
+    return await _found(connection, connection.channel.queue_declare(queue, passive=True))
 
 
 def queue_of(subscription: Subscription) -> str:

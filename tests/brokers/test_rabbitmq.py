@@ -16,7 +16,7 @@ from yarl import URL
 from semel.brokers.contract import Parcel, Subscription
 from semel.brokers.parcels import is_plain
 from semel.brokers.rabbitmq.connection import AmqpConnection
-from semel.brokers.rabbitmq.topology import _has_single_consumer
+from semel.brokers.rabbitmq.probes import queue_settings
 from semel.errors import Unavailable, UsageError
 from tests.brokers.test_topics import CASES
 from tests.brokers.traffic import (
@@ -208,7 +208,7 @@ async def test_a_foreign_queue_is_refused_if_it_cannot_keep_order(broker, channe
 async def test_asking_whether_a_queue_keeps_order_never_creates_it(broker, rabbitmq_url):
     """It can be deleted between the look and the question."""
     connection = await AmqpConnection.open(URL(rabbitmq_url))
-    assert await _has_single_consumer(connection, "absent") is None
+    assert await queue_settings(connection, "absent") == {}
     await connection.close()
     assert await broker.backlog(Subscription("absent", ())) is None
 

@@ -1,0 +1,78 @@
+"""What AMQP tells of a queue or an exchange. It tells only by refusing a request that differs."""
+
+import re
+from collections.abc import Coroutine
+from typing import Any
+
+from semel.brokers.rabbitmq.connection import AmqpConnection
+from semel.brokers.rabbitmq.faults import Closed
+
+SINGLE = "x-single-active-consumer"
+
+_MISMATCH = re.compile(
+    r"inequivalent arg '(?P<name>[\w-]+)' .* but current is "
+    r"(?:none|(?:the value )?'(?P<value>.*?)'(?: of type '(?P<type>\w+)')?)$"
+)
+
+
+async def is_stream(connection: AmqpConnection, queue: str) -> bool:
+    """Takes no message, and needs only the right to read. The channel must have no prefetch.
+
+    A stream refuses a consumer that has none, and every other queue refuses an offset.
+    """
+    consume = connection.channel.basic_consume(
+        queue, _ignore, arguments={"x-stream-offset": "next"}
+    )
+    if refusal := await _refusal(connection, consume):
+        return "prefetch count is not set" in refusal
+    await connection.reopen()  # A server that ignores the offset takes back what it has delivered.
+    return False
+
+
+async def exchange_type(connection: AmqpConnection, exchange: str) -> str | None:
+    """That of an existing exchange, or None if it is a topic exchange or the user may not ask."""
+    declare = connection.channel.exchange_declare(exchange, exchange_type="topic", durable=True)
+    mismatch = _MISMATCH.search(await _refusal(connection, declare))
+    return mismatch["value"] if mismatch and mismatch["name"] == "type" else None
+
+
+async def queue_settings(connection: AmqpConnection, queue: str) -> dict[str, Any]:
+    """The arguments, and the flags that are unusual. Empty if the user may not configure it.
+
+    Each refusal names one setting that differs, which the next declare then copies. None can
+    create a queue, since `x-max-age` is of the wrong type; an existing one does not compare it.
+    """
+    found: dict[str, Any] = {}
+    while True:
+        settings: dict[str, Any] = {"x-max-age": 0, SINGLE: "?"} | found
+        declare = connection.channel.queue_declare(
+            queue,
+            durable=bool(settings.pop("durable", True)),
+            auto_delete=bool(settings.pop("auto_delete", False)),
+            arguments={name: value for name, value in settings.items() if value is not None},
+        )
+        mismatch = _MISMATCH.search(await _refusal(connection, declare))
+        if not mismatch or mismatch["name"] in found:
+            return found
+        name, value, kind = mismatch.groups()
+        if value is None or kind == "longstr":
+            found[name] = value
+        elif value.isdecimal():
+            found[name] = int(value)
+        else:
+            found[name] = {"true": True, "false": False}.get(value, value)
+
+
+async def _ignore(message: object) -> None:
+    pass
+
+
+async def _refusal(connection: AmqpConnection, request: Coroutine[Any, Any, Any]) -> str:
+    try:
+        await connection.call(request)
+    except Closed as error:
+        if error.code not in (403, 406):
+            raise
+        await connection.reopen()
+        return error.reason
+    return ""
