@@ -16,7 +16,28 @@ from semel.text import describe, frames_of, one_line, printable
 
 LogFormat: TypeAlias = Literal["text", "json"]
 
+_stderr: logging.Handler | None = None
+"""The handler of `semel run`."""
+
+
+class _Logger(logging.getLoggerClass()):  # type: ignore[misc]
+    """It outlasts an app's logging configuration that does not name it, whenever that is loaded."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # By default, dictConfig and fileConfig disable every logger that they do not name.
+        is_swept = name == "disabled" and sys._getframe(1).f_globals["__name__"] == "logging.config"
+        super().__setattr__(name, False if is_swept else value)
+
+    def callHandlers(self, record: logging.LogRecord) -> None:
+        if _stderr and self.propagate and not self.handlers and not _root_keeps(record):
+            _stderr.handle(record)
+            if not self.hasHandlers():
+                return  # or logging's last resort would print it again
+        super().callHandlers(record)
+
+
 log = logging.getLogger("semel")
+log.__class__ = _Logger
 
 _LIBRARY_LEVELS = {
     # semel reports what these two would, in one line. At DEBUG they also print the password.
@@ -72,9 +93,12 @@ def quieten_libraries() -> None:
 
 def configure_logging(format: LogFormat, level: str = "INFO") -> None:
     """Send all logging to stderr. A handler's own lines get its name, message id and attempt."""
-    stream = logging.StreamHandler(sys.stderr)
+    global _stderr
+    stream = _stderr = logging.StreamHandler(sys.stderr)
+    stream.addFilter(_is_unprinted)
     stream.setFormatter(_Json() if format == "json" else _Text())
     logging.basicConfig(level=level.upper(), handlers=[stream], force=True)
+    log.setLevel(level.upper())  # the app may give the root logger another
     logging.captureWarnings(True)
     quieten_libraries()
     if format == "json":
@@ -85,13 +109,39 @@ def configure_logging(format: LogFormat, level: str = "INFO") -> None:
         threading.excepthook = lambda details: log_uncaught(details.exc_value)
 
 
+def _root_keeps(record: logging.LogRecord) -> bool:
+    """Whether the root logger has a place for the whole log. One for errors only sends alerts."""
+    return any(
+        each is _stderr or (each.level <= logging.INFO and _takes(each, record))
+        for each in logging.root.handlers
+        if not isinstance(each, logging.NullHandler)
+    )
+
+
+def _is_unprinted(record: logging.LogRecord) -> bool:
+    """Whether no handler of the app writes this record to the console."""
+    console = sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__
+    logger: logging.Logger | None = logging.getLogger(record.name)
+    while logger:
+        for each in logger.handlers:
+            is_console = each is not _stderr and getattr(each, "stream", False) in console
+            if is_console and _takes(each, record):
+                return False
+        logger = logger.parent
+    return True
+
+
+def _takes(handler: logging.Handler, record: logging.LogRecord) -> bool:
+    return record.levelno >= handler.level and bool(handler.filter(record))
+
+
 def report_end(error: Exception | None) -> int:
     """Say why a command ends, if it failed. Returns 0 when done, 1 when failed, 2 on wrong use."""
     if not error:
         return 0
     if not isinstance(error, SemelError):
         log_uncaught(error)
-    elif any(isinstance(each.formatter, _Json) for each in logging.root.handlers):
+    elif _stderr and isinstance(_stderr.formatter, _Json):
         log.error("%s", error)
     else:
         print(f"semel: {printable(str(error))}", file=sys.stderr)
@@ -118,7 +168,7 @@ class _Stray(io.RawIOBase):
     def write(self, data: Any) -> int:
         if text := bytes(data).decode(errors="backslashreplace").rstrip():
             # Not through a logger, one of whose handlers may itself write to `sys.stderr`.
-            self._stream.handle(logging.LogRecord("stderr", logging.WARNING, "", 0, text, (), None))
+            self._stream.emit(logging.LogRecord("stderr", logging.WARNING, "", 0, text, (), None))
         return len(data)
 
 
