@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import os
 import sys
 from contextlib import suppress
 from typing import Annotated
@@ -67,6 +68,7 @@ def semel(
 
 def main() -> None:
     """Exit with 0 when done, 1 when failed, 2 on wrong use."""
+    _open_standard_streams()
     quieten_libraries()
     if isinstance(sys.stdout, io.TextIOWrapper):  # as stderr does, where the locale is not UTF-8
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -82,6 +84,18 @@ def main() -> None:
         with suppress(OSError):
             sys.stdout.close()  # or Python would fail again on what is unwritten, as it exits
         sys.exit(report_end(SemelError(f"cut short: {describe(error)}. Mend that, and try again.")))
+
+
+def _open_standard_streams() -> None:
+    """Put /dev/null in place of a closed one, or the next file or socket would take its number.
+
+    What is printed would then go into that file, and libuv aborts rather than close it.
+    """
+    while (number := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(number, True)
+        name, mode = [("stdin", "r"), ("stdout", "w"), ("stderr", "w")][number]
+        setattr(sys, name, os.fdopen(number, mode, errors="backslashreplace", closefd=False))
+    os.close(number)
 
 
 def _report_wrong_use(error: typer.TyperException) -> int:
