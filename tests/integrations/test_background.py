@@ -27,6 +27,49 @@ assert [os.wait()[1], os.wait()[1]] == [0, 0]
 app.publish_sync("t", {}, id="after")
 """
 
+GREEN = """
+import asyncio, os, sys
+if sys.argv[1] == "preloaded":  # as with gunicorn --preload
+    import semel
+import gevent.monkey
+gevent.monkey.patch_all()
+import django.conf, django.db
+from semel import App
+
+django.conf.settings.configure(
+    DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}}
+)
+app = App("shop")
+
+def query():
+    django.db.connection.cursor().execute("select 1")
+
+def view(id):
+    app.publish_sync("t", {}, id=id)
+    query()
+
+def bystander():
+    while True:
+        query()
+        gevent.sleep(0.001)
+
+async def async_view():
+    loop = asyncio.get_running_loop()
+    app.publish_sync("t", {}, id="async")
+    assert asyncio.get_running_loop() is loop
+
+other = gevent.spawn(bystander)
+gevent.joinall([gevent.spawn(view, id) for id in "abc"], raise_error=True)
+assert not other.dead
+other.kill()
+if not os.fork():
+    view("child")
+    sys.exit()
+assert os.wait()[1] == 0
+asyncio.run(async_view())
+view("last")
+"""
+
 
 @pytest.fixture
 async def trial(broker_url, make_trial):
@@ -47,6 +90,21 @@ async def test_parent_and_forked_children_publish_and_exit_in_silence(trial, bro
     assert [line for line in script.log.splitlines() if not line.startswith("Executing <")] == []
     await trial.drain()
     assert await trial.ledger() == ["a", "after", "b", "before", "beside a", "beside b"]
+
+
+@pytest.mark.parametrize(
+    ("broker_url", "order"),
+    [("rabbitmq", "patched"), ("redis", "preloaded"), ("embedded", "patched")],
+    indirect=["broker_url"],
+)
+async def test_django_queries_run_beside_publishing_under_gevent(
+    trial, broker_url, order, processes
+):
+    script = processes.python("-c", GREEN, order, SEMEL_BROKER=broker_url)
+    assert await script.exited() == 0
+    assert "Traceback" not in script.log
+    await trial.drain()
+    assert await trial.ledger() == ["a", "async", "b", "c", "child", "last"]
 
 
 async def test_threads_share_one_connection_which_goes_with_the_app(redis_url):
