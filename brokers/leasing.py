@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from semel.brokers.contract import Delivery
-from semel.errors import Unavailable
+from semel.errors import Unavailable, UnknownError
 
 log = logging.getLogger("semel")
 
@@ -96,7 +96,7 @@ class LeasingConsumer:
             await asyncio.sleep(self._lease / 3)
             try:
                 await self._source.renew(list(self._held))
-            except Unavailable:
-                pass  # `receive` and `ack` meet the same outage, and report it.
             except Exception as error:
-                log.warning("deliveries in progress may be delivered again: %s", error)
+                # `receive` and `ack` meet the same outage, and report it.
+                if isinstance(error, UnknownError) or not isinstance(error, Unavailable):
+                    log.warning("deliveries in progress may be delivered again: %s", error)

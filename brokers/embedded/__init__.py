@@ -40,6 +40,9 @@ class EmbeddedBroker:
         self._lease = lease
         self._consumers = OpenConsumers()
 
+    def forbid_creation(self) -> None:
+        self._file.forbid_creation()
+
     async def declare(self, subscription: Subscription) -> None:
         await self._file.declare(subscription)
 

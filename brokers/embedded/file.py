@@ -28,6 +28,9 @@ class QueueFile:
         self._prepared = False
         self.changes = Changes(path)
 
+    def forbid_creation(self) -> None:
+        self._file.required_table = "semel_queue_format"
+
     async def read(self, work: Callable[[Connection], T]) -> T:
         await self._prepare()
         return await self._file.run(work)

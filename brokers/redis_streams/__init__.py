@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
-from redis.exceptions import NoPermissionError, RedisError, ResponseError
+from redis.exceptions import RedisError
 
 from semel.brokers.contract import (
     Backlog,
@@ -22,6 +22,8 @@ from semel.brokers.redis_streams.entries import pack
 from semel.brokers.redis_streams.reader import GroupReader, Salvager, SoleReader
 from semel.brokers.redis_streams.streams import Streams
 from semel.brokers.topics import has_wildcard
+from semel.drivers.redis_errors import code_of, words_of
+from semel.errors import UnknownError
 
 
 def create(url: str, options: BrokerOptions) -> Broker:
@@ -67,7 +69,8 @@ class RedisBroker:
         await self.remove(subscription)
 
     async def warnings(self, subscription: Subscription) -> list[str]:
-        return []
+        losses = [await self._streams.loss(one, subscription.queue) for one in subscription.topics]
+        return [loss for loss in losses if loss]
 
     def salvage(self, queue: str) -> Consumer:
         reader = Salvager(self._streams, queue)
@@ -92,19 +95,18 @@ class RedisBroker:
 
     async def close(self) -> None:
         await self._consumers.close()
-        with suppress(Exception):
-            await self._streams.server.close()
+        await self._streams.server.close()
 
     def _refusal(self, topic: str, error: RedisError) -> Refusal:
         """The answer to an error that concerns one stream. An outage is raised."""
-        if "WRONGTYPE" in str(error):
+        if code_of(error) == "WRONGTYPE":
             return Refusal(self._streams.not_a_stream(topic))
-        if not isinstance(error, NoPermissionError):
-            # `faults` turns an outage, such as OOM, into `Unavailable`, and lets other replies by.
-            with suppress(ResponseError), self._streams.server.faults():
+        if code_of(error) != "NOPERM":
+            # An unknown error is a refusal too, since Redis has said which entry it is about.
+            with suppress(UnknownError), self._streams.server.faults():
                 raise error
         return Refusal(
-            f"{self._streams.name} refused an entry on {topic!r} ({error}). "
+            f"{self._streams.name} refused an entry on {topic!r} ({words_of(error)}). "
             "Check the stream and the user's ACL."
         )
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from semel.brokers.contract import BrokerOptions, Delivery, Subscription
 from semel.brokers.redis_streams.entries import unpack, unpack_dead
-from semel.brokers.redis_streams.streams import Streams, rank
+from semel.brokers.redis_streams.streams import POLL, Streams, rank
 from semel.drivers.scripts import named_scripts
 from semel.errors import UsageError
 
@@ -20,9 +20,6 @@ Receipt = tuple[str, bytes]
 
 _LUA = named_scripts(Path(__file__).with_name("pending.lua"))
 _SOLE_LUA = named_scripts(Path(__file__).with_name("sole_reader.lua"))
-_POLL = 0.5
-"""Seconds between looks for leases that have run out, and so the longest that a read blocks."""
-_POLL_MS = round(_POLL * 1000)
 _SALVAGE_PAGE = 100
 
 
@@ -40,6 +37,7 @@ class GroupReader:
         self._trim = options.trim
         self._declared = False
         self._reclaim_at = 0.0
+        self._losses: dict[str, str] = {}
 
     async def take(self, room: int, held: Collection[Receipt]) -> list[Delivery]:
         try:
@@ -66,6 +64,11 @@ class GroupReader:
             if ids := _ids_in(stream, receipts):
                 self._report(stream, await self._run("renew", stream, *ids))
         await self._keep_house()
+        for stream in self._topics:
+            loss = await self._streams.loss(stream, self._subscription.queue)
+            if loss and loss != self._losses.get(stream):
+                self._losses[stream] = loss
+                log.warning("%s", loss)
 
     async def release(self) -> None:
         for stream in self._topics:
@@ -86,17 +89,16 @@ class GroupReader:
             if entries:
                 return _deliveries(stream, entries, len(entries))
         # Only once none is left, so that old entries all come before new ones.
-        self._reclaim_at = time.monotonic() + _POLL
+        self._reclaim_at = time.monotonic() + POLL
         return []
 
     async def _read(self, room: int) -> list[Delivery]:
         topics = self._topics
         count = max(1, room // len(topics))  # COUNT applies to each stream.
-        reply = await self._streams.call(
+        reply = await self._streams.read(
             ", ".join(topics),
-            *("XREADGROUP", "GROUP", self._subscription.queue, self._name),
-            *("COUNT", count, "BLOCK", _POLL_MS),
-            *("STREAMS", *topics, *[">"] * len(topics)),
+            ("XREADGROUP", "GROUP", self._subscription.queue, self._name, "COUNT", count),
+            (*topics, *[">"] * len(topics)),
         )
         return [each for key, entries in reply or () for each in _deliveries(key.decode(), entries)]
 
@@ -142,15 +144,13 @@ class SoleReader(GroupReader):
         stream = self._stream
         reply = await self._run_leased("read", room, *_ids_in(stream, held))
         if reply is None:  # Another reader has the lease.
-            await asyncio.sleep(_POLL)
+            await asyncio.sleep(POLL)
             return []
         entries, lost, newest, reclaimed = reply
         self._report(stream, lost)
         if not entries:
             # A script cannot wait. XREAD can, and takes nothing, so it needs no lease.
-            await self._streams.call(
-                stream, "XREAD", "COUNT", 1, "BLOCK", _POLL_MS, "STREAMS", stream, newest
-            )
+            await self._streams.read(stream, ("XREAD", "COUNT", 1), (stream, newest))
         return _deliveries(stream, entries, reclaimed)
 
     async def _run_leased(self, script: str, *arguments: Any) -> Any:

@@ -1,5 +1,8 @@
 """One server's streams and their groups: creating, measuring and trimming them."""
 
+import asyncio
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from redis.exceptions import ResponseError
@@ -7,11 +10,17 @@ from redis.exceptions import ResponseError
 from semel.brokers.contract import Backlog, Subscription
 from semel.brokers.topics import has_wildcard
 from semel.drivers.redis import RedisServer
+from semel.drivers.redis_errors import code_of
+from semel.drivers.scripts import named_scripts
 from semel.errors import Unavailable, UsageError
 
 Group = dict[bytes, Any]
 
+POLL = 0.5
+"""Seconds between looks for leases that have run out, and so the longest that a read waits."""
 _COUNTED_EXACTLY = 200
+_LUA = named_scripts(Path(__file__).with_name("streams.lua"))
+_GONE = "NOGROUP", "ERR no such key", "ERR The XGROUP subcommand requires the key to exist"
 
 
 class _Gone(Unavailable):
@@ -24,26 +33,40 @@ class Streams:
         self.name = self.server.name
         # Replies stay as Redis sent them: redis-py's dicts drop a field whose name repeats.
         self.server.client.response_callbacks.clear()
+        # A read that blocks holds a connection, and acknowledgements must always find one.
+        is_patient = self.server.socket_timeout >= 2 * POLL
+        self._blocking = asyncio.Semaphore(self.server.max_connections * 3 // 4 * is_patient)
 
     async def call(self, stream: str, *command: Any) -> Any:
         """Run a command on `stream`. A missing stream or group is an outage: both can return."""
-        try:
-            with self.server.faults():
+        with self.server.faults():
+            try:
                 return await self.server.client.execute_command(*command)  # type: ignore[no-untyped-call]
-        except ResponseError as error:
-            if "WRONGTYPE" in str(error):
-                raise UsageError(self.not_a_stream(stream)) from error
-            if any(mark in str(error) for mark in ("NOGROUP", "no such key", "key to exist")):
-                raise _Gone(
-                    f"{self.name}: stream {stream!r} or its group is gone. "
-                    "Check that Redis persists its data and that nothing deletes the stream."
-                ) from error
-            if "BUSYGROUP" in str(error):
-                return None  # Another worker has just created the group.
-            raise UsageError(
-                f"{self.name} refused {command[0]} on {stream!r} ({error}). "
-                "Use Redis 7 or later, not in cluster mode, with streams and scripts allowed."
-            ) from error
+            except ResponseError as error:
+                code = code_of(error)
+                if code == "WRONGTYPE":
+                    raise UsageError(self.not_a_stream(stream)) from error
+                if code in _GONE:
+                    raise _Gone(
+                        f"{self.name}: stream {stream!r} or its group is gone. "
+                        "Check that Redis persists its data and that nothing deletes the stream."
+                    ) from error
+                if code == "BUSYGROUP":
+                    return None  # Another worker has just created the group.
+                raise
+
+    async def read(self, stream: str, command: Sequence[Any], sources: Sequence[Any]) -> Any:
+        """Run XREAD or XREADGROUP, and wait up to `POLL` if there is nothing.
+
+        The wait is in Redis, which ends it at the next entry, while connections can be spared.
+        """
+        if self._blocking.locked():
+            if not (reply := await self.call(stream, *command, "STREAMS", *sources)):
+                await asyncio.sleep(POLL)
+            return reply
+        async with self._blocking:
+            wait = "BLOCK", round(POLL * 1000)
+            return await self.call(stream, *command, *wait, "STREAMS", *sources)
 
     def not_a_stream(self, key: str) -> str:
         return f"{self.name}: key {key!r} is not a stream. Choose another topic, or delete the key."
@@ -70,8 +93,16 @@ class Streams:
                     f"{self.name}: stream {stream!r} has no group {group!r}. "
                     "Create it with XGROUP CREATE, or drop queue= to let semel make its own."
                 )
-            start = "$" if subscription.start == "new" else "0"
-            await self.call(stream, "XGROUP", "CREATE", stream, group, start, "MKSTREAM")
+            await self.call(stream, "EVAL", _LUA["create"], 1, stream, group, subscription.start)
+
+    async def loss(self, stream: str, group: str) -> str | None:
+        """A warning, if the stream has been trimmed past entries that the group has yet to read."""
+        if count := await self.call(stream, "EVAL", _LUA["skipped"], 1, stream, group):
+            return (
+                f"stream {stream!r} lost {count} entries before group {group!r} read them, so they "
+                "will never be handled. Replace MAXLEN, XTRIM and XDEL with App(trim=True)."
+            )
+        return None
 
     async def backlog(self, subscription: Subscription) -> Backlog | None:
         groups = {

@@ -10,12 +10,17 @@ from typing import Annotated, Any, Concatenate, ParamSpec
 import typer
 
 from semel.app import App, definition_of
+from semel.definition import Definition
+from semel.drivers.sqlite import path_of
 from semel.errors import UsageError
 from semel.processes.loading import load_app
 from semel.processes.program import run_loop
 from semel.runtime.services import Services
 
 P = ParamSpec("P")
+
+_CREATING = {"setup", "import_letters"}
+"""Any other command would take a mistyped store for an empty one, and report good news."""
 
 AppOption = Annotated[
     str | None,
@@ -88,7 +93,9 @@ def connected(
     """As `targeted`, for an async command that takes the app's broker and store."""
 
     async def with_services(target: Target, *args: Any, **given: Any) -> None:
-        async with Services(definition_of(target.load())) as services:
+        app = definition_of(target.load())
+        create = command.__name__ in _CREATING or _is_begun_here(app)
+        async with Services(app, create=create) as services:
             await command(services, *args, **given)
 
     @wraps(command)
@@ -96,6 +103,12 @@ def connected(
         run_loop(with_services(target, *args, **given))
 
     return targeted(in_loop)
+
+
+def _is_begun_here(app: Definition) -> bool:
+    """Publishing makes only the default broker's file, and the store beside it is then no typo."""
+    given = app.broker, app.store, os.environ.get("SEMEL_BROKER"), os.environ.get("SEMEL_STORE")
+    return not any(given) and path_of(app.url("broker")).exists()
 
 
 def group(help: str) -> typer.Typer:

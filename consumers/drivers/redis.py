@@ -1,86 +1,103 @@
 """A Redis client that never resends a command, and whose faults are semel's."""
 
 import asyncio
-import ssl
 import sys
 from asyncio import CancelledError
 from collections.abc import Iterator
-from contextlib import contextmanager
-from urllib.parse import parse_qsl, urlencode, urlsplit
+from contextlib import contextmanager, suppress
+from typing import Any
 
-from redis import exceptions
-from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio import BlockingConnectionPool, Redis, SSLConnection
+from redis.asyncio.connection import AbstractConnection
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
+from redis.exceptions import RedisError, ResponseError
 
-from semel.errors import Unavailable, UsageError
+from semel.drivers.redis_errors import OUTAGE, TLS, kind_of, words_of
+from semel.drivers.redis_options import options_of
+from semel.errors import SemelError, Unavailable, UnknownError, UsageError
 from semel.urls import redacted
 
-# Options in a URL beat keywords, and these would change the shape of replies or resend commands.
-_FIXED = {"protocol", "legacy_responses", "decode_responses", "retry_on_timeout", "retry_on_error"}
-_PASSING = (
-    "OOM",
-    "READONLY",
-    "MISCONF",
-    "BUSY ",
-    "LOADING",
-    "MASTERDOWN",
-    "NOREPLICAS",
-    "UNBLOCKED",
-)
+_DEFAULTS = {
+    "max_connections": 64,
+    "timeout": 30.0,  # for a free connection
+    "socket_timeout": 30.0,
+    "socket_connect_timeout": 5.0,
+    "socket_keepalive": True,
+}
 
 
 class RedisServer:
     """One Redis, in the `role` of broker or store. Replies are RESP2, with bytes for text."""
 
-    def __init__(self, role: str, url: str, timeout: float = 30.0) -> None:
+    def __init__(self, role: str, url: str) -> None:
         self.name = f"{role} {redacted(url)}"
-        parts = urlsplit(url)
-        query = urlencode([pair for pair in parse_qsl(parts.query) if pair[0] not in _FIXED])
-        if not (parts.path.strip("/") or "0").isdecimal():
-            raise UsageError(f"{self.name}: the path is not a database number. End it in /0.")
+        self._pools: list[_Pool] = []
         try:
-            pool = BlockingConnectionPool.from_url(
-                parts._replace(query=query).geturl(),
-                protocol=2,
-                retry=Retry(NoBackoff(), 0),
-                socket_timeout=timeout,
-                socket_connect_timeout=5,
-                socket_keepalive=True,
-                timeout=None,
-            )
-            pool.make_connection()  # type: ignore[no-untyped-call]
+            self._options = _DEFAULTS | options_of(url)
+            self.client = self.new_client()
+            connection = self._pools[0].make_connection()  # type: ignore[no-untyped-call]
         except (TypeError, ValueError) as error:
-            raise UsageError(f"{self.name}: {error}. Correct the URL.") from error
-        self.client = Redis.from_pool(pool)
+            raise UsageError(f"{self.name}: {words_of(error)}. Correct the URL.") from error
+        if isinstance(connection, SSLConnection):
+            try:  # now, since later a file that cannot be read would pass for a server that is down
+                connection.ssl_context.get()
+            except (OSError, ValueError) as error:
+                raise UsageError(f"{self.name}: {words_of(error)}. {TLS.remedy}") from error
+        self.max_connections = self._pools[0].max_connections
+        self.socket_timeout = connection.socket_timeout or 0.0
+
+    def new_client(self) -> Redis:
+        """A client with a pool of its own, so that its users cannot starve those of `client`."""
+        options: dict[str, Any] = self._options
+        self._pools.append(_Pool(protocol=2, retry=Retry(NoBackoff(), 0), **options))
+        return Redis.from_pool(self._pools[-1])
 
     @contextmanager
-    def faults(self) -> Iterator[None]:
-        """Turn outages into `Unavailable`. Other error replies pass as they are."""
+    def faults(self, *, users: bool = False) -> Iterator[None]:
+        """Raise each error as its kind. The reply to a `users` command passes, unless an outage."""
         try:
             with _keeping_cancellation():
                 yield
-        except (exceptions.AuthenticationError, exceptions.NoPermissionError) as error:
-            raise UsageError(
-                f"{self.name} refused access ({error}). Check the user, password and ACL."
-            ) from error
-        except (exceptions.RedisError, OSError) as error:
-            if "DB index is out of range" in str(error):
-                raise UsageError(f"{self.name}: no such database. End the URL in /0.") from error
-            if isinstance(error.__context__, ssl.SSLCertVerificationError | FileNotFoundError):
-                raise UsageError(
-                    f"{self.name}: {error.__context__}. "
-                    "Check the URL's host, ssl_ca_certs, ssl_certfile and ssl_keyfile."
-                ) from error
-            if not _is_outage(error):
+        except SemelError:
+            raise
+        except Exception as error:
+            kind, words = kind_of(error), words_of(error)
+            if kind is OUTAGE:
+                # The address may lead to another server by now, as after a failover.
+                for pool in self._pools:
+                    pool.expire()
+            if kind and kind.raised_as is Unavailable:
+                raise Unavailable(f"{self.name} is unavailable ({words}). {kind.remedy}") from error
+            if kind and kind.raised_as and not (users and isinstance(error, ResponseError)):
+                raise UsageError(f"{self.name}: {words}. {kind.remedy}") from error
+            if users:
                 raise
-            raise Unavailable(
-                f"{self.name} is unavailable ({str(error).rstrip('.')}). "
-                "Check that Redis is running and takes writes."
+            raise UnknownError(
+                f"{self.name} gave an unexpected error ({words}). Check Redis's log."
             ) from error
 
     async def close(self) -> None:
-        await self.client.aclose()
+        """Never raises, and a later command connects again."""
+        for pool in self._pools:
+            with suppress(RedisError, OSError):
+                await pool.aclose()
+
+
+class _Pool(BlockingConnectionPool):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._trusted: set[AbstractConnection] = set()
+
+    def expire(self) -> None:
+        """Have each connection connect anew before its next use."""
+        self._trusted.clear()
+
+    async def ensure_connection(self, connection: AbstractConnection) -> None:
+        if connection not in self._trusted:
+            await connection.disconnect(nowait=True)
+            self._trusted.add(connection)
+        await super().ensure_connection(connection)
 
 
 @contextmanager
@@ -93,11 +110,3 @@ def _keeping_cancellation() -> Iterator[None]:
     finally:
         if task and task.cancelling() > before and not isinstance(sys.exception(), CancelledError):
             raise CancelledError
-
-
-def _is_outage(error: Exception) -> bool:
-    if isinstance(error, exceptions.OutOfMemoryError | exceptions.ReadOnlyError):
-        return True
-    if isinstance(error, exceptions.ResponseError):
-        return str(error).startswith(_PASSING)
-    return not isinstance(error, exceptions.DataError)

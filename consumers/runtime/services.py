@@ -10,6 +10,7 @@ from semel.dedupe import store_for
 from semel.dedupe.contract import Store
 from semel.dedupe.model import StoreOptions
 from semel.definition import Definition
+from semel.drivers.creation import SelfCreating
 from semel.runtime.batcher import Batcher
 
 DEFAULT_LEASE = 15.0
@@ -19,8 +20,15 @@ class Services:
     """The connections of one event loop."""
 
     def __init__(
-        self, definition: Definition, lease: float = DEFAULT_LEASE, process: str | None = None
+        self,
+        definition: Definition,
+        lease: float = DEFAULT_LEASE,
+        process: str | None = None,
+        *,
+        create: bool = True,
     ) -> None:
+        """Without `create`, a store or an embedded broker that was never set up is refused."""
+        self._create = create
         self.definition = definition
         self.lease = lease
         self.process = process or secrets.token_hex(8)
@@ -36,6 +44,7 @@ class Services:
         if not self._broker:
             options = BrokerOptions(self.definition.exchange, self.lease, self.definition.trim)
             self._broker = broker_for(self.definition.url("broker"), options)
+            self._restrict(self._broker)
         return self._broker
 
     @property
@@ -47,7 +56,13 @@ class Services:
         """A store with connections of its own, which the caller closes."""
         app = self.definition
         options = StoreOptions(app.name, self.process, app.schema, app.pool_size, self.lease)
-        return store_for(app.url("store"), options)
+        store = store_for(app.url("store"), options)
+        self._restrict(store)
+        return store
+
+    def _restrict(self, adapter: Broker | Store) -> None:
+        if not self._create and isinstance(adapter, SelfCreating):
+            adapter.forbid_creation()
 
     async def migrated_store(self) -> Store:
         if not self._migrated:

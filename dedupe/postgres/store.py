@@ -17,6 +17,7 @@ from semel.dedupe.postgres.outbox import PostgresOutbox
 from semel.dedupe.postgres.records import PostgresRecords
 from semel.dedupe.postgres.steps import PostgresSteps
 from semel.dedupe.postgres.workers import PostgresWorkers
+from semel.drivers.creation import never_set_up
 from semel.errors import UsageError
 
 _MIGRATIONS = Path(__file__).parent / "migrations"
@@ -35,6 +36,10 @@ class PostgresStore:
         self.outbox = PostgresOutbox(database)
         self.workers = PostgresWorkers(database)
         self.handlers = PostgresHandlers(database)
+        self._may_create = True
+
+    def forbid_creation(self) -> None:
+        self._may_create = False
 
     async def migrate(self) -> None:
         try:
@@ -53,6 +58,8 @@ class PostgresStore:
     async def _pending(self, connection: Connection) -> list[str]:
         schema = self._db.options.schema
         [(has_schema, has_tables)] = await connection.fetch(self._sql["exists"], schema)
+        if not has_tables and not self._may_create:
+            raise never_set_up(self._db.name, f"has no table {schema}.migrations")
         rows = await connection.fetch(self._sql["applied"]) if has_tables else []
         applied = {row["number"]: row["oldest_semel"] for row in rows}
         scripts = pending(self._db.name, applied, scripts_in(_MIGRATIONS))

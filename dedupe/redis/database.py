@@ -71,7 +71,7 @@ class Scripts:
                 reply = await client.evalsha(sha, 1, self._prefix, *arguments)
             except NoScriptError:
                 reply = await client.eval(source, 1, self._prefix, *arguments)
-        return msgpack.unpackb(reply, raw=True)
+            return msgpack.unpackb(reply, raw=True)
 
 
 def _first_megabyte(items: list[bytes]) -> bytes:

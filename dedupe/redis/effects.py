@@ -20,7 +20,8 @@ class RedisEffects:
     def __init__(self, database: Database) -> None:
         self._url = database.url
         self._committer = Committer(database)
-        self._live = RedisServer("store", self._url)
+        self._server = database.server
+        self._live = database.server.new_client()
 
     def check(self, write: Write) -> None:
         self._committer.check(write)
@@ -29,14 +30,14 @@ class RedisEffects:
         return await self._committer.commit(commits)
 
     async def begin(self) -> RedisTransaction:
-        return RedisTransaction(self._live, self._committer)
+        return RedisTransaction(self._server, self._live, self._committer)
 
     async def execute(self, statement: str, args: Sequence[Any]) -> None:
         # On a connection of its own, since a command such as SELECT would change a pooled one.
         server = RedisServer("store", self._url)
         client: Any = server.client
         try:
-            with server.faults():
+            with server.faults(users=True):
                 await client.execute_command(*encoded(statement, [statement, *args]))
         except ResponseError as error:
             raise UsageError(
@@ -45,6 +46,3 @@ class RedisEffects:
             ) from None
         finally:
             await server.close()
-
-    async def close(self) -> None:
-        await self._live.close()

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-CLUSTER = {"cluster_enabled": 1}
-
 _LOSS = "so a crash of the server can undo commits whose messages were acknowledged"
 
 

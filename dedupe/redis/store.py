@@ -5,7 +5,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from redis.exceptions import RedisError, ResponseError
+from redis.exceptions import ResponseError
 
 from semel.dedupe.migrations import pending, scripts_in
 from semel.dedupe.model import StoreOptions
@@ -17,10 +17,11 @@ from semel.dedupe.redis.lanes import RedisLanes
 from semel.dedupe.redis.letters import RedisLetters
 from semel.dedupe.redis.outbox import RedisOutbox
 from semel.dedupe.redis.records import RedisRecords
-from semel.dedupe.redis.settings import CLUSTER, risks, unfitness
+from semel.dedupe.redis.settings import risks, unfitness
 from semel.dedupe.redis.steps import RedisSteps
 from semel.dedupe.redis.workers import RedisWorkers
 from semel.dedupe.times import span_of, time_of
+from semel.drivers.creation import never_set_up
 from semel.errors import UsageError
 
 _MIGRATIONS = Path(__file__).parent / "migrations"
@@ -40,6 +41,10 @@ class RedisStore:
         self.outbox = RedisOutbox(database)
         self.workers = RedisWorkers(database)
         self.handlers = RedisHandlers(database)
+        self._may_create = True
+
+    def forbid_creation(self) -> None:
+        self._may_create = False
 
     async def migrate(self) -> None:
         if faults := unfitness(await self._info()):
@@ -52,6 +57,8 @@ class RedisStore:
         key = self._db.migrations_key
         with self._db.server.faults():
             rows = await self._client.hgetall(key)
+            if not rows and not self._may_create:
+                raise never_set_up(self._db.name, f"has no key {key}")
             applied = {int(number): oldest.decode() for number, oldest in rows.items()}
             for script in pending(self._db.name, applied, scripts_in(_MIGRATIONS)):
                 await self._client.eval(script, 1, key)
@@ -68,12 +75,7 @@ class RedisStore:
 
     async def _info(self) -> dict[str, Any]:
         with self._db.server.faults():
-            try:
-                return dict(await self._client.info())
-            except ResponseError as error:
-                if "cluster mode" in str(error):  # the answer to selecting a database
-                    return dict(CLUSTER)
-                raise
+            return dict(await self._client.info())
 
     async def now(self) -> datetime:
         return time_of(await self._lua.run("now"))
@@ -85,6 +87,4 @@ class RedisStore:
         await self._lua.each("advance", keys, span=span_of(seconds))
 
     async def close(self) -> None:
-        for close in (self.effects.close, self._db.server.close):
-            with suppress(RedisError, OSError):
-                await close()
+        await self._db.server.close()

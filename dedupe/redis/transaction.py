@@ -19,8 +19,9 @@ _READS_ONLY = (
 
 
 class RedisTransaction:
-    def __init__(self, server: RedisServer, committer: Committer) -> None:
+    def __init__(self, server: RedisServer, client: Redis, committer: Committer) -> None:
         self._server = server
+        self._client = client
         self._committer = committer
         self._held: list[Write] = []
         self._fault: Unavailable | None = None
@@ -41,9 +42,9 @@ class RedisTransaction:
         return [] if reply is None else [reply]
 
     async def fetchval(self, statement: str, args: Sequence[Any]) -> Any:
-        client: Any = self._server.client
+        client: Any = self._client
         try:
-            with self._server.faults():
+            with self._server.faults(users=True):
                 # The client reshapes replies by the command's name, but not by one in bytes.
                 return await client.execute_command(*reading(statement, args))
         except Unavailable as outage:
@@ -54,7 +55,7 @@ class RedisTransaction:
         raise UsageError(_READS_ONLY)
 
     def connection(self) -> Redis:
-        return self._server.client
+        return self._client
 
     async def commit(self, commit: Commit) -> None:
         if self._fault:

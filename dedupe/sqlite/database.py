@@ -34,7 +34,12 @@ class Database:
         self.main = File(path)
         self._side_path = path.with_name(f"{path.name}-semel")
         self.side = File(self._side_path)
-        self.live = SqliteFile("store", path, GuardedConnection)
+        self.live = SqliteFile("store", path, GuardedConnection, users=True)
+
+    def forbid_creation(self) -> None:
+        # Not of the side file, which is still missing after a team's own migrations.
+        for file in (self.main.reader, self.main.writer, self.live):
+            file.required_table = f"{self.options.schema}_migrations"
 
     def scripts(self, module_file: str) -> dict[str, str]:
         """The SQL that stands beside a module."""

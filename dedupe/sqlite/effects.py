@@ -11,6 +11,7 @@ from semel.dedupe.sqlite.statements import bound, split
 from semel.dedupe.sqlite.transaction import SqliteTransaction
 from semel.dedupe.statements import refuse_transaction_control
 from semel.drivers.sqlite import begin, is_outage
+from semel.errors import UnknownError
 
 Answers = list[Exception | None]
 
@@ -65,4 +66,7 @@ class SqliteEffects:
                 refuse_transaction_control(each)
                 connection.execute(each, bound(each, args)).fetchall()
 
-        await self._db.main.write(execute)
+        try:
+            await self._db.main.write(execute)
+        except UnknownError as error:  # the statement is the user's, and so is its error
+            raise error.__cause__ or error from None

@@ -39,6 +39,9 @@ class SqliteStore:
         self.workers = SqliteWorkers(database)
         self.handlers = SqliteHandlers(database)
 
+    def forbid_creation(self) -> None:
+        self._db.forbid_creation()
+
     async def migrate(self) -> None:
         if sqlite3.sqlite_version_info < (3, 35):
             raise UsageError(

@@ -118,6 +118,8 @@ async def test_wrong_password(refused, request, role, server):
 
 def written_to(output, arguments, folder, unbuffered):
     (folder / "shop.py").write_text(HANDLER)
+    (folder / ".semel").mkdir()
+    (folder / ".semel/broker.db").touch()  # as in a folder where something was published
     return subprocess.run(
         [sys.executable, "-m", "semel", "--app", "shop", *arguments],
         stdout=output,

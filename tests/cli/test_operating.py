@@ -58,6 +58,7 @@ async def test_list_fits_80_columns_with_whole_ids(shop, semel):
 
 
 async def test_list_says_when_there_is_more(shop, semel):
+    await semel("setup")
     assert await semel("dlq", "list", "--json") == []
     await shop.stock(51)
     cut, everything = await semel("dlq", "list"), await semel("dlq", "list", "--all")
@@ -243,6 +244,7 @@ async def test_outbox_is_listed_and_discarded_by_choice(shop, semel):
 
 
 async def test_unknown_message_is_reported(semel):
+    await semel("setup")
     assert await semel("inspect", "nobody", "--json", code=1) == []
 
 

@@ -26,6 +26,7 @@ async def test_ui_refuses_to_start_in_one_line(processes, address, remedy):
 
 
 async def test_ui_serves_until_it_is_stopped_and_never_prints_its_token(processes):
+    await processes.semel("setup", "-A", REFERENCE).exited()
     ui = processes.semel("ui", "-A", REFERENCE, "--http", "127.0.0.1:0", SEMEL_UI_TOKEN="s3cret")
     await ui.logged("The dashboard of errands is at")
     async with ClientSession(re.search(r"http://\S+", ui.log)[0]) as client:
@@ -39,6 +40,7 @@ async def test_ui_serves_until_it_is_stopped_and_never_prints_its_token(processe
 
 
 async def test_watch_prints_a_json_line_for_each_look(processes):
+    await processes.semel("setup", "-A", REFERENCE).exited()
     watch = processes.semel("status", "--watch", "--json", "-A", REFERENCE)
     await eventually(lambda: watch.output.count("\n") >= 2, 90)
     watch.signal(signal.SIGINT)
@@ -49,6 +51,7 @@ async def test_watch_prints_a_json_line_for_each_look(processes):
 
 
 async def test_watch_redraws_on_a_terminal(processes):
+    await processes.semel("setup", "-A", REFERENCE).exited()
     arguments = "status", "--watch", "-A", REFERENCE
     watch = processes.python("-c", ON_A_TERMINAL, *arguments, TERM="xterm")
     await eventually(lambda: watch.output.count("DONE/S") >= 2, 90)
