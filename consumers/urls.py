@@ -9,14 +9,28 @@ from urllib.parse import urlsplit
 from semel.errors import UsageError
 
 # Greedy up to the last "@", so that a password with an unescaped "@" or "/" is hidden whole.
-_PASSWORD = re.compile(r"^((?:[^:/@]*:/+)?[^:/@]*:).*@", re.DOTALL)
-_PASSWORD_PARAMETER = re.compile(r"(password=)[^&\s]*", re.IGNORECASE)
+_PASSWORD = re.compile(r"(?:[^/@]*://)?+[^:]*:(.*)@", re.DOTALL)
+_SECRET = r"(?:password|passwd|pwd|secret|token|scram_\w+_key)"
+# In a URL's query, or in libpq's other form: host=db password='two words'.
+_SECRET_OPTION = re.compile(
+    rf"[?&]\w*{_SECRET}=((?:[^&]|&(?![\w.]+=))*)|{_SECRET}\s*=\s*('(?:\\.|[^'])*'?|\S*)",
+    re.IGNORECASE,
+)
+# libpq takes ? and # in a password as they are.
+_LIBPQ_LOGIN = re.compile(r"^(postgres(?:ql)?://)[^/]*@")
 
 
 def redacted(url: str) -> str:
     if url.startswith("sqlite:"):
         return url
-    return _PASSWORD_PARAMETER.sub(r"\1***", _PASSWORD.sub(r"\1***@", url))
+    # All are found before any is hidden, since one may begin inside another.
+    found = filter(None, [_PASSWORD.match(url), *_SECRET_OPTION.finditer(url)])
+    shown, position = "", 0
+    for start, end in sorted(match.span(match.lastindex or 0) for match in found):
+        if start > position:
+            shown += f"{url[position:start]}***"
+        position = max(position, end)
+    return shown + url[position:]
 
 
 def adapter(role: str, url: str, modules: Mapping[str, str]) -> ModuleType:
@@ -26,7 +40,7 @@ def adapter(role: str, url: str, modules: Mapping[str, str]) -> ModuleType:
         known = ", ".join(f"{name}://" for name in modules)
         raise UsageError(f"{redacted(url)!r} is not a {role} URL. Start it with one of {known}.")
     try:
-        urlsplit(url).port  # noqa: B018 (reading it is the check)
+        urlsplit(_LIBPQ_LOGIN.sub(r"\1", url)).port  # noqa: B018 (reading it is the check)
     except ValueError:
         # Python's own text quotes the "port", which may be a piece of the password.
         raise UsageError(

@@ -5,7 +5,7 @@ import os
 import pytest
 import trustme
 
-from semel.errors import SemelError
+from semel.errors import SemelError, UsageError
 from tests.servers import Postgres, RabbitMQ, Redis
 from tests.servers.ports import LOOPBACK
 
@@ -142,3 +142,20 @@ async def test_tls_at_rabbitmqs_plain_port_is_named(rabbitmq_url, make_trial):
     trial = make_trial(rabbitmq_url.replace("amqp://", "amqps://"))
     with pytest.raises(SemelError, match="Check that RabbitMQ serves TLS on that port"):
         await trial.app.publish("t", {})
+
+
+async def test_postgres_trusts_the_systems_authorities_as_hosted_databases_ask(
+    certificates, private_server, make_trial, monkeypatch, caplog
+):
+    server = private_server(SecuredPostgres(certificates))
+    url = f"{server.url}?sslcert={certificates}/client.pem&sslkey={certificates}/client.key"
+    for option, more in [
+        ("sslrootcert=system", ""),
+        ("channel_binding=require", "&sslmode=require"),
+    ]:
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificates / "ca.pem"))
+        assert await make_trial(store=f"{url}&{option}{more}").store.now()
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificates / "other-ca.pem"))
+        with pytest.raises(UsageError, match=f"verify failed.*{option.partition('=')[0]}"):
+            await make_trial(store=f"{url}&{option}{more}").store.now()
+    assert "the driver has no channel_binding" in caplog.text

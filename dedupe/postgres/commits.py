@@ -6,14 +6,17 @@ from operator import itemgetter
 
 from semel.dedupe.model import Commit, Fenced, Outgoing, Write
 from semel.dedupe.postgres.database import Connection, Database
+from semel.dedupe.postgres.faults import Kind, kind_of
 from semel.dedupe.postgres.lanes import PostgresLanes
 from semel.dedupe.postgres.rows import columns
 from semel.dedupe.statements import refuse_transaction_control
 from semel.dedupe.texts import id_bytes
+from semel.errors import UsageError
 
 
 class Committer:
     def __init__(self, database: Database) -> None:
+        self._db = database
         self._app = database.app
         self._sql = database.scripts(__file__)
         self._lanes = PostgresLanes(database)
@@ -48,6 +51,17 @@ class Committer:
         # Each row answers once, since a token is used up by the first commit that carries it.
         done = dict.fromkeys(map(tuple, rows), True)
         return [done.pop((one.claim.key, one.claim.token), False) for one in commits]
+
+    async def check_configuration(self, commit: Commit, error: Exception) -> None:
+        """Raise `UsageError` if the table or right that a commit lacked is one that semel needs."""
+        if kind_of(error) is Kind.CONFIGURATION:
+            try:
+                await self._db.fetch(self._sql["finish"], [], [], [])
+                if commit.outgoing:
+                    await self._db.fetch(self._sql["publish"], self._app, [], [], [], [])
+            except UsageError as wrong:
+                self._db.halt(wrong)
+                raise
 
     async def finish_one(self, connection: Connection, commit: Commit, left_trace: bool) -> str:
         """As `finish`, raising `Fenced`. Returns what is left of it, to be sent with the COMMIT."""

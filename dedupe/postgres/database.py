@@ -1,36 +1,33 @@
-"""Connections to PostgreSQL, its faults as semel's, and the SQL for one schema."""
+"""Connections to PostgreSQL, and the SQL for one schema."""
 
 import asyncio
 import hashlib
 import re
-import ssl
+import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Any, Literal, TypeAlias
-from urllib.parse import parse_qsl, urlencode
 
 import asyncpg
 
 from semel.dedupe.model import StoreOptions
+from semel.dedupe.postgres import driver
+from semel.dedupe.postgres.driver import Connection as Connection
+from semel.dedupe.postgres.driver import Session, Unpooled, drop, is_lost, session_of
+from semel.dedupe.postgres.faults import Kind, kind_of, login_fault, own_fault
+from semel.dedupe.postgres.url import address_of
 from semel.drivers.scripts import sql_beside
 from semel.errors import SemelError, Unavailable, UsageError
 from semel.urls import redacted
 
-Connection: TypeAlias = "asyncpg.pool.PoolConnectionProxy[asyncpg.Record]"
 Use: TypeAlias = Literal["control", "commits", "live", "setup"]
 
-# By SQLSTATE: connection, resources, shutdown, read-only standby, idle transaction, deadlock.
-_PASSING = ("08", "53", "57P0", "25006", "25P03", "40001", "40P01")
-# A plan made stale by DDL; the driver's confusion when the server has just ended an idle session.
-_STALE = asyncpg.InvalidCachedStatementError | asyncpg.InternalClientError
-_REFUSED = (
-    asyncpg.InvalidAuthorizationSpecificationError
-    | asyncpg.InvalidCatalogNameError
-    | asyncpg.InsufficientPrivilegeError
-    | asyncpg.ClientConfigurationError
-)
-# PgBouncer has one SQLSTATE for all its errors.
-_REFUSED_BY_POOLER = re.compile("authentication failed|no such (?:database|user)")
+_DEADLINES: dict[Use, float] = {"control": 60, "commits": 120, "live": 60, "setup": 3600}
+"""Seconds to wait for a connection, and for a statement. A handler's has the handler's timeout."""
+PROMPTLY = 10
+"""Seconds to wait for a statement that needs no lock and does no work."""
+_REFUSALS_PASS = 10.0
+"""For how many seconds a login that has worked may be refused, as by a pooler that restarts."""
 
 
 class Database:
@@ -42,12 +39,12 @@ class Database:
         self.app = options.app
         self.schema = '"{}"'.format(options.schema.replace('"', '""'))
         self.behind_pooler = False
-        address, _, query = url.partition("?")
-        kept = [pair for pair in parse_qsl(query) if pair[0] != "statement_cache_size"]
-        self._url = f"{address}?{urlencode(kept)}"
+        self._address = address_of(self.name, url)
         self.session_name = session_name(options.process)
         self._pools: dict[Use, asyncpg.Pool[asyncpg.Record]] = {}
         self._opening = asyncio.Lock()
+        self._refused_since = self._refused_at = float("-inf")
+        self._halted = ""
         # A worker that stalls inside one of semel's own transactions loses it after a lease.
         self.begin = (
             "begin isolation level read committed;"
@@ -83,51 +80,78 @@ class Database:
 
     @asynccontextmanager
     async def borrow(self, use: Use) -> AsyncIterator[Connection]:
+        """A connection for semel's own statements. Their errors come out as semel's."""
         connection = await self.acquire(use)
+        session = session_of(connection)
         try:
             yield connection
+        except SemelError:
+            raise
         except Exception as error:
-            if not is_outage(error, connection):
-                raise
+            cause = cause_of(error, connection, session)
+            is_taken = isinstance(cause, asyncpg.UniqueViolationError) and use == "control"
+            if is_taken and connection.is_in_transaction():
+                raise  # another worker was first with a key, which `enqueue` takes as an answer
             drop(connection)
-            raise self.fault(error) from error
+            raise self.fault(cause) from error
         finally:
             await self.release(use, connection)
 
     async def acquire(self, use: Use) -> Connection:
+        if self._halted:
+            raise UsageError(self._halted)
         try:
-            return await (self._pools or await self._open())[use].acquire()
-        except Exception as error:  # whatever keeps a connection from opening, no message did it
+            async with asyncio.timeout(_DEADLINES[use]):
+                return await (self._pools or await self._open())[use].acquire()
+        except SemelError:
+            raise
+        except Exception as error:
             raise self.fault(error) from error
 
     async def release(self, use: Use, connection: Connection) -> None:
         """Give a connection back. If its transaction cannot be rolled back, it is dropped."""
         try:
             if connection.is_in_transaction():
-                await connection.execute("rollback", timeout=5)
+                async with asyncio.timeout(5):  # it may first wait for a cancellation
+                    await connection.execute("rollback")
             await self._pools[use].release(connection, timeout=5)
         except BaseException as error:
             drop(connection)
             if not isinstance(error, Exception):
                 raise
 
-    async def connect(self) -> "asyncpg.Connection[asyncpg.Record]":
-        """A connection outside the pools."""
-        return await asyncpg.connect(self._url, timeout=10, statement_cache_size=0)
+    async def connect(self, *_: object, **options: Any) -> Unpooled:
+        """A connection outside the pools. They open theirs here too, with their own `options`."""
+        settings = {"application_name": self.session_name}
+        defaults = {"statement_cache_size": 0, "server_settings": settings}
+        try:
+            connection = await driver.connect(self._address, **defaults | options)
+        except Exception as error:
+            raise self._login_fault(error) from error
+        self._refused_at = float("-inf")
+        return connection
 
     def fault(self, error: Exception) -> SemelError:
-        cause = str(error).partition("\n")[0] or type(error).__name__
-        if isinstance(error, ssl.SSLCertVerificationError | FileNotFoundError):
-            return UsageError(
-                f"{self.name}: {cause}. Check the URL's host, sslrootcert, sslcert and sslkey."
-            )
-        refused = isinstance(error, _REFUSED | ValueError) and not isinstance(error, OSError)
-        if refused or _REFUSED_BY_POOLER.search(cause):
-            return UsageError(f"{self.name}: {cause}. Check the URL's user, password and database.")
-        return Unavailable(
-            f"{self.name} is unavailable ({cause}). "
-            "Check that PostgreSQL is running and takes writes."
+        return own_fault(self.name, error)
+
+    def halt(self, error: UsageError) -> None:
+        """Refuse all further requests, so that the worker ends before it counts an attempt."""
+        self._halted = str(error)
+
+    def _login_fault(self, error: Exception) -> SemelError:
+        address = self._address
+        fault = login_fault(
+            self.name, error, None if address.is_unix_socket else address.tls_remedy
         )
+        if not (self._pools and isinstance(fault, UsageError)):
+            return fault
+        now = time.monotonic()
+        if now > self._refused_at + _REFUSALS_PASS:
+            self._refused_since = now
+        self._refused_at = now
+        if now > self._refused_since + _REFUSALS_PASS:
+            return fault
+        return Unavailable(f"{fault} This login has worked before.")
 
     async def close(self) -> None:
         for pool in self._pools.values():
@@ -137,11 +161,12 @@ class Database:
         async with self._opening:
             if not self._pools:
                 self.behind_pooler = await self._finds_pooler()
+                size = self.options.pool_size
                 self._pools = {
-                    "control": await self._pool(4, timeout=60),
-                    "commits": await self._pool(4, timeout=120),
-                    "live": await self._pool(self.options.pool_size, None, self._keep_read_only),
-                    "setup": await self._pool(1, timeout=None),
+                    "control": await self._pool(4, _DEADLINES["control"], self._read_committed),
+                    "commits": await self._pool(4, _DEADLINES["commits"]),
+                    "live": await self._pool(size, None, self._keep_read_only),
+                    "setup": await self._pool(1, _DEADLINES["setup"]),
                 }
         return self._pools
 
@@ -149,12 +174,19 @@ class Database:
         """A pooler such as PgBouncer makes up the process id that it greets a client with."""
         connection = await self.connect()
         try:
-            pid = await connection.fetchval("select pg_backend_pid()", timeout=10)
+            pid = await connection.fetchval("select pg_backend_pid()", timeout=PROMPTLY)
             return bool(pid != connection.get_server_pid())
+        except Exception as error:  # a pooler may log in to the server only now
+            raise self._login_fault(session_of(connection).last_words or error) from error
         finally:
-            await connection.close(timeout=5)
+            connection.terminate()
 
-    async def _keep_read_only(self, connection: "asyncpg.Connection[asyncpg.Record]") -> None:
+    async def _read_committed(self, connection: Unpooled) -> None:
+        """At a stricter default, workers' statements would often fail each other."""
+        if not self.behind_pooler:
+            await connection.execute("set default_transaction_isolation = 'read committed'")
+
+    async def _keep_read_only(self, connection: Unpooled) -> None:
         if self.read_only:
             await connection.execute(self.read_only)
 
@@ -162,17 +194,15 @@ class Database:
         self, size: int, timeout: float | None, init: Any = None
     ) -> "asyncpg.Pool[asyncpg.Record]":
         return await asyncpg.create_pool(
-            self._url,
+            connect=self.connect,
             min_size=0,
             max_size=size,
             init=init,
             reset=_no_reset,
-            timeout=10,
             command_timeout=timeout,
             statement_cache_size=0 if self.behind_pooler else 100,
             # A plan made while a table was small must not outlive the next burst's first moments.
             max_cached_statement_lifetime=2,
-            server_settings={"application_name": self.session_name},
         )
 
 
@@ -191,25 +221,14 @@ def ddl_lock() -> str:
     return f"select pg_advisory_xact_lock({lock_id('semel ddl')})"
 
 
-def is_outage(error: BaseException, connection: Connection) -> bool:
-    """Whether the error says nothing about the statement, so that another try may succeed."""
-    return (
-        is_lost(connection)
-        or isinstance(error, OSError | _STALE)
-        or (getattr(error, "sqlstate", None) or "").startswith(_PASSING)
-    )
-
-
-def is_lost(connection: Connection) -> bool:
-    try:
-        return connection.is_closed()
-    except asyncpg.InterfaceError:  # the pool has already taken it back
-        return True
-
-
-def drop(connection: Connection) -> None:
-    with suppress(asyncpg.InterfaceError):
-        connection.terminate()
+def cause_of(error: Exception, connection: Connection, session: Session) -> Exception:
+    """The error to judge. What the driver raises on a lost connection does not say why it is."""
+    if not is_lost(connection):
+        return error
+    cause = session.last_words or error
+    if kind_of(cause) in (Kind.OUTAGE, Kind.LIMIT):
+        return cause
+    return ConnectionError(session.last_words or "the connection was lost")
 
 
 async def _no_reset(connection: object) -> None:

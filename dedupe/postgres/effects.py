@@ -9,18 +9,13 @@ import asyncpg
 
 from semel.dedupe.model import Commit, Fenced, Write
 from semel.dedupe.postgres.commits import Committer
-from semel.dedupe.postgres.database import (
-    Connection,
-    Database,
-    ddl_lock,
-    is_lost,
-    is_outage,
-    lock_id,
-)
+from semel.dedupe.postgres.database import Connection, Database, cause_of, ddl_lock, lock_id
+from semel.dedupe.postgres.driver import drop, is_lost, session_of
+from semel.dedupe.postgres.faults import Kind, exceeded, kind_of, sqlstate
 from semel.dedupe.postgres.live import LiveConnections
 from semel.dedupe.postgres.transaction import PostgresTransaction
 from semel.dedupe.statements import leaves_trace
-from semel.errors import Unavailable
+from semel.errors import Unavailable, UsageError
 
 # Both by a commit's place in its batch.
 Group = dict[int, Commit]
@@ -28,6 +23,11 @@ Errors = dict[int, Exception]
 
 _TURNS = 60.0
 """For how many seconds after a deadlock this process's groups run one at a time."""
+_OF_ONE_WRITE = ("40", "55P03", "53", "08")
+"""Outages that can come from one message, which must not stall the others: a deadlock, a lock
+wait, resources, a link to another server."""
+_IDLE = ("25P03", "08P01")
+"""Limits on idle time. No handler runs during a shared commit, so this worker had stalled."""
 _CHECKED_GROUP = 32
 """Each check of deferred constraints repeats the earlier ones, so such groups are kept small."""
 
@@ -48,8 +48,12 @@ class PostgresEffects:
 
     async def commit(self, commits: Sequence[Commit]) -> list[Exception | None]:
         errors: Errors = {}
-        for group in _groups(commits):
-            errors |= await self._commit(group)
+        try:
+            for group in _groups(commits):
+                errors |= await self._commit(group)
+        except UsageError as error:
+            self._db.halt(error)
+            raise
         return [errors.get(place) for place in range(len(commits))]
 
     async def _commit(self, group: Group) -> Errors:
@@ -66,21 +70,28 @@ class PostgresEffects:
     async def _attempt(self, group: Group) -> Errors | None:
         """Commit all and return None, or commit nothing and return the errors known so far."""
         async with self._db.borrow("commits") as connection:
+            session = session_of(connection)
             try:
                 return await self._transact(connection, group)
             except Exception as error:
                 if isinstance(error, asyncpg.DeadlockDetectedError):
                     self._turns_until = time.monotonic() + _TURNS
-                failure = error
-                # A deadlock or a lock wait can come from one message, which must not stall others.
-                if _may_pass(error) and not is_lost(connection):
+                failure = cause_of(error, connection, session)
+                if kind_of(failure) is Kind.LIMIT:
+                    if sqlstate(failure) in _IDLE:
+                        raise
+                    failure = UsageError(exceeded(failure))
+                elif kind_of(failure) is Kind.OUTAGE:
+                    if is_lost(connection) or not sqlstate(error).startswith(_OF_ONE_WRITE):
+                        raise
                     failure = Unavailable(f"{self._db.name} put off a staged write ({error}).")
-                elif is_outage(error, connection):
-                    raise
+                if is_lost(connection):
+                    drop(connection)
         if len(group) > 1:
             return {}
         # The fence comes last, so a commit that is sent again may first collide with its own rows.
         [(place, commit)] = group.items()
+        await self._committer.check_configuration(commit, failure)
         claim = commit.claim
         is_held = await self._db.fetch(self._sql["still_held"], claim.key, claim.token)
         return {place: failure if is_held else Fenced()}
@@ -115,18 +126,26 @@ class PostgresEffects:
         await connection.execute(f"{self._db.begin}{self._sql['limit_waits']}{turn}")
 
     async def begin(self) -> PostgresTransaction:
-        connection = await self._live.acquire()
+        try:
+            connection = await self._live.acquire()
+        except UsageError as error:
+            self._db.halt(error)
+            raise
         return PostgresTransaction(self._db, self._committer, self._live, connection)
 
     async def execute(self, statement: str, args: Sequence[Any]) -> None:
         # Concurrent CREATE TABLE IF NOT EXISTS fails on a unique violation, hence the lock.
-        async with self._db.transaction("setup", ddl_lock()) as connection:
-            await connection.execute(statement, *args)
-
-
-def _may_pass(error: Exception) -> bool:
-    """By SQLSTATE: a deadlock or conflict, a lock wait, resources, a link to another server."""
-    return (getattr(error, "sqlstate", None) or "").startswith(("40", "55P03", "53", "08"))
+        async with self._db.borrow("setup") as connection:
+            await connection.execute(self._db.begin + ddl_lock())
+            try:
+                await connection.execute(statement, *args)
+                await connection.execute("commit")
+                return
+            except Exception as error:
+                if is_lost(connection) or kind_of(error) is Kind.OUTAGE:
+                    raise
+                failure = error
+        raise failure  # the user's own, as the driver raised it
 
 
 def _groups(commits: Sequence[Commit]) -> Iterator[Group]:

@@ -5,7 +5,10 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 
-from semel.dedupe.postgres.database import Connection, Database, drop
+from semel.dedupe.postgres.database import Connection, Database, cause_of
+from semel.dedupe.postgres.driver import drop, session_of
+
+_BEGIN_DEADLINE = 60
 
 
 class LiveConnections:
@@ -27,14 +30,22 @@ class LiveConnections:
         if connection:
             return connection
         try:
-            connection = await self._db.acquire("live")
-            await connection.execute(self._begin)
-        except BaseException as error:
-            if connection:
-                drop(connection)
+            return await self._begun(await self._db.acquire("live"))
+        except BaseException:
             self._give_place(None)
-            if connection and isinstance(error, Exception):
-                raise self._db.fault(error) from error
+            raise
+
+    async def _begun(self, connection: Connection) -> Connection:
+        session = session_of(connection)
+        try:
+            # Behind a pooler, this waits for one of its connections to the server.
+            await connection.execute(self._begin, timeout=_BEGIN_DEADLINE)
+        except Exception as error:
+            cause = cause_of(error, connection, session)
+            drop(connection)
+            raise self._db.fault(cause) from error
+        except BaseException:
+            drop(connection)
             raise
         return connection
 

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import asyncpg
 
 from semel.dedupe.model import OutboxCounts, Outgoing, Queued, Write
-from semel.dedupe.postgres.database import Database
+from semel.dedupe.postgres.database import PROMPTLY, Database
 from semel.dedupe.postgres.rows import columns, value_of
 from semel.dedupe.texts import id_bytes, storable
+from semel.errors import SemelError
 
 
 class PostgresOutbox:
@@ -39,10 +40,11 @@ class PostgresOutbox:
         try:
             self._listener = await self._db.connect()
             self._listener.add_termination_listener(lambda _: self._announced.set())
-            await self._listener.add_listener("semel_outbox", announce)
+            async with asyncio.timeout(PROMPTLY):
+                await self._listener.add_listener("semel_outbox", announce)
         except BaseException as error:
             self.close()  # also when cancelled, or it would pass for one that listens
-            if isinstance(error, Exception):
+            if isinstance(error, Exception) and not isinstance(error, SemelError):
                 raise self._db.fault(error) from error
             raise
         self._announced.set()  # for what was added while nobody listened

@@ -3,8 +3,6 @@
 from datetime import datetime
 from pathlib import Path
 
-import asyncpg
-
 from semel.dedupe.migrations import listing, pending, scripts_in
 from semel.dedupe.model import StoreOptions
 from semel.dedupe.postgres.brakes import PostgresBrakes
@@ -42,18 +40,22 @@ class PostgresStore:
         self._may_create = False
 
     async def migrate(self) -> None:
-        try:
-            async with self._db.borrow("control") as connection:
-                if not await self._pending(connection):
-                    return
-            async with self._db.transaction("setup", ddl_lock()) as connection:
-                for script in await self._pending(connection):
-                    await connection.execute(script)
-        except asyncpg.InsufficientPrivilegeError as error:
-            raise UsageError(
-                f"{self._db.name}: {error}. Run `semel setup` as a user who may create tables, "
-                f"and grant this one the use of schema {self._db.options.schema} and its tables."
-            ) from error
+        async with self._db.borrow("control") as connection:
+            if wrong := self._wrong_encoding(await connection.fetchval(self._sql["encoding"])):
+                raise UsageError(wrong[0])
+            if not await self._pending(connection):
+                return
+        async with self._db.transaction("setup", ddl_lock()) as connection:
+            for script in await self._pending(connection):
+                await connection.execute(script)
+
+    def _wrong_encoding(self, encoding: str) -> list[str]:
+        if encoding in ("UTF8", "SQL_ASCII"):  # the second keeps any bytes as they are
+            return []
+        return [
+            f"{self._db.name}: the database's encoding is {encoding}, which cannot hold every "
+            "topic and error. Move it, with pg_dump, to one created with encoding 'UTF8'."
+        ]
 
     async def _pending(self, connection: Connection) -> list[str]:
         schema = self._db.options.schema
@@ -71,7 +73,8 @@ class PostgresStore:
         return f"create schema if not exists {self._db.schema};\n\n{scripts}"
 
     async def diagnose(self) -> list[str]:
-        return [
+        [(encoding,)] = await self._db.fetch(self._sql["encoding"])
+        return self._wrong_encoding(encoding) + [
             f"{self._db.name}: {name} is off, so a crash of the server can undo commits whose "
             f"messages were acknowledged. Set {name} = on."
             for (name,) in await self._db.fetch(self._sql["switched_off"])

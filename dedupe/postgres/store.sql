@@ -3,6 +3,9 @@
 select exists (select from pg_namespace where nspname = $1),
     exists (select from pg_tables where schemaname = $1 and tablename = 'migrations')
 
+-- name: encoding
+select current_setting('server_encoding')
+
 -- name: applied
 select number, oldest_semel from semel.migrations
 

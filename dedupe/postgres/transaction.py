@@ -1,21 +1,35 @@
 """A live transaction: one message's own, open while its handler runs."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import asyncpg
 
 from semel.dedupe.model import Commit, Fenced, Reply, TransactionEnded, Write
 from semel.dedupe.postgres.commits import Committer
-from semel.dedupe.postgres.database import Connection, Database, drop, is_lost, is_outage
+from semel.dedupe.postgres.database import Connection, Database, cause_of
+from semel.dedupe.postgres.driver import drop, is_lost, nest_transactions, session_of
+from semel.dedupe.postgres.faults import Kind, exceeded, kind_of, sqlstate
 from semel.dedupe.postgres.live import LiveConnections
-from semel.dedupe.statements import ends_transaction, leaves_trace
-from semel.errors import SemelError, UsageError
+from semel.dedupe.statements import ends_transaction, leaves_trace, verb
+from semel.errors import SemelError, Unavailable, UsageError
 
-# By SQLSTATE: a COMMIT met the guard; a write came after a ROLLBACK.
-_ENDED = ("SE001", "25006")
+# By SQLSTATE: a COMMIT met the guard; the claim was lost.
+_ENDED = "SE001"
 _FENCED = "SE002"
+# Comments, strings, quoted names and function bodies: a semicolon in these ends no statement.
+_QUOTED = re.compile(
+    r"""--[^\n]*|/\*.*?\*/|\be'(?:[^'\\]|\\.|'')*+'|'[^']*'|"[^"]*\""""
+    r"|(?<![\w$])(\$(?!\d)\w*\$).*?\1|\bbegin\s+atomic\b.*?;\s*end\b",
+    re.DOTALL | re.IGNORECASE,
+)
+
+
+class LockUnavailable(Unavailable, asyncpg.LockNotAvailableError):
+    """Costs no attempt, and a handler that asked for NOWAIT can still catch the driver's error."""
 
 
 class PostgresTransaction:
@@ -30,6 +44,7 @@ class PostgresTransaction:
         self._committer = committer
         self._pool = pool
         self._connection = connection
+        self._session = session_of(connection)
         self._fault: SemelError | None = None
         self._left_trace = False
         self._committing = False
@@ -52,7 +67,7 @@ class PostgresTransaction:
             try:
                 await self._connection.executemany(statement, rows)
             except Exception as error:
-                if not is_outage(error, self._connection):
+                if not is_lost(self._connection) and not isinstance(error, OSError):
                     await self._connection.execute("rollback to semel_many")
                 raise
             await self._connection.execute("release semel_many")
@@ -76,14 +91,17 @@ class PostgresTransaction:
 
     def connection(self) -> Connection:
         self._left_trace = True
-        self._tell_driver(inside=True)
+        with self._running():
+            nest_transactions(self._connection, inside=True)
+        self._session.guard = self._admit
         return self._connection
 
     async def commit(self, commit: Commit) -> None:
         if commit.writes:
             await self.apply(commit.writes)
+        self._session.guard = None
         try:
-            with self._running():
+            with self._running(own=True):
                 fence = await self._committer.finish_one(self._connection, commit, self._left_trace)
                 reset = self._committer.reset + self._db.read_only if self._left_trace else ""
                 begin = "" if reset else self._pool.next_begin
@@ -100,13 +118,14 @@ class PostgresTransaction:
         except asyncpg.PostgresError as error:
             if error.sqlstate == _FENCED:
                 raise Fenced from None
+            await self._committer.check_configuration(commit, error)
             raise
         await self._release(begun=bool(begin))
 
     async def rollback(self) -> None:
         if not self._released:
             if is_lost(self._connection):
-                self._fault = self._fault or self._db.fault(ConnectionError("connection lost"))
+                self._fault = self._fault or self._judge(ConnectionError("the connection was lost"))
             elif not self._connection.is_in_transaction() and not self._committing:
                 self._fault = self._fault or TransactionEnded()
             if self._fault:
@@ -117,16 +136,27 @@ class PostgresTransaction:
 
     async def _release(self, *, begun: bool = False) -> None:
         self._released = True
+        self._session.guard = None
         if self._left_trace and not is_lost(self._connection):
-            self._tell_driver(inside=False)
+            nest_transactions(self._connection, inside=False)
         await self._pool.release(self._connection, begun=begun)
 
+    def _admit(self, statement: str) -> None:
+        """Nothing may be sent that would run outside the transaction, and commit by itself.
+
+        The server sees to that too, but behind a pooler it cannot be told to.
+        """
+        if _commits_or_rolls_back(statement) or not self._connection.is_in_transaction():
+            self._fault = self._fault or TransactionEnded()
+        if self._fault:
+            raise self._fault
+
     @contextmanager
-    def _running(self, *statements: str) -> Iterator[None]:
+    def _running(self, *statements: str, own: bool = False) -> Iterator[None]:
         """Guard the driver's calls. A fault here sticks, even if the handler swallows it."""
         if self._released:
             raise asyncpg.InterfaceError("this message's transaction is over")
-        if any(map(ends_transaction, statements)):
+        if any(ends_transaction(one) or _commits_or_rolls_back(one) for one in statements):
             self._fault = TransactionEnded()
         if self._fault:
             raise self._fault
@@ -138,16 +168,33 @@ class PostgresTransaction:
             if not self._committing and not self._connection.is_in_transaction():
                 raise TransactionEnded
         except Exception as error:
-            if isinstance(error, TransactionEnded) or getattr(error, "sqlstate", "") in _ENDED:
-                self._fault = TransactionEnded()
-            elif is_outage(error, self._connection):
-                self._fault = self._db.fault(error)
-                drop(self._connection)
-            else:
+            if isinstance(error, asyncpg.LockNotAvailableError) and not own:
+                raise LockUnavailable(*error.args) from error
+            self._fault = self._judge(error, own=own)
+            if not self._fault:
+                if kind_of(error) is Kind.LIMIT:  # under its own class, which a handler may catch
+                    error.args = (exceeded(error),)
                 raise
+            drop(self._connection)
             raise self._fault from error
 
-    def _tell_driver(self, *, inside: bool) -> None:
-        """asyncpg's `transaction()` makes a savepoint only in a transaction that it knows of."""
-        driver: Any = self._connection
-        driver._con._top_xact = driver.transaction() if inside else None
+    def _judge(self, error: Exception, *, own: bool = False) -> SemelError | None:
+        """The fault that has ended the transaction, or None if only a statement has failed."""
+        if isinstance(error, TransactionEnded) or sqlstate(error) == _ENDED:
+            return TransactionEnded()
+        if isinstance(error, asyncpg.ReadOnlySQLTransactionError):
+            return None  # it began as READ WRITE, so this is the handler's doing
+        cause = cause_of(error, self._connection, self._session)
+        kind = kind_of(cause)
+        if kind is Kind.LIMIT and is_lost(self._connection):
+            return UsageError(exceeded(cause))
+        if kind is Kind.OUTAGE or (kind is Kind.LIMIT and own):
+            return self._db.fault(cause)
+        return None
+
+
+@lru_cache(maxsize=1024)
+def _commits_or_rolls_back(text: str) -> bool:
+    """Whether any statement does, of the several that a text without arguments may hold."""
+    statements = _QUOTED.sub(" ", text).split(";") if ";" in text else [text]
+    return any(ends_transaction(one) and verb(one) not in ("begin", "start") for one in statements)

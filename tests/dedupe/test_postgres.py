@@ -1,5 +1,6 @@
 import asyncio
 from contextlib import suppress
+from functools import partial
 
 import asyncpg
 import pytest
@@ -56,7 +57,7 @@ async def test_swallowed_error_does_not_pass_for_a_commit(store, commit, ledger)
 async def test_handler_cannot_swap_its_transaction_for_another(store, commit, ledger, text):
     transaction = await store.effects.begin()
     await transaction.execute(*ledger.add("a"))
-    with suppress(asyncpg.PostgresError):
+    with suppress(TransactionEnded):
         await transaction.connection().execute(text)
     with pytest.raises(TransactionEnded):
         await transaction.commit(commit)
@@ -66,22 +67,40 @@ async def test_handler_cannot_swap_its_transaction_for_another(store, commit, le
     assert (await find(store, "m")).state == "running"
 
 
-async def test_write_after_the_handlers_rollback_is_reported_and_if_direct_prevented(
-    connect, worker, ledger, request
-):
-    store = connect(pool_size=1)
-    transaction = await store.effects.begin()
-    await transaction.execute("set work_mem = '7MB'", ())
-    await transaction.commit(Commit(await worker.claim("earlier"), HOUR))
-    for account in "ab":
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ["select 1; rollback; {write}"],
+        ["select ';', $a$ ' $a$, E'\\''; /* ; */ ABORT; {write}"],
+        ["rollback", "{write}"],
+        ["commit", "{write}"],
+        ["rollback and chain", "{write}", "commit"],
+        ["{write}; close all; end"],
+        ["prepare transaction 'x'", "{write}"],
+    ],
+    ids=lambda texts: texts[0][:20],
+)
+async def test_no_write_stays_when_a_handler_ends_its_transaction(store, ledger, texts):
+    for raw in (False, True):
         transaction = await store.effects.begin()
-        text = f"select 1; rollback; insert into ledger values ('{account}', 1)"
-        with pytest.raises(TransactionEnded):
-            await transaction.execute(text, ())
+        execute = transaction.connection().execute if raw else partial(transaction.execute, args=())
+        for text in texts:
+            with suppress(TransactionEnded, asyncpg.PostgresError):
+                await execute(text.format(write="insert into ledger values ('a', 1)"))
         with pytest.raises(TransactionEnded):
             await transaction.rollback()
-    pooled = request.node.callspec.params["store_url"] == "pgbouncer"
-    assert await ledger.balances() == ({"a": 1, "b": 1} if pooled else {})
+        assert await ledger.balances() == {}
+
+
+async def test_words_that_only_look_like_a_commit_are_sent(store, commit, ledger):
+    transaction = await store.effects.begin()
+    await transaction.connection().execute("""
+        savepoint s; rollback to s; -- ; commit
+        do $$ begin perform 1; end $$;
+        create function f() returns int begin atomic select 1; end;
+        insert into ledger select '; rollback' as "; end", f()""")
+    await transaction.commit(commit)
+    assert await ledger.balances() == {"; rollback": 1}
 
 
 async def test_drivers_own_transaction_block_is_a_savepoint(connect, commit, ledger):
