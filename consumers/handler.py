@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
@@ -11,6 +12,7 @@ from semel.brakes import Breaker, interval_of
 from semel.brokers.contract import Subscription
 from semel.brokers.topics import matches
 from semel.errors import Duration, Unfit, UsageError, seconds
+from semel.identity import by_content
 from semel.message import Message
 from semel.retry import Retry
 from semel.selectors import Pick, Selector, picker
@@ -19,6 +21,8 @@ from semel.signature import Signature, read_signature
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:-]{0,119}")
 _PREFETCH_PER_RUN = 32
 _PREFETCH_LIMIT = 65535
+_READING = ("id", "content", "order_by", "decode", "when")
+A_FUNCTION = "a function"
 
 
 class Options(TypedDict, total=False):
@@ -88,6 +92,8 @@ class Handler:
     interval: float
     """Seconds between two runs, on all workers together; zero for no limit."""
     breaker: Breaker | None
+    reading: Mapping[str, str]
+    """The options that read a message before its claim, as text that deploys can compare."""
 
     @property
     def window(self) -> int:
@@ -110,8 +116,18 @@ class Queue:
         self.subscription = Subscription(first.queue, topics, first.foreign, first.start, ordered)
         self.prefetch = max(handler.window for handler in handlers)
         self.names_in_store = (*(handler.name for handler in handlers), self.name)
-        """Its `no-handler` dead letters are kept under the queue's own name."""
+        """What no handler has taken yet is kept under the queue's own name."""
+        self.reads_with_user_code = any(
+            option.startswith(A_FUNCTION) for one in handlers for option in one.reading.values()
+        )
         self._by_topic = {topic: handler for handler in handlers for topic in handler.topics}
+
+    def name_for(self, topic: str) -> str:
+        """Whose dead letter a message on this topic would be."""
+        try:
+            return self.handler_for(topic).name
+        except Unfit:
+            return self.name if self.subscription.foreign else self.handlers[0].name
 
     def handler_for(self, topic: str) -> Handler:
         if handler := self._by_topic.get(topic):
@@ -163,7 +179,20 @@ def build_handler(
         rate=rate,
         interval=0 if rate is None else interval_of(rate),
         breaker=options["breaker"],
+        reading={name: _fingerprint(given) for name in _READING if (given := options.get(name))},
     )
+
+
+def _fingerprint(option: object) -> str:
+    """A function is known by the names and constants in it, which Python's version leaves alone."""
+    if option is by_content:
+        return "by_content"
+    if not callable(option):
+        return repr(option)
+    code = getattr(inspect.unwrap(option), "__code__", None)
+    constants = [one for one in getattr(code, "co_consts", ()) if isinstance(one, str | int)]
+    words = [*code.co_names, *constants] if code else [type(option).__qualname__]
+    return f"{A_FUNCTION} ({zlib.crc32(ascii(words).encode()):08x})"
 
 
 def check_name(name: object, remedy: str) -> None:

@@ -15,6 +15,7 @@ import msgpack
 import msgspec
 from msgspec.msgpack import Ext
 
+from semel.brokers.contract import Parcel
 from semel.message import Message
 from semel.text import printable
 
@@ -22,6 +23,7 @@ _HASH_VERSION, _SELECTION_VERSION = b"\x01", b"\x02"
 _BIG_INTEGER, _MAP, _FOREIGN_EXT, _TIMESTAMP = range(4)
 _AS_IS = frozenset({str, bool, bytes, type(None)})
 _TEXT = frozenset({str})
+_COUNTERS = frozenset({"x-delivery-count", "x-acquired-count"})
 _pack = msgspec.msgpack.Encoder().encode
 
 
@@ -38,6 +40,13 @@ def record_key(app: str, handler: str, message_id: str, scope: str = "") -> byte
 def loose_key(app: str, handler: str, copy_id: str | None, topic: str, body: bytes) -> bytes:
     """The key of a letter that owns no record. Copies that nothing identifies are never merged."""
     return _digest("loose", app, handler, copy_id or secrets.token_hex(16), topic, body)
+
+
+def unread_key(app: str, queue: str, copy_id: str | None, parcel: Parcel) -> bytes:
+    """The key of a message that is stored unread. Only its redeliveries share it."""
+    headers = {name: value for name, value in parcel.headers.items() if name not in _COUNTERS}
+    same = parcel.topic, parcel.body, parcel.content_type, parcel.content_encoding, headers
+    return _digest("unread", app, queue, copy_id or secrets.token_hex(16), *same)
 
 
 def lane_of(order_key: str) -> str:

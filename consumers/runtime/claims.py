@@ -8,11 +8,14 @@ from itertools import count, groupby
 from operator import itemgetter
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from semel.dedupe.contract import Records
 from semel.dedupe.model import Arrival, Claim, Park, Seen, Ticket
+from semel.errors import UnknownError
 from semel.runtime.batcher import Batcher
 from semel.runtime.liveness import Liveness
-from semel.runtime.reconnect import Link
+from semel.runtime.reconnect import BatchRequest, Link
 
 Answers = TypeVar("Answers", bound=Sequence[Claim | Seen])
 
@@ -26,23 +29,28 @@ class Claims:
         self._asking: set[int] = set()
         self._held: dict[int, tuple[Claim, str]] = {}
         """By `id()` of the claim, with the worker id that it was granted to."""
-        self._arrivals = Batcher(self._claim_all)
-        self._parks = Batcher(self._park_all)
+        self._arrivals = Batcher(BatchRequest(link, self._claim_all))
+        self._parks = Batcher(BatchRequest(link, records.park))
         self._exposures = Batcher(self._expose_all)
 
-    def claim(self, arrival: Arrival) -> Awaitable[Claim | Seen]:
+    def claim(self, arrival: Arrival) -> Awaitable[Claim | Seen | UnknownError]:
         """At most one arrival of a key may be under way."""
         return self._arrivals.submit(arrival, len(arrival.envelope))
 
     async def take(self, room: Mapping[str, int]) -> list[Claim]:
-        return await self._ask(partial(self._records.take, room=room))
+        return await self._link.call(partial(self._ask, partial(self._records.take, room=room)))
 
-    def park(self, park: Park) -> Awaitable[bool]:
-        return self._parks.submit(park, len(park.envelope) + len(park.history or b""))
+    async def park(self, park: Park) -> bool:
+        size = len(park.envelope) + len(park.history or b"")
+        while isinstance(answer := await self._parks.submit(park, size), UnknownError):
+            # The message must be kept, so try without the texts that the store may have refused.
+            error = park.error and f"its error could not be stored: {ascii(str(answer))[1:-1]}"
+            park = replace(park, topic=ascii(park.topic)[1:-1][:1000], error=error)
+        return answer
 
-    def expose(self, claim: Claim) -> Awaitable[None]:
-        """From now on, this worker's death counts against the claim."""
-        return self._exposures.submit(([claim], True))
+    def expose(self, claim: Claim, exposed: bool = True) -> Awaitable[None]:
+        """Say whether, from now on, this worker's death counts against the claim."""
+        return self._exposures.submit(([claim], exposed))
 
     def excuse_all(self) -> asyncio.Future[None]:
         """This worker has been told to stop, so its death is no message's fault."""
@@ -60,26 +68,20 @@ class Claims:
             await batcher.close()
 
     async def _ask(self, request: Callable[[Ticket], Awaitable[Answers]]) -> Answers:
-        async def with_fresh_ticket() -> Answers:
-            worker = await self._liveness.identity()
-            held = self._asking | {claim.token for claim, _ in self._held.values()}
-            ticket = Ticket(worker, next(self._tokens), list(held))
-            # If the reply is lost, the token ends up not held, which frees what it was granted.
-            self._asking.add(ticket.token)
-            try:
-                answers = await request(ticket)
-            finally:
-                self._asking.remove(ticket.token)
-            self._held |= {id(one): (one, worker) for one in answers if isinstance(one, Claim)}
-            return answers
-
-        return await self._link.call(with_fresh_ticket)
+        worker = await self._liveness.identity()
+        held = self._asking | {claim.token for claim, _ in self._held.values()}
+        ticket = Ticket(worker, next(self._tokens), list(held))
+        # If the reply is lost, the token ends up not held, which frees what it was granted.
+        self._asking.add(ticket.token)
+        try:
+            answers = await request(ticket)
+        finally:
+            self._asking.remove(ticket.token)
+        self._held |= {id(one): (one, worker) for one in answers if isinstance(one, Claim)}
+        return answers
 
     async def _claim_all(self, arrivals: list[Arrival]) -> list[Claim | Seen]:
         return await self._ask(partial(self._records.claim, arrivals=arrivals))
-
-    async def _park_all(self, parks: list[Park]) -> list[bool]:
-        return await self._link.call(partial(self._records.park, parks))
 
     async def _expose_all(self, changes: list[tuple[list[Claim], bool]]) -> list[None]:
         for exposed, run in groupby(changes, itemgetter(1)):

@@ -59,12 +59,16 @@ class Intake:
     async def _read(self, pipeline: Pipeline, spawn: Spawn) -> None:
         while True:
             deliveries = await self._link.wait(self._consumer.receive, self._probe)
+            deliveries = await pipeline.quarantine.screen(deliveries, self._ack_now)
             self._unacknowledged += len(deliveries)
             for delivery in deliveries:
                 spawn(pipeline.from_broker(delivery, self._acks.submit))
 
-    async def _ack_all(self, deliveries: list[Delivery]) -> list[None]:
+    async def _ack_now(self, deliveries: list[Delivery]) -> None:
         await self._link.call(lambda: self._consumer.ack(deliveries))
+
+    async def _ack_all(self, deliveries: list[Delivery]) -> list[None]:
+        await self._ack_now(deliveries)
         self._unacknowledged -= len(deliveries)
         return [None] * len(deliveries)
 

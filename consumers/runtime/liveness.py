@@ -9,12 +9,14 @@ import time
 from collections.abc import AsyncIterator
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from itertools import count
 
 from semel.dedupe.contract import Workers
 from semel.dedupe.model import Member
 from semel.errors import Unavailable
 from semel.monitoring.score import Scorer
+from semel.runtime.reconnect import Link
 from semel.runtime.services import Services
 
 log = logging.getLogger("semel")
@@ -73,15 +75,16 @@ class Liveness:
     async def _beat_until_stopped(self) -> None:
         store = self._services.new_store()
         stop = asyncio.wrap_future(self._stop)
+        link, beat = Link("store"), partial(self._beat, store.workers)
         try:
             while not stop.done():
                 try:
-                    await asyncio.wait_for(self._beat(store.workers), max(self._lease, 5))
+                    await asyncio.wait_for(link.once(beat), max(self._lease, 5))
                 except (Unavailable, TimeoutError):
                     self._contact_since = float("inf")
                 await asyncio.wait([stop], timeout=self._interval)
             with suppress(Unavailable):  # then the lease does it
-                await store.workers.bury(self._services.process)
+                await link.once(partial(store.workers.bury, self._services.process))
         finally:
             await store.close()
 

@@ -2,12 +2,16 @@
 
 from functools import partial
 
+import msgspec
+
+from semel.brokers.contract import Refusal
 from semel.dedupe.model import Queued
-from semel.envelope import unseal
+from semel.envelope import Envelope, unseal
+from semel.errors import UnknownError
 from semel.events import Kind, Subject
 from semel.retry import Retry, pause_after
 from semel.runtime.alarm import Alarm
-from semel.runtime.reconnect import Link
+from semel.runtime.reconnect import BatchRequest, Link
 from semel.runtime.services import Services
 from semel.runtime.work import Workplace
 from semel.text import one_line
@@ -15,6 +19,7 @@ from semel.text import one_line
 _POLL = 0.5
 _BATCH = 256
 _AFTER_REFUSAL = Retry(first=1, cap=60)
+_UNREADABLE = Refusal("its envelope was not written by semel. Discard it, and publish it again.")
 
 
 class Relay:
@@ -23,7 +28,7 @@ class Relay:
         self._outbox = place.store.outbox
         self._place = place
         self._store = place.link
-        self._broker = broker
+        self._publish = BatchRequest(broker, services.publish)
         self._alarm = alarm
         self.is_idle = False
 
@@ -43,13 +48,16 @@ class Relay:
             self._alarm.ring()
 
     async def _send(self, batch: list[Queued]) -> None:
-        envelopes = [unseal(queued.envelope or b"") for queued in batch]
+        envelopes = list(map(_envelope_of, batch))
         self._emit("relay-taken", batch)
-        parcels = [envelope.parcel for envelope in envelopes]
-        refusals = await self._broker.call(partial(self._services.publish, parcels))
+        parcels = [envelope.parcel for envelope in envelopes if envelope]
+        answers = iter(await self._publish(parcels) if parcels else ())
         sent, refused = [], []
-        for queued, envelope, refusal in zip(batch, envelopes, refusals, strict=True):
-            if not refusal or (refusal.unrouted and envelope.drop_if_unrouted):
+        for queued, envelope in zip(batch, envelopes, strict=True):
+            refusal = next(answers) if envelope else _UNREADABLE
+            if isinstance(refusal, UnknownError):
+                refusal = Refusal(str(refusal))
+            if not refusal or (refusal.unrouted and envelope and envelope.drop_if_unrouted):
                 sent.append(queued)
                 continue
             pause = pause_after(queued.refusals + 1, _AFTER_REFUSAL)
@@ -66,3 +74,10 @@ class Relay:
         for queued in messages:
             subject = Subject("", queued.topic, queued.message_id, queued.refusals + 1)
             self._place.events.emit(kind, subject, queued if error is None else error)
+
+
+def _envelope_of(queued: Queued) -> Envelope | None:
+    try:
+        return unseal(queued.envelope or b"")
+    except msgspec.DecodeError:
+        return None

@@ -184,7 +184,7 @@ class Worker:
         letters = _closing(parts, Letterbox(app, place))
         lineup = _closing(parts, Lineup(place, wake_due))
         return {
-            queue: Pipeline(app, queue, place, claims, settlement, letters, lineup)
+            queue: Pipeline(app, queue, place, claims, settlement, letters, lineup, floor)
             for queue in self._queues
         }
 
