@@ -17,7 +17,7 @@ from semel.cli.inspect import inspect
 from semel.cli.outbox import outbox
 from semel.cli.pause import pause, resume
 from semel.cli.publish import publish
-from semel.cli.retire import retire
+from semel.cli.retire import retire, unbind
 from semel.cli.run import run
 from semel.cli.setup import setup
 from semel.cli.status import status
@@ -38,7 +38,7 @@ cli = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _BUILDING = demo, setup, run, publish, crashtest
-_OPERATING = status, inspect, ui, doctor, pause, resume, retire
+_OPERATING = status, inspect, ui, doctor, pause, resume, retire, unbind
 for command in (*_BUILDING, *_OPERATING):
     cli.command()(command)
 for name, group in {"dlq": dlq, "steps": steps, "outbox": outbox}.items():

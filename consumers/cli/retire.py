@@ -1,4 +1,4 @@
-"""`semel retire`."""
+"""`semel retire` and `semel unbind`."""
 
 from typing import Annotated
 
@@ -30,3 +30,19 @@ async def retire(
         say(f"Kept queue {done.queue}, which is not this handler's alone.")
     if done.dead:
         say(f"Kept {counted(done.dead, 'dead letter')}: see `semel dlq list`.")
+
+
+@connected
+async def unbind(
+    services: Services,
+    handler: HandlerArgument,
+    force: Annotated[
+        bool, typer.Option("--force", help="Drop the messages that only they hold.")
+    ] = False,
+) -> None:
+    """Remove the bindings and queues that a handler no longer reads."""
+    removed = await retirement.unbind(services, handler, force=force)
+    for queue, topic in removed:
+        say(f"Topic {topic} no longer feeds queue {queue}.")
+    if not removed:
+        say(f"Handler {handler} reads all that is bound for it.")

@@ -8,8 +8,9 @@ from semel.definition import Definition
 from semel.errors import SemelError
 from semel.operations.status import Status, promptly, status
 from semel.retry import span_of
+from semel.runtime.deploys import Deploy
 from semel.runtime.services import Services
-from semel.runtime.startup import refuse_renames
+from semel.runtime.startup import queue_warnings
 from semel.text import counted
 
 
@@ -20,14 +21,17 @@ async def examine(services: Services) -> list[str]:
     async def check_work() -> list[str]:
         return list(_unattended(await status(services)))
 
-    async def check_names() -> list[str]:
+    async def check_deploy() -> list[str]:
         known = await (await services.migrated_store()).handlers.known()
-        refuse_renames(services.definition.handlers, known)
-        return []
+        deploy = Deploy(services.definition.handlers, known)
+        return [*deploy.refusals(), *deploy.warnings()]
+
+    async def check_broker() -> list[str]:
+        return await broker.diagnose() + await queue_warnings(services)
 
     findings = [
-        *await _found(lambda: promptly("store", store.diagnose()), check_work, check_names),
-        *await _found(lambda: promptly("broker", broker.diagnose())),
+        *await _found(lambda: promptly("store", store.diagnose()), check_work, check_deploy),
+        *await _found(lambda: promptly("broker", check_broker())),
         *_short_ttls(services.definition),
     ]
     return list(dict.fromkeys(findings))

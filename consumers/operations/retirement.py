@@ -1,15 +1,20 @@
-"""Forgetting a handler that has left the app."""
+"""Forgetting a handler that has left the app, or the topics that a handler has left."""
 
 import secrets
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, groupby
+from operator import itemgetter
 
-from semel.brokers.contract import Backlog
+from msgspec.structs import replace
+
+from semel.brokers.contract import Backlog, Subscription
 from semel.dedupe.contract import Store
 from semel.dedupe.model import Claim, Counts, Park, Ticket
 from semel.envelope import unseal
 from semel.errors import SemelError, UsageError
 from semel.operations.status import registrations, subscription_of, workers
+from semel.runtime.deploys import Binding, Deploy, details_of, with_details
 from semel.runtime.services import Services
 from semel.text import counted, one_line
 
@@ -53,14 +58,59 @@ async def retire(services: Services, name: str, *, force: bool = False) -> Retir
     backlog = (is_own and await services.broker.backlog(subscription)) or Backlog(0, 0)
     in_queue = backlog.ready + (backlog.unacknowledged or 0)
     if not force:
+        in_queue += await _left_in(services, details_of(handler).stale)
         _refuse_leftovers(name, in_queue, await _counts(store, names))
     for worker in team:  # silent for their lease: burying them frees what they were running
         await store.workers.bury(worker.process)
     await _make_dead(store, names)
+    await _unbind(services, details_of(handler).stale)
     if is_own:
         await services.broker.remove(subscription)
     await store.handlers.forget(name)  # last, so that a retirement cut short can be repeated
     return Retirement(handler.queue, is_own, in_queue, (await _counts(store, names)).dead)
+
+
+async def unbind(services: Services, name: str, *, force: bool = False) -> list[Binding]:
+    """Remove the bindings and queues that the handler no longer reads, and say which."""
+    store, app = await services.migrated_store(), services.definition
+    known = {one.name: one for one in await store.handlers.known()}
+    stale = Deploy(app.handlers, known.values()).stale_bindings(app.handler(name).name)
+    if not stale:
+        return []
+    if not force and (left := await _left_in(services, stale)):
+        raise SemelError(
+            f"handler {name!r} left {counted(left, 'message')} on topics that it no longer reads. "
+            "Have the earlier code handle them, or pass --force, which drops them."
+        )
+    await _unbind(services, stale)
+    old = known[name]
+    topics = tuple(topic for topic in old.topics if (old.queue, topic) not in stale)
+    details = replace(details_of(old), stale=[])
+    await store.handlers.remember([with_details(replace(old, topics=topics), details)])
+    return stale
+
+
+def _subscriptions(services: Services, stale: list[Binding]) -> Iterator[tuple[Subscription, bool]]:
+    """The bindings by queue, and whether the app still reads that queue."""
+    in_use = {queue.name for queue in services.definition.queues()}
+    for queue, bindings in groupby(stale, itemgetter(0)):
+        yield Subscription(queue, tuple(topic for _, topic in bindings)), queue in in_use
+
+
+async def _left_in(services: Services, stale: list[Binding]) -> int:
+    """How many messages would go with these bindings."""
+    left, broker = 0, services.broker
+    for subscription, in_use in _subscriptions(services, stale):
+        # A queue that exists apart from its topics keeps what it has.
+        if not (in_use and await broker.backlog(replace(subscription, topics=()))):
+            backlog = await broker.backlog(subscription) or Backlog(0, 0)
+            left += backlog.ready + (backlog.unacknowledged or 0)
+    return left
+
+
+async def _unbind(services: Services, stale: list[Binding]) -> None:
+    for subscription, in_use in _subscriptions(services, stale):
+        await (services.broker.unbind if in_use else services.broker.remove)(subscription)
 
 
 def _refuse_leftovers(name: str, in_queue: int, counts: Counts) -> None:

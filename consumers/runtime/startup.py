@@ -1,31 +1,39 @@
 """What must be so before a worker takes its first message."""
 
-from collections.abc import Iterable, Mapping
-from itertools import product
+import logging
+from collections.abc import Collection, Iterable
 
-from semel.brokers.topics import overlap
-from semel.dedupe.model import Registration
 from semel.errors import UsageError
 from semel.handler import Handler
+from semel.runtime.deploys import Deploy
 from semel.runtime.services import Services
 
+log = logging.getLogger("semel")
 
-async def set_up(services: Services) -> None:
-    """Migrate the store, declare the queues, and have the store remember the handlers."""
+
+async def set_up(services: Services, accepted: Collection[str] = ()) -> None:
+    """Migrate the store, declare the queues, and have the store remember the handlers.
+
+    `accepted` names the handlers whose changes an operator has found safe.
+    """
     app = services.definition
     services.broker  # noqa: B018 (a wrong broker URL is refused before the store is touched)
     if not services.store.effects.dialect:
         refuse_sessions(app.handlers.values())
     store = await services.migrated_store()
+    deploy = Deploy(app.handlers, await store.handlers.known())
     # Before declaring: a new name would get a new Redis group, which starts from the beginning.
-    refuse_renames(app.handlers, await store.handlers.known())
+    for refusal in deploy.refusals(accepted):
+        raise UsageError(refusal)
     await services.declare()
-    await store.handlers.remember(
-        [
-            Registration(one.name, one.topics, one.queue, one.foreign, one.ttl)
-            for one in app.handlers.values()
-        ]
-    )
+    for warning in (*deploy.warnings(), *await queue_warnings(services)):
+        log.warning("%s", warning)
+    await store.handlers.remember(list(deploy.registrations()))
+
+
+async def queue_warnings(services: Services) -> list[str]:
+    subscriptions = [queue.subscription for queue in services.definition.queues()]
+    return [line for one in subscriptions for line in await services.broker.warnings(one)]
 
 
 def refuse_sessions(handlers: Iterable[Handler]) -> None:
@@ -34,18 +42,4 @@ def refuse_sessions(handlers: Iterable[Handler]) -> None:
             raise UsageError(
                 f"handler {handler.name!r} takes a SQLAlchemy session, and the store is Redis. "
                 "Make the store the PostgreSQL or SQLite database that holds your tables."
-            )
-
-
-def refuse_renames(handlers: Mapping[str, Handler], known: Iterable[Registration]) -> None:
-    """Records are kept by handler name, so under a new name every old message would be new."""
-    by_name = {registration.name: registration for registration in known}
-    added = [handler for name, handler in handlers.items() if name not in by_name]
-    gone = [registration for name, registration in by_name.items() if name not in handlers]
-    for new, old in product(added, gone):
-        if any(overlap(*topics) for topics in product(new.topics, old.topics)):
-            raise UsageError(
-                f"handler {new.name!r} is new on a topic of {old.name!r}, which has gone, and "
-                f'would handle old messages again. If you renamed it, pass name="{old.name}"; '
-                f"if not, run `semel retire {old.name}`."
             )

@@ -33,10 +33,19 @@ class Order:
         return f"{self.id}/receipt"
 
 
-def build(broker, store, receiver_port):
+RELEASES = [
+    {},
+    {"content": "id", "on_conflict": "ignore"},
+    {"content": ("id", "number"), "on_conflict": "ignore", "decode": lambda m: m.payload},
+    {"when": lambda message: True, "concurrency": 8, "ttl": 86400},
+]
+"""Options that one deploy after another gives all handlers. Each also has a topic of its own."""
+
+
+def build(broker, store, receiver_port, release=0):
     # No attempt to spare: one that a fault used up would turn an order into a dead letter.
     retry = Retry(attempts=MOST_FAILURES + 1, first=0.1)
-    app = App("chaos", broker=broker, store=store, retry=retry, prefetch=256)
+    app = App("chaos", broker=broker, store=store, retry=retry, prefetch=256, **RELEASES[release])
     ledger, sequences = Ledger(store), Sequences(store)
 
     @app.handler("orders.staged")
@@ -56,7 +65,7 @@ def build(broker, store, receiver_port):
         sequences.append(ctx, order.account, order.number)
         await staged(order, ctx)
 
-    @app.handler("receipts")
+    @app.handler("receipts", f"receipts.{release}")
     async def receipt(order: Order, ctx: Context):
         ledger.stage(ctx, order.receipt_id)
 
@@ -79,4 +88,5 @@ def __getattr__(name):
     """`tests.chaos.app:app`, in a worker's process."""
     if name != "app":
         raise AttributeError(name)
-    return build(os.environ["SEMEL_BROKER"], os.environ["SEMEL_STORE"], int(os.environ["RECEIVER"]))
+    urls = os.environ["SEMEL_BROKER"], os.environ["SEMEL_STORE"]
+    return build(*urls, int(os.environ["RECEIVER"]), int(os.environ["RELEASE"]) % len(RELEASES))

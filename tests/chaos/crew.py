@@ -8,13 +8,14 @@ LEASE = 2
 
 
 class Post:
-    """One worker after another. `start(broker_url, store_url)` gives a new process."""
+    """One worker after another. `start(broker_url, store_url, release)` gives a new process."""
 
     def __init__(self, start, broker, store):
         self._start = start
         self.broker, self.store = broker, store
         """The proxies."""
         self.worker = None
+        self.release = 0
         self.complaints = []
         self._expected_status = None
 
@@ -22,7 +23,7 @@ class Post:
         try:
             while True:
                 self._expected_status = None
-                self.worker = worker = self._start(self.broker.url, self.store.url)
+                self.worker = worker = self._start(self.broker.url, self.store.url, self.release)
                 self._judge(worker, await worker.exited(timeout=float("inf")))
                 worker.kill()
         finally:

@@ -17,6 +17,12 @@ async def terminate(post):
     post.terminate()
 
 
+async def deploy(post):
+    """The next worker has other options than the one that is killed, and than the others."""
+    post.release += 1
+    post.kill()
+
+
 async def pause(post):
     worker = post.worker
     worker.signal(signal.SIGSTOP)
@@ -49,8 +55,9 @@ def crash(server):
 
 # By name: how often in each round, what it strikes, and how.
 FAULTS = {
-    "kill": (4, "worker", kill),
+    "kill": (2, "worker", kill),
     "terminate": (2, "worker", terminate),
+    "deploy": (3, "worker", deploy),
     "pause": (3, "worker", pause),
     "cut-broker": (2, "worker", cut_broker),
     "cut-store": (2, "worker", cut_store),

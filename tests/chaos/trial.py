@@ -99,12 +99,13 @@ class Trial:
             return Post(self._start_worker, broker, NoNetwork(self._store_url))
         return Post(self._start_worker, broker, stack.enter_context(Proxy(self._store_url)))
 
-    def _start_worker(self, broker_url, store_url, *options):
+    def _start_worker(self, broker_url, store_url, release, *options):
         return self._processes.python(
             *("-m", "tests.chaos.worker", "run", "tests.chaos.app:app", "--lease", LEASE, *options),
             SEMEL_BROKER=broker_url,
             SEMEL_STORE=store_url,
             RECEIVER=self.receiver.port,
+            RELEASE=release,
             SABOTAGE=self._plan.sabotage or "",
         )
 
@@ -163,7 +164,7 @@ class Trial:
             await Link("broker").call(partial(publish, orders[start : start + _BATCH]))
 
     async def _drain(self):
-        worker = self._start_worker(self._broker_url, self._store_url, "--drain")
+        worker = self._start_worker(self._broker_url, self._store_url, 0, "--drain")
         status = await worker.exited(timeout=float("inf"))
         return [f"run --drain ended with status {status}"] if status else []
 
