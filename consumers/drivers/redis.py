@@ -24,6 +24,7 @@ _DEFAULTS = {
     "socket_timeout": 30.0,
     "socket_connect_timeout": 5.0,
     "socket_keepalive": True,
+    "driver_info": None,  # sending it would hide the words of a server that refuses the client
 }
 
 

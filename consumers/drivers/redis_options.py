@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 from redis.asyncio.connection import parse_url, to_bool
 
 _PLAIN = {
-    *("host", "port", "db", "username", "password", "client_name", "lib_name", "lib_version"),
+    *("host", "port", "db", "username", "password", "client_name"),
     *("max_connections", "timeout", "health_check_interval", "encoding", "encoding_errors"),
     *("socket_timeout", "socket_connect_timeout", "socket_keepalive", "socket_read_size"),
 }
@@ -19,6 +19,7 @@ _TLS = {
 _IGNORED = {
     # These would change the shape of replies, or resend commands.
     *("protocol", "legacy_responses", "decode_responses", "retry_on_timeout", "retry_on_error"),
+    *("lib_name", "lib_version"),
     "heartbeat",  # kombu's, which does nothing on Redis
     "family",  # for Node's clients, which otherwise look for no IPv6 address
 }
