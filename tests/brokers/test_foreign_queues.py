@@ -85,7 +85,7 @@ async def test_looking_at_a_queue_neither_takes_a_message_nor_deletes_it(broker,
 
 
 async def test_dramatiqs_delayed_messages_are_reported_and_the_guide_drains_them(
-    broker, rabbitmq_url, make_trial, processes, sqlite_url, tmp_path
+    rabbitmq_url, make_trial, processes, sqlite_url, tmp_path
 ):
     import dramatiq
     from dramatiq.brokers.rabbitmq import RabbitmqBroker
@@ -95,13 +95,21 @@ async def test_dramatiqs_delayed_messages_are_reported_and_the_guide_drains_them
         book.send({"id": "now"})
         book.send_with_options(args=({"id": "overdue"},), delay=1)
         later = book.send_with_options(args=({"id": "later"},), delay=3000)
-    [warning] = await broker.warnings(foreign("default"))
-    assert "'default.DQ' holds 2 messages and has no consumer" in warning
-
     trial = make_trial(rabbitmq_url)
     await trial.app.execute("create table ledger (entry text)")
-    (tmp_path / "billing.py").write_text(blocks(ROOT / "docs/moving.md", "python")[0])
     urls = {"SEMEL_BROKER": rabbitmq_url, "SEMEL_STORE": sqlite_url}
+    guide = blocks(ROOT / "docs/moving.md", "python")[0]
+    (tmp_path / "billing.py").write_text(guide)
+    (tmp_path / "unaware.py").write_text(guide.rpartition("@app.handler")[0])
+
+    warning = "'default.DQ' holds 2 messages and has no consumer"
+    doctor = processes.semel("doctor", "--app", "unaware", **urls)
+    assert await doctor.exited() == 1
+    assert warning in doctor.output
+    worker = processes.semel("run", "unaware", "--drain", **urls)
+    assert await worker.exited() == 0
+    assert warning in worker.log
+
     worker = processes.semel("run", "billing", "--drain", **urls)
     assert await worker.exited() == 0
     assert time.time() > later.options["eta"] / 1000
