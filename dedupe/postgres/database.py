@@ -217,8 +217,13 @@ def lock_id(name: str) -> int:
 
 
 def ddl_lock() -> str:
-    """The statement that makes those who change tables take turns, until their transactions end."""
-    return f"select pg_advisory_xact_lock({lock_id('semel ddl')})"
+    """The SQL that makes those who change tables take turns, until their transactions end."""
+    # The role's limits are meant for its statements, not for the wait for a turn.
+    return (
+        "set local lock_timeout = 0; set local statement_timeout = 0;"
+        f"select pg_advisory_xact_lock({lock_id('semel ddl')});"
+        "set local lock_timeout to default; set local statement_timeout to default"
+    )
 
 
 def cause_of(error: Exception, connection: Connection, session: Session) -> Exception:

@@ -81,7 +81,7 @@ for _name in _TAKE_SQL:
 
 
 async def connect(address: Address, **options: Any) -> Unpooled:
-    options |= {"host": address.host, "timeout": address.timeout, "connection_class": _Driver}
+    options |= {"timeout": address.timeout, "connection_class": _Driver}
     connection: _Driver = await asyncpg.connect(address.dsn, **options)
     if connection.socket.family in (socket.AF_INET, socket.AF_INET6):
         try:

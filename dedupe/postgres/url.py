@@ -21,6 +21,7 @@ _URL = re.compile(
     r"(?:/(?P<dbname>[^?]*))?(?:\?(?P<query>.*))?",
     re.DOTALL,
 )
+_IPV6 = re.compile(r"[0-9a-fA-F]*:[0-9a-fA-F]*:[^,]*")
 _ENVIRONMENT = {
     "host": "PGHOST",
     "connect_timeout": "PGCONNECT_TIMEOUT",
@@ -66,7 +67,6 @@ _CONNECT_TIMEOUT = 10
 class Address:
     dsn: str
     """For the driver, which sends the options that it does not know to the server as settings."""
-    host: list[str] | None
     timeout: int
     socket_options: list[tuple[int, int, int]]
     is_unix_socket: bool
@@ -88,6 +88,8 @@ def _options(url: str) -> dict[str, str]:
     given.pop("query", None)
     if "ipv6" in given:
         given["host"] = given.pop("ipv6")
+    if "," in given.get("host", "") and "port" in given:  # the last host's alone
+        given["host"] += f":{given.pop('port')}"
     for pair in filter(None, (parts["query"] or "").split("&")):
         key, equals, value = pair.partition("=")
         if not equals:  # not quoted, since it may be the rest of a password
@@ -133,7 +135,8 @@ def _address(name: str, options: dict[str, str]) -> Address:
             _trust_system(options)
     if host and "hostaddr" in options and options.get("sslmode") == "verify-full":
         raise ValueError("the driver cannot verify a host's name at a hostaddr. Remove hostaddr.")
-    host = options.pop("hostaddr", host)
+    if host := options.pop("hostaddr", host):
+        options["host"] = f"[{host}]" if _IPV6.fullmatch(host) else host
     for key, values in _ONLY.items():
         if key in options and options.pop(key) not in values:
             remedy = f"Remove it, or set it to {values[0]}." if values else "Remove it."
@@ -146,8 +149,7 @@ def _address(name: str, options: dict[str, str]) -> Address:
         if (value := _number(options, key)) and hasattr(socket, constant):
             socket_options.append((socket.IPPROTO_TCP, getattr(socket, constant), value))
     dsn = f"postgresql://?{urlencode(options)}"
-    hosts = host.split(",") if host else None
-    return Address(dsn, hosts, timeout, socket_options, is_unix_socket, tls_remedy)
+    return Address(dsn, timeout, socket_options, is_unix_socket, tls_remedy)
 
 
 def _verify_instead_of_binding(name: str, options: dict[str, str]) -> None:

@@ -280,6 +280,14 @@ async def test_roles_isolation_and_search_path_fail_no_request(store, connect, a
     await worker.finish("m")
 
 
+async def test_workers_that_start_together_take_turns_past_a_lock_timeout(connect, configure):
+    await configure("lock_timeout = 50")
+    slow = """do $$ begin
+        assert current_setting('lock_timeout') = '50ms'; perform pg_sleep(0.4);
+    end $$"""
+    await asyncio.gather(*(connect().effects.execute(slow, ()) for _ in range(2)))
+
+
 async def test_wait_for_a_pooled_connection_ends(store, admin, monkeypatch):
     from semel.dedupe.postgres import database
 

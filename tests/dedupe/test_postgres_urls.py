@@ -72,6 +72,7 @@ async def test_parts_of_the_url_may_come_as_options_or_from_a_service(
         f"postgres://nobody@{LOOPBACK}:1?{parts}",
         f"postgresql://localhost?hostaddr={LOOPBACK}&{parts}",
         "postgresql://?service=shop",
+        f"postgresql://{USER}:{PASSWORD}@/{database}?host={LOOPBACK}:{port}",
     ):
         assert await connect(url).workers.members() == []
 
