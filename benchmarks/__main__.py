@@ -1,130 +1,212 @@
 """`make bench`: measure semel beside its peers, and print the tables of docs/performance.md."""
 
 import argparse
+import itertools
 import statistics
 import sys
-from collections import defaultdict
+import time
 from functools import partial
 from pathlib import Path
 
 from benchmarks import chart, measures
-from benchmarks.bench import servers
-from benchmarks.contenders import BARE, LIVE, PEERS, STAGE, semel
+from benchmarks.bench import Servers
+from benchmarks.contenders import BARE, CANDIDATES, DB, DISTANT_PEERS, PEERS, STAGE, TWO, semel
+from benchmarks.steady import periods
+from benchmarks.tables import BROKERS, interleaved, median, rate_table, table
 
-BROKERS = ("Redis", "RabbitMQ")
 STORES = {"PostgreSQL": "postgres", "Redis": "redis", "SQLite": "sqlite"}
-WAITING = semel("waits 100 ms, `concurrency=256`", 8000, "waiting")
-ORDERED = semel("`order_by`, 1,000 keys", 15_000, "ordered")
-TWO = semel("`--processes 2`", STAGE.distinct, "stage", "--processes", "2")
+DELAY = 0.0019  # loopback and the proxy add the rest of 2 ms
 
 
-def interleaved(runs, rows):
-    """Take every measurement once before any again, so that a slow spell hits them all alike."""
-    samples = defaultdict(list)
-    for run in range(1, runs + 1):
-        for broker in BROKERS:
-            for name, measure in rows.items():
-                samples[name, broker].append(value := measure(broker))
-                shown = statistics.median(value) if isinstance(value, list) else value
-                print(f"run {run}, {broker}, {name}: {shown}", file=sys.stderr)
+def versions(options, *contenders):
+    """Each of semel's contenders, followed by the same under `--python`."""
+    for each in contenders:
+        profiler = ("-m", "cProfile", "-o", options.profile.absolute()) if options.profile else ()
+        yield each._replace(worker=(*profiler, *each.worker))
+        if options.python:
+            yield each._replace(
+                name=f"{each.name}, other version", python=options.python.absolute()
+            )
+
+
+def row(on, options, contender, measure=measures.throughput, **how):
+    """A function of the broker, which measures the contender on a backlog of the right size."""
+
+    def measured(broker):
+        slower = broker == "RabbitMQ" and contender.distinct >= 10_000
+        distinct = options.messages or contender.distinct // (2 if slower else 1)
+        return measure(on, contender._replace(distinct=distinct), broker, **how)
+
+    return measured
+
+
+def race(on, options, title, targets, peers, **how):
+    """`targets` is by contender of semel; the peers do the work of the first."""
+    peers = [peer._replace(style=next(iter(targets)).style) for peer in peers]
+    rows = {
+        each.name: row(on, options, each, **how) for each in (*versions(options, *targets), *peers)
+    }
+    samples = interleaved(options, rows)
+    by_name = {each.name: target for each, target in targets.items()}
+    rate_table(title, samples, [peer.name for peer in peers], by_name)
     return samples
 
 
-def table(title, rows, columns=BROKERS):
-    print(f"\n| {title} | {' | '.join(columns)} |\n| --- |{' ---: |' * len(columns)}")
-    for name, cells in rows.items():
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
-
-
-def compared(samples, base, form):
-    """Each median, with its ratio to the best median among the `base` rows."""
-    median = {key: statistics.median(values) for key, values in samples.items()}
-    best = {broker: max(median[name, broker] for name in base) for broker in BROKERS}
-    return {
-        name: [
-            f"{median[name, b]:,.0f} ({median[name, b] / best[b]:{form[0]}}{form[1]})"
-            for b in BROKERS
-        ]
-        for name, _ in samples
-    }
-
-
-def throughput(on, options):
-    rows = {one.name: partial(measures.throughput, on, one) for one in (STAGE, LIVE, *PEERS, BARE)}
-    samples = interleaved(options.runs, rows)
-    table("Messages a second", compared(samples, [peer.name for peer in PEERS], (".1f", "x")))
+def two(on, options):
+    samples = race(on, options, "Two statements", {TWO: "9x, 5x"}, PEERS)
     if options.chart:
-        rates = {b: {name: statistics.median(samples[name, b]) for name in rows} for b in BROKERS}
+        rates = {
+            broker: {name: median(samples[name][broker]).per_second for name in samples}
+            for broker in options.brokers
+        }
         options.chart.write_text(chart.svg(rates))
 
 
+def distant(on, options):
+    title = "Two statements, 2 ms to PostgreSQL"
+    race(on, options, title, {TWO: "9x, 5x"}, DISTANT_PEERS, delay=DELAY)
+    far, near = (measures.round_trip(on, options.brokers[0], delay) for delay in (DELAY, 0))
+    print(f"\nAn empty query took {far:.2f} ms through the proxy, and {near:.2f} ms without it.")
+
+
+def one(on, options):
+    race(on, options, "One statement", {STAGE: "12x, 6x", DB: "2.2x"}, PEERS)
+
+
 def latency(on, options):
-    rows = {one.name: partial(measures.latencies, on, one) for one in (STAGE, LIVE, *PEERS)}
-    samples = interleaved(options.runs, rows)
+    contenders = (*versions(options, STAGE, DB), *PEERS)
+    rows = {each.name: partial(measures.latencies, on, each) for each in contenders}
+    cuts = {
+        name: {b: statistics.quantiles(itertools.chain(*runs), n=100) for b, runs in by.items()}
+        for name, by in interleaved(options, rows).items()
+    }
 
     def cell(name, broker):
-        cuts = statistics.quantiles([ms for run in samples[name, broker] for ms in run], n=100)
-        return f"{cuts[49]:.1f} / {cuts[98]:.1f}"
+        middle, p99 = cuts[name][broker][49], cuts[name][broker][98]
+        others = [cuts[peer.name][broker][49] for peer in PEERS if peer.name in cuts]
+        ratio = f" ({middle / min(others):.2f}x)" if others and name.startswith("semel") else ""
+        return f"{middle:.1f}{ratio}, {p99:.1f}"
 
-    table("Publish to commit, ms: median / p99", {n: [cell(n, b) for b in BROKERS] for n in rows})
+    cells = {name: [cell(name, broker) for broker in options.brokers] for name in cuts}
+    targets = dict.fromkeys((STAGE.name, DB.name), "at most 1.5x")
+    table("Publish to commit, ms: median, p99", cells, options.brokers, targets)
 
 
-def variants(on, options):
-    memory = defaultdict(list)
+def growth(on, options):
+    full, long = "2 million done records in the store", "10 times the backlog"
+    waiting = semel("a handler that waits 100 ms, `concurrency=256`", 6000, "waiting")
+    ordered = semel("`order_by`, 1,000 keys", 15_000, "ordered")
+    records = 100 * options.messages if options.messages else 2_000_000
+    firsts, megabytes = itertools.count(step=10**9), []
 
     def long_backlog(broker):
-        rate, megabytes = measures.long_backlog(on, broker)
-        memory[broker].append(megabytes)
+        rate, peak = row(on, options, STAGE, measures.long_backlog)(broker)
+        megabytes.append(f"{peak:.0f} MB")
         return rate
 
-    rows = {
-        one.name: partial(measures.throughput, on, one) for one in (STAGE, WAITING, ORDERED, TWO)
-    }
-    rows |= {
-        "10 times the backlog": long_backlog,
-        "2 million done records in the store": partial(measures.full_store, on),
-        "Redis store": partial(measures.throughput, on, STAGE, store="redis"),
-        "SQLite store": partial(measures.throughput, on, STAGE, store="sqlite"),
-        "all duplicates": partial(measures.duplicates, on),
-        "the outbox relay": partial(measures.relay, on),
-    }
-    table("Messages a second", compared(interleaved(options.runs, rows), [STAGE.name], (".0%", "")))
-    table("Worker", {"peak MB, 10 times the backlog": [f"{max(memory[b]):.0f}" for b in BROKERS]})
+    with measures.full_store(on, options.brokers[0], records) as url:
+        rows = {
+            STAGE.name: row(on, options, STAGE),
+            full: lambda broker: row(on, options, STAGE, url=url, first=next(firsts))(broker),
+            long: long_backlog,
+            ordered.name: row(on, options, ordered),
+            waiting.name: row(on, options, waiting),
+        }
+        samples = interleaved(options, rows, once=(long, ordered.name, waiting.name))
+    targets = {full: "80%", long: "80%", ordered.name: "40%", waiting.name: "1,500"}
+    rate_table("One statement", samples, [STAGE.name], targets, "{:.0%}")
+    if megabytes:
+        name = f"peak memory, {long}"
+        table("A worker", {name: megabytes}, options.brokers, {name: "under 120 MB"})
 
 
 def footprint(on, options):
+    large, idle = "peak memory, 8 MiB bodies and `prefetch=8`", "share of a core when idle"
     rows = {
-        "peak MB, 8 MiB bodies and `prefetch=8`": [
-            f"{measures.large_bodies(on, broker):.0f}" for broker in BROKERS
-        ],
-        "% of a core when idle": [f"{measures.idle(on, broker):.1f}" for broker in BROKERS],
+        large: [f"{measures.large_bodies(on, broker):.0f} MB" for broker in options.brokers],
+        idle: [f"{measures.idle(on, broker):.1f}%" for broker in options.brokers],
     }
-    table("Worker", rows)
-    sizes = [f"{measures.bytes_per_record(on, one):.0f}" for one in STORES.values()]
-    table("Store", {"bytes for each done record": sizes}, STORES)
+    table("A worker", rows, options.brokers, {large: "under 400 MB", idle: "under 2%"})
     seconds = statistics.median(measures.seconds_for_help() for _ in range(9))
-    print(f"\n`semel --help` takes {seconds:.2f} s.")
+    print(f"\n`semel --help` takes {seconds:.2f} s; the target is 0.4 s.")
+
+
+def steady(on, options):
+    fifth = options.seconds / 5
+    for each in versions(options, STAGE):
+        # The fresh rate is taken before and after, since the machine's speed drifts.
+        fresh = periods(on, each, 1, fifth / 6)
+        found = periods(on, each._replace(style="expiring"), 5, fifth)
+        fresh += periods(on, each, 1, fifth / 6)
+        base = median(period.rate for period in fresh)
+
+        def cells(rate, size="", base=base):
+            share = rate.per_second / base.per_second
+            return [f"{rate.per_second:,.0f} ({share:.0%}), {rate.cpu:.0f} µs", size]
+
+        rows = {"a fresh store": cells(base)}
+        for n, (rate, megabytes) in enumerate(found, 1):
+            rows[f"up to {n * fifth:.0f} s"] = cells(rate, f"{megabytes:,.0f} MB")
+        name = f"steady: the median after {fifth:.0f} s"
+        grown = f"{found[-1].megabytes / found[-2].megabytes - 1:+.0%} in the last {fifth:.0f} s"
+        rows[name] = cells(median(period.rate for period in found[1:]), grown)
+        table(f"{each.name}, `ttl=30`", rows, ("Redis", "Records"), {name: "70%, no growth"})
+
+
+def variants(on, options):
+    processes = semel("`--processes 2`", STAGE.distinct, "stage", "--processes", "2")
+    rows = {each.name: row(on, options, each) for each in (STAGE, BARE, processes)}
+    rows |= {
+        "Redis store, `appendfsync always`": row(on, options, STAGE, store="redis"),
+        "SQLite store": row(on, options, STAGE, store="sqlite"),
+        "all duplicates": row(on, options, STAGE, measures.duplicates),
+        "the outbox relay": row(on, options, STAGE._replace(distinct=15_000), measures.relay),
+    }
+    rate_table("One statement", interleaved(options, rows), [STAGE.name], None, "{:.0%}")
+
+
+def storage(on, options):
+    sizes = [f"{measures.bytes_per_record(on, store):.0f}" for store in STORES.values()]
+    table("Store", {"bytes for each done record": sizes}, STORES)
 
 
 def letters(on, options):
     by_store = [measures.many_letters(on, store) for store in STORES.values()]
     rows = {
-        f"`semel dlq {name}`": ["{:.1f} s, {:.0f} MB".format(*one[name]) for one in by_store]
+        f"`semel dlq {name}`": ["{:.1f} s, {:.0f} MB".format(*each[name]) for each in by_store]
         for name in by_store[0]
     }
     table("100,000 dead letters", rows, STORES)
 
 
+def peers(on, options):
+    for title, delay in (("Two statements", 0), ("Two statements, 2 ms to PostgreSQL", DELAY)):
+        rows = {p.name: row(on, options, p._replace(style="two"), delay=delay) for p in CANDIDATES}
+        rate_table(title, interleaved(options, rows), (), None)
+
+
 def main():
-    sections = {each.__name__: each for each in (throughput, latency, variants, footprint, letters)}
+    usual = {
+        each.__name__: each for each in (two, distant, one, latency, growth, footprint, steady)
+    }
+    parts = usual | {each.__name__: each for each in (variants, storage, letters, peers)}
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
-    parser.add_argument("--only", action="append", choices=sections, help="may be repeated")
-    parser.add_argument("--runs", type=int, default=3, help="how many to take the median of")
-    parser.add_argument("--chart", type=Path, help="write the throughput chart to this SVG file")
+    add = parser.add_argument
+    add("--only", nargs="+", action="extend", choices=parts, help=f"default: {' '.join(usual)}")
+    add("--broker", dest="brokers", nargs="+", choices=BROKERS, default=BROKERS)
+    add("--rows", default="", metavar="TEXT", help="only rows whose name has it, such as semel")
+    add("--runs", type=int, default=3, help="how many rounds to take the median of")
+    add("--messages", type=int, help="distinct messages in each backlog")
+    add("--seconds", type=float, default=300, help="the length of the steady state")
+    add("--python", type=Path, help="also run the semel that this Python has, in turns")
+    add("--profile", type=Path, help="write a cProfile of semel's last worker to this file")
+    add("--chart", type=Path, help="write the chart of the part `two` to this SVG file")
     options = parser.parse_args()
-    with servers() as on:
-        for name in options.only or sections:
-            sections[name](on, options)
+    with Servers() as on:
+        for name in options.only or usual:
+            began = time.monotonic()
+            parts[name](on, options)
+            print(f"{name} took {time.monotonic() - began:.0f} s", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 from xml.sax.saxutils import escape
 
-_LABELS, _BARS, _ROW = 150, 440, 24
+_LABELS, _BARS, _ROW = 210, 400, 24
 
 
 def svg(rates):
@@ -11,13 +11,17 @@ def svg(rates):
     parts, y = [], 4
     for broker, by_name in rates.items():
         y += _ROW
-        parts.append(_text(12, y, f"{broker}: distinct messages per second", 'font-weight="bold"'))
+        parts.append(
+            _text(
+                12, y, f"{broker}: messages per second, two statements each", 'font-weight="bold"'
+            )
+        )
         for name, rate in by_name.items():
             y += _ROW
             width = round(_BARS * rate / most)
             colour = "#1f6feb" if name.startswith("semel") else "#9aa4af"
             parts += [
-                _text(_LABELS - 8, y, name, 'text-anchor="end"'),
+                _text(_LABELS - 8, y, name.replace("`", ""), 'text-anchor="end"'),
                 f'<rect x="{_LABELS}" y="{y - 14}" width="{width}" height="18" fill="{colour}"/>',
                 _text(_LABELS + width + 6, y, f"{rate:,.0f}"),
             ]

@@ -2,14 +2,18 @@
 
 import asyncio
 import json
+import signal
+import statistics
 import subprocess
 import sys
 import time
-from contextlib import suppress
+import timeit
+from contextlib import contextmanager, suppress
 
 import asyncpg
+import psycopg
 
-from benchmarks.bench import Run
+from benchmarks.bench import Rate, Run
 from benchmarks.contenders import STAGE, semel
 from benchmarks.work import TOPIC, backlog, line
 from semel import App
@@ -37,13 +41,26 @@ from (select * from semel.records limit 1) model, generate_series(1, {count}) n
 """
 
 
-def throughput(servers, contender, broker, store="postgres"):
-    with Run(servers, contender, broker, store) as run:
-        run.send(backlog(contender.distinct))
-        return run.rate(contender.distinct)
+def throughput(servers, contender, broker, store="postgres", *, first=0, **how):
+    with Run(servers, contender, broker, store, **how) as run:
+        run.send(backlog(contender.distinct, first=first))
+        rate = run.rate(contender.distinct)
+        if "cProfile" in contender.worker:  # which writes its file at a clean exit
+            run.worker.signal(signal.SIGTERM)
+            run.wait_until(lambda: not run.worker.running)
+        return rate
 
 
-def latencies(servers, contender, broker, count=100, warm_up=20):
+def round_trip(servers, broker, delay):
+    """The median milliseconds of an empty query."""
+    with Run(servers, STAGE, broker, delay=delay) as run, psycopg.connect(run.store_url) as to:
+        return (
+            statistics.median(timeit.repeat(lambda: to.pgconn.exec_(b""), number=1, repeat=200))
+            * 1000
+        )
+
+
+def latencies(servers, contender, broker, count=70, warm_up=10):
     """Milliseconds from handing a message to the producer until its commit is announced."""
     with Run(servers, contender, broker) as run:
         run.send([])  # declares the queue
@@ -52,7 +69,7 @@ def latencies(servers, contender, broker, count=100, warm_up=20):
         run.start()
         with run.producer() as producer:
             for n in range(warm_up + count):
-                time.sleep(0.02)  # long enough for the worker to go idle
+                time.sleep(0.015)  # long enough for the worker to go idle
                 began = time.perf_counter()
                 print(line(n), end="", file=producer, flush=True)
                 if not list(database.notifies(timeout=30, stop_after=1)):
@@ -61,23 +78,22 @@ def latencies(servers, contender, broker, count=100, warm_up=20):
         return times[warm_up:]
 
 
-def long_backlog(servers, broker):
-    """Messages a second and peak megabytes, with ten times the usual backlog."""
-    with Run(servers, STAGE, broker) as run:
-        run.send(backlog(10 * STAGE.distinct))
-        return run.rate(10 * STAGE.distinct), run.peak_megabytes()
+def long_backlog(servers, contender, broker):
+    """The rate and peak megabytes, with ten times the usual backlog."""
+    with Run(servers, contender, broker) as run:
+        run.send(backlog(10 * contender.distinct))
+        return run.rate(10 * contender.distinct), run.peak_megabytes()
 
 
-def full_store(servers, broker, records=2_000_000):
+@contextmanager
+def full_store(servers, broker, records):
+    """Yields the URL of a store with that many done records."""
     with Run(servers, STAGE, broker) as run:
         run.send([line(-1)])
         run.seconds_to_drain()
-        database = run.ledger.connection
-        database.execute(_ADD_DONE_RECORDS.format(count=records))
-        for sql in ("delete from ledger", "vacuum analyze semel.records", "checkpoint"):
-            database.execute(sql)
-        run.send(backlog(STAGE.distinct))
-        return run.rate(STAGE.distinct)
+        for sql in (_ADD_DONE_RECORDS.format(count=records), "vacuum analyze", "checkpoint"):
+            run.ledger.connection.execute(sql)
+        yield run.store_url
 
 
 def large_bodies(servers, broker, count=40):
@@ -88,7 +104,7 @@ def large_bodies(servers, broker, count=40):
         return run.peak_megabytes()
 
 
-def idle(servers, broker, seconds=10):
+def idle(servers, broker, seconds=5):
     """Percent of a core."""
     with Run(servers, STAGE, broker) as run:
         run.send(backlog(100))
@@ -98,19 +114,19 @@ def idle(servers, broker, seconds=10):
         return (run.cpu_seconds() - before) / seconds * 100
 
 
-def duplicates(servers, broker):
-    """Messages a second, when all have been handled before."""
-    with Run(servers, STAGE, broker) as run:
+def duplicates(servers, contender, broker):
+    """The rate when all messages have been handled before."""
+    with Run(servers, contender, broker) as run:
         for _ in range(2):
-            run.send(backlog(STAGE.distinct, duplicates=0))
+            run.send(backlog(contender.distinct, duplicates=0))
             seconds = run.seconds_to_drain()
-        if run.ledger.size() != STAGE.distinct:
-            raise SystemExit("a duplicate was booked")
-        return STAGE.distinct / seconds
+        run.check_books(contender.distinct)
+        return Rate(contender.distinct / seconds)
 
 
-def relay(servers, broker, count=15_000):
-    """Messages a second, from a full outbox to the broker."""
+def relay(servers, contender, broker):
+    """The rate from a full outbox to the broker."""
+    count = contender.distinct
 
     async def fill(url):
         connection = await asyncpg.connect(url)
@@ -126,7 +142,7 @@ def relay(servers, broker, count=15_000):
         seconds = run.seconds_to_drain()
         run.contender = STAGE
         run.rate(count)  # shows that all arrived
-        return count / seconds
+        return Rate(count / seconds)
 
 
 def bytes_per_record(servers, store):

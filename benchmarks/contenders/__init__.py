@@ -1,5 +1,6 @@
 """Who takes part: how each is sent messages, and how its worker is started."""
 
+import sys
 from typing import NamedTuple
 
 _HERE = "benchmarks.contenders"
@@ -14,6 +15,10 @@ class Contender(NamedTuple):
     distinct: int
     """Enough messages for a few seconds of work."""
     style: str = "stage"
+    """Which handler runs. All contenders know "stage", one statement, and "two"."""
+    connections: int = 0
+    """Of a peer, in each of its processes."""
+    python: str = sys.executable
 
 
 def semel(name, distinct, style="stage", *options, app="app"):
@@ -21,20 +26,35 @@ def semel(name, distinct, style="stage", *options, app="app"):
     return Contender(name, f"{_HERE}.with_semel", worker, distinct, style)
 
 
-def _peer(name, module, *worker):
-    return Contender(name, f"{_HERE}.{module}", ("-m", *worker), 2500)
+def faststream(connections):
+    module = f"{_HERE}.with_faststream"
+    name = f"FastStream, {connections} connections"
+    return Contender(name, module, ("-m", module, "work"), 2000, connections=connections)
 
 
-STAGE = semel("semel, ctx.stage", 40_000)
-LIVE = semel("semel, ctx.db", 8000, "db")
-BARE = STAGE._replace(name="bare loop", worker=("-m", f"{_HERE}.bare_loop"))
-PEERS = (
-    _peer("FastStream", "with_faststream", f"{_HERE}.with_faststream", "work"),
-    _peer("Dramatiq", "with_dramatiq", "dramatiq", f"{_HERE}.with_dramatiq", "-p1", "-t8"),
-    _peer(
-        "Celery",
-        "with_celery",
-        *("celery", "-A", f"{_HERE}.with_celery", "worker", "-c4", "--loglevel=ERROR"),
-        *("--without-gossip", "--without-mingle", "--without-heartbeat"),
-    ),
+def dramatiq(processes, threads):
+    module = f"{_HERE}.with_dramatiq"
+    worker = ("-m", "dramatiq", module, f"-p{processes}", f"-t{threads}")
+    return Contender(f"Dramatiq, {processes} x {threads} threads", module, worker, 2000)
+
+
+def celery(processes):
+    module = f"{_HERE}.with_celery"
+    worker = ("-m", "celery", "-A", module, "worker", f"-c{processes}", "--loglevel=ERROR")
+    worker += ("--without-gossip", "--without-mingle", "--without-heartbeat")
+    return Contender(f"Celery, {processes} processes", module, worker, 1200)
+
+
+STAGE = semel("semel, `ctx.stage`", 30_000)
+TWO = semel("semel, `ctx.stage`", 20_000, "two")
+DB = semel("semel, `ctx.db`", 5000, "db")
+BARE = STAGE._replace(name="a bare loop, as the limit", worker=("-m", f"{_HERE}.bare_loop"))
+
+# Keep these at the best of CANDIDATES, which `--only peers` compares.
+PEERS = (faststream(8), dramatiq(1, 8), celery(4))
+DISTANT_PEERS = (faststream(32), dramatiq(1, 32), celery(16))
+CANDIDATES = (
+    *(faststream(connections) for connections in (8, 16, 32, 64)),
+    *(dramatiq(processes, threads) for processes in (1, 2) for threads in (4, 8, 16, 32)),
+    *(celery(processes) for processes in (2, 4, 8, 16, 32)),
 )

@@ -1,40 +1,57 @@
-"""FastStream on uvloop, 8 database connections, acknowledging after the handler."""
+"""FastStream on uvloop, with a pool of connections, acknowledging after the handler."""
 
 import asyncio
+import os
 import sys
 
 import asyncpg
 import uvloop
 from faststream import AckPolicy, FastStream
 
-from benchmarks.work import BOOK, BROKER, DATABASE, ON_REDIS, REMEMBER, TOPIC, send_each
+from benchmarks.work import (
+    BOOK,
+    BROKER,
+    CREDIT,
+    DATABASE,
+    ON_REDIS,
+    REMEMBER,
+    STYLE,
+    TOPIC,
+    send_each,
+)
 
 LATE = AckPolicy.NACK_ON_ERROR
+CONNECTIONS = int(os.environ["BENCH_CONNECTIONS"])
+PREFETCH = 8 * CONNECTIONS
 
 if ON_REDIS:
     from faststream.redis import RedisBroker, StreamSub
 
     broker = RedisBroker(BROKER, logger=None)
-    stream = StreamSub(TOPIC, group="book", consumer="one", max_records=64)
-    subscriber = broker.subscriber(stream=stream, max_workers=8, ack_policy=LATE)
+    stream = StreamSub(TOPIC, group="book", consumer="one", max_records=PREFETCH)
+    subscriber = broker.subscriber(stream=stream, max_workers=CONNECTIONS, ack_policy=LATE)
     destination = {"stream": TOPIC}
 else:
     from faststream.rabbit import Channel, RabbitBroker, RabbitQueue
 
-    broker = RabbitBroker(BROKER, logger=None, default_channel=Channel(prefetch_count=64))
+    broker = RabbitBroker(BROKER, logger=None, default_channel=Channel(prefetch_count=PREFETCH))
     queue = RabbitQueue(TOPIC, durable=True)
     subscriber = broker.subscriber(queue, ack_policy=LATE)
     destination = {"queue": TOPIC, "persist": True}
 
 
 async def work():
-    pool = await asyncpg.create_pool(DATABASE, min_size=8, max_size=8, reset=_no_reset)
+    pool = await asyncpg.create_pool(
+        DATABASE, min_size=CONNECTIONS, max_size=CONNECTIONS, reset=_no_reset
+    )
 
     @subscriber
     async def book(payment: dict):
         async with pool.acquire() as connection, connection.transaction():
             if await connection.fetchval(REMEMBER, payment["id"]):
                 await connection.execute(BOOK, payment["id"], payment["cents"])
+                if STYLE == "two":
+                    await connection.execute(CREDIT, payment["cents"], payment["balance"])
 
     await FastStream(broker, logger=None).run()
 

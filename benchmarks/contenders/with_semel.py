@@ -1,17 +1,19 @@
-"""semel, with its default settings but where a style needs others. Run as a module, it sends."""
+"""semel, with its default settings but where a style needs others. Run as a module, it sends.
+
+It uses only the public API, so that `--python` can run it on another version.
+"""
 
 import asyncio
-import os
 from dataclasses import dataclass
 
-from benchmarks.work import BOOK, DATABASE, TOPIC, send_each
+from benchmarks.work import BOOK, CREDIT, DATABASE, STYLE, TOPIC, send_each
 from semel import App, Context
 
-STYLE = os.environ.get("BENCH_STYLE", "stage")
 OPTIONS = {
     "waiting": {"concurrency": 256},
     "large": {"prefetch": 8},
     "ordered": {"order_by": "account"},
+    "expiring": {"ttl": 30},
 }
 
 app = App("bench", **OPTIONS.get(STYLE, {}))
@@ -22,6 +24,7 @@ relay = App("bench")
 class Payment:
     id: str
     account: str
+    balance: int
     cents: int
     currency: str
     paid_at: str
@@ -32,11 +35,16 @@ async def staged(payment: Payment, ctx: Context):
     ctx.stage(BOOK, payment.id, payment.cents)
 
 
+async def two_staged(payment: Payment, ctx: Context):
+    ctx.stage(BOOK, payment.id, payment.cents)
+    ctx.stage(CREDIT, payment.cents, payment.balance)
+
+
 async def staged_on_redis(payment: Payment, ctx: Context):
     ctx.stage("XADD", "ledger", "*", payment.id, payment.cents)
 
 
-async def live(payment: Payment, ctx: Context):
+async def direct(payment: Payment, ctx: Context):
     await ctx.db.execute(BOOK, payment.id, payment.cents)
 
 
@@ -46,7 +54,9 @@ async def waiting(payment: Payment, ctx: Context):
 
 
 usual = staged_on_redis if DATABASE.startswith("redis") else staged
-app.handler(TOPIC, name="book")({"db": live, "waiting": waiting}.get(STYLE, usual))
+app.handler(TOPIC, name="book")(
+    {"two": two_staged, "db": direct, "waiting": waiting}.get(STYLE, usual)
+)
 
 
 async def send():
