@@ -1,10 +1,13 @@
 """What a handler can do: stage, query, publish and call outside, all within its message."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from functools import wraps
 from typing import Any, TypeVar, Unpack, cast
 
+from semel.dedupe.statements import verb
 from semel.errors import Duration
+from semel.events import handling
 from semel.identity import idempotency_key, outgoing_id
 from semel.message import Message
 from semel.outgoing import IfUnrouted, MessageId, check_topic, envelope_for, for_outbox
@@ -43,21 +46,22 @@ class Database:
     @_must_be_awaited("ctx.db")
     async def execute(self, sql: str, *args: Any) -> int:
         """Run a statement, and return how many rows it changed."""
-        self._work.check_effect("ctx.db.execute")
-        async with self._work.live() as transaction:
+        if verb(sql) == "select":  # whose rows are not wanted, so its functions are what counts
+            await self._work.pause_if_over()
+            self._work.check_effect("ctx.db.execute")
+        async with self._work.statement("ctx.db.execute", sql) as transaction:
             return self._ran(await transaction.execute(sql, args))
 
     @_must_be_awaited("ctx.db")
     async def executemany(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
-        self._work.check_effect("ctx.db.executemany")
-        async with self._work.live() as transaction:
+        async with self._work.statement("ctx.db.executemany", sql) as transaction:
             await transaction.executemany(sql, list(map(snapshot, rows)))
             self._ran(None)
 
     @_must_be_awaited("ctx.db")
     async def fetch(self, sql: str, *args: Any) -> list[Any]:
         """The rows, each to be read by position or by name."""
-        async with self._work.live() as transaction:
+        async with self._work.statement("ctx.db.fetch", sql) as transaction:
             return self._ran(await transaction.fetch(sql, args))
 
     @_must_be_awaited("ctx.db")
@@ -68,14 +72,14 @@ class Database:
     @_must_be_awaited("ctx.db")
     async def fetchval(self, sql: str, *args: Any) -> Any:
         """The first value of the first row, or None."""
-        async with self._work.live() as transaction:
+        async with self._work.statement("ctx.db.fetchval", sql) as transaction:
             return self._ran(await transaction.fetchval(sql, args))
 
     @_must_be_awaited("ctx.db")
     async def connection(self) -> Any:
         """The driver's connection, inside the transaction. Never commit it or keep it."""
-        async with self._work.live() as transaction:
-            return transaction.connection()
+        async with self._work.statement("", "") as transaction:
+            return self._work.lend_connection(transaction)
 
     def _ran(self, result: T) -> T:
         self._work.place.events.emit("wrote", self._work.subject)
@@ -151,7 +155,22 @@ class Context(_BaseContext):
         self, name: str, act: Callable[[str], Any], **options: Unpack[StepOptions]
     ) -> Any:
         """Call `act(key)` unless the step log shows that it was, and return the logged result."""
-        return await StepCall(self._work, name, act, **options).run()
+        await self._work.pause_if_over()
+        call = StepCall(self._work, name, act, **options)
+        return await _run(
+            self._work, name, call, asyncio.current_task() is self._work.deadline.task
+        )
+
+
+async def _run(work: Work, name: str, call: StepCall, by_handler: bool) -> Any:
+    """`by_handler` says that the caller is not a task or a thread that the handler started."""
+    if not by_handler or work.awaited_step:
+        return await call.run()
+    work.awaited_step = name
+    try:
+        return await call.run()
+    finally:
+        work.awaited_step = None
 
 
 class SyncDatabase:
@@ -195,7 +214,8 @@ class SyncContext(_BaseContext):
 
     def step(self, name: str, act: Callable[[str], Any], **options: Unpack[StepOptions]) -> Any:
         call = StepCall(self._work, name, act, **options)
-        return self._wait(lambda: self._work.expect("ctx.step", call.run()))
+        work, by_handler = self._work, handling.get() is not None
+        return self._wait(lambda: work.expect("ctx.step", _run(work, name, call, by_handler)))
 
     def _wait(self, call: Callable[..., Awaitable[T]], *args: Any) -> T:
         async def on_loop() -> T:  # even the call is made there, as `Work.expect` takes no lock

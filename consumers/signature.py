@@ -10,6 +10,7 @@ from semel.codecs import Wanted
 from semel.errors import UsageError
 from semel.integrations.parameters import SessionParameter, session_parameter
 from semel.message import Message
+from semel.runtime.guards import watch_wrapped
 from semel.shapes import Shape
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -26,6 +27,7 @@ class Signature:
     context: str | None
     """The name of the parameter that takes the context."""
     session: SessionParameter | None
+    is_wrapped: bool
 
 
 def read_signature(function: Callable[..., Any], scope: Mapping[str, Any]) -> Signature:
@@ -41,14 +43,15 @@ def read_signature(function: Callable[..., Any], scope: Mapping[str, Any]) -> Si
     context = _context_parameter(others, session, "Context" if is_async else "SyncContext")
     if context or session:
         _check_decorators(function, is_async)
+    is_wrapped = bool(context or session) and watch_wrapped(function)
     if annotation in (Message, Any, object, inspect.Parameter.empty):
-        return Signature(is_async, annotation is Message, "any", None, context, session)
+        return Signature(is_async, annotation is Message, "any", None, context, session, is_wrapped)
     wanted: Wanted = "bytes" if annotation is bytes else "text" if annotation is str else "data"
-    return Signature(is_async, False, wanted, Shape(annotation), context, session)
+    return Signature(is_async, False, wanted, Shape(annotation), context, session, is_wrapped)
 
 
 def _check_decorators(function: Callable[..., Any], is_async: bool) -> None:
-    # `functools.wraps` passes tenacity's attribute on. Other retry decorators leave no mark.
+    # `functools.wraps` passes tenacity's attribute on. Others show only when they retry.
     if hasattr(function, "retry_with"):
         raise UsageError(
             "it is wrapped in a retry, which would keep the writes of its failed tries. "

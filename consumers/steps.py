@@ -13,7 +13,7 @@ from semel.errors import Duration, NotApplied, RetryLater, Unfit, UsageError, se
 from semel.identity import idempotency_key, input_hash
 from semel.runtime import threads
 from semel.runtime.journal import Journal
-from semel.runtime.work import Work, within_step
+from semel.runtime.work import Work
 from semel.shapes import shape_of
 from semel.text import describe
 
@@ -101,6 +101,8 @@ class StepCall:
         if (self._claim.key, self._name) in self._work.place.acting:
             raise self._work.doom(RetryLater(1))  # an earlier attempt's thread is still calling
         step, now = await self._open()
+        if step.token != self._claim.token:
+            await self._work.check_earlier_steps()
         if step.input not in (None, self._input):
             raise self._dead_letter("step-changed", "was logged with another input")
         if step.result is not None:
@@ -169,11 +171,11 @@ class StepCall:
         return await self._finish(step, result)
 
     async def _outside(self, call: Awaitable[Any]) -> Any:
-        before = within_step.set((self._work, self._name))
+        leave = self._work.enter_step(self._name)
         try:
             return await call
         finally:
-            within_step.reset(before)
+            leave()
 
     async def _finish(self, step: Step, result: Any) -> bytes:
         limit = self._work.place.limits.max_step_result

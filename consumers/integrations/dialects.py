@@ -44,11 +44,8 @@ class Owner(Protocol):
     def abandon(self) -> None:
         """SQLAlchemy takes statements for undone which are still in the transaction."""
 
-    def mark(self, savepoint: str) -> None:
-        """The savepoint has just been set."""
-
-    def go_back(self, savepoint: str) -> None:
-        """The transaction is about to be rolled back to the savepoint."""
+    @property
+    def flushing(self) -> bool: ...
 
 
 class Connection:
@@ -73,7 +70,8 @@ class Connection:
     async def run(self, statement: str, rows: Sequence[Sequence[Any]]) -> Reply:
         work, writes = self.owner.work, verb(statement) not in _READS
         self._wrote |= writes
-        async with work.live(flush=False) as transaction:
+        call = "" if self.owner.flushing else "the session"  # what is flushed has been counted
+        async with work.statement(call, statement, flush=False) as transaction:
             if len(rows) == 1:
                 reply = await transaction.query(statement, rows[0])
             else:
@@ -131,14 +129,6 @@ def _adapted(base: Any, **traits: Any) -> Any:
     class Dialect(base):  # type: ignore[misc]
         supports_statement_cache = True
         supports_sane_multi_rowcount = supports_server_side_cursors = has_terminate = False
-
-        def do_savepoint(self, connection: Any, name: str) -> None:
-            super().do_savepoint(connection, name)
-            connection.connection.owner.mark(name)
-
-        def do_rollback_to_savepoint(self, connection: Any, name: str) -> None:
-            connection.connection.owner.go_back(name)
-            super().do_rollback_to_savepoint(connection, name)
 
         def is_disconnect(self, *details: object) -> bool:
             return False  # the transaction raises `Unavailable` for that

@@ -8,7 +8,6 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from functools import cache
-from operator import is_
 from typing import Any
 
 from sqlalchemy import event, inspect
@@ -18,6 +17,7 @@ from semel.dedupe.model import Write
 from semel.errors import UsageError
 from semel.integrations.dialects import Wait, engine_for
 from semel.runtime import threads
+from semel.runtime.guards import same
 from semel.runtime.work import Work
 
 _within_flush = ContextVar("semel.within_flush", default=False)
@@ -36,12 +36,13 @@ class Joined:
 
     def __init__(self, work: Work, kind: Any) -> None:
         self.work = work
-        self._behind: list[Write] = []
+        self.behind: list[Write] = []
         """Writes that were staged after changes which the session has yet to flush."""
         self._ahead: list[object] = []
         """Those changes."""
-        self._marks: dict[str, int] = {}
-        self._flushing = self._abandoned = False
+        self._noticed: list[object] | None = None
+        """Its edits when it was last asked for them, if it ever was."""
+        self.flushing = self._abandoned = False
         self._turn = asyncio.Lock()
         self._sync = self._open_sync(kind) if issubclass(kind, Session) else self._open_async(kind)
         self._sync.joined = self
@@ -67,18 +68,18 @@ class Joined:
         return session
 
     def stage(self, write: Write) -> None:
-        if not self._behind:
+        if not self.behind:
             self._ahead = self._sync.changes()
         if self._ahead:
-            self._behind.append(write)
+            self.behind.append(write)
         else:
             self.work.writes.append(write)
 
     async def flush(self) -> None:
-        if self._flushing and _within_flush.get():
+        if self.flushing and _within_flush.get():
             return  # The flush waits for its listener, and may be what holds the turn.
         async with self._turn:
-            if not self._flushing and (self._behind or self._sync.autoflush):
+            if not self.flushing and (self.behind or self._sync.autoflush):
                 await self._call(self._sync.flush)
 
     async def finish(self) -> None:
@@ -92,37 +93,39 @@ class Joined:
             )
 
     def flush_in_order(self, flush: Callable[[], None]) -> None:
-        if self._behind and not _same(self._ahead, self._sync.changes()):
+        if self.behind and not same(self._ahead, self._sync.changes()):
             raise UsageError(
                 "the session was changed both before and after a ctx.stage, and one flush cannot "
                 "keep that order. Call session.flush() before that ctx.stage."
             )
-        self._flushing = True
+        if self._noticed is not None:
+            self.notice_changes()
+            self._noticed = []
+        self.flushing = True
         outside = _within_flush.set(True)
         try:
             flush()
         finally:
             _within_flush.reset(outside)
-            self._flushing = False
-        self.work.writes += self._behind
-        self._behind = []
+            self.flushing = False
+        self.work.writes += self.behind
+        self.behind = []
 
     def catch_up(self) -> None:
         """Before a statement, which need not autoflush, and must not overtake a staged write."""
-        if self._behind and not self._flushing:
+        if self.behind and not self.flushing:
             self._sync.flush()
 
     def abandon(self) -> None:
         self._abandoned = True
 
-    def mark(self, savepoint: str) -> None:
-        self._marks[savepoint] = len(self.work.outgoing)
+    def has_unflushed(self) -> bool:
+        return not self.flushing and bool(self.behind or self._sync.changes())
 
-    def go_back(self, savepoint: str) -> None:
-        """Drop what was staged and published since. What was staged before it has been sent."""
-        self._behind.clear()
-        self.work.writes.clear()
-        del self.work.outgoing[self._marks[savepoint] :]
+    def notice_changes(self) -> None:
+        before, self._noticed = self._noticed or [], self._sync.edits()
+        if self._noticed and not same(before, self._noticed) and not self.work.is_over:
+            self.work.check_effect("the session", traceable=False)
 
 
 class _JoinedSession(Session):
@@ -133,6 +136,13 @@ class _JoinedSession(Session):
         changed = [*self.new, *self.dirty]
         values = [value for one in changed for value in inspect(one).dict.values()]
         return [*changed, *values, *self.deleted]
+
+    def edits(self) -> list[object]:
+        """As `changes`, but the same after an attribute has only been loaded."""
+        changed = [*self.new, *self.dirty]
+        histories = [field.history for one in changed for field in inspect(one).attrs]
+        values = [value for one in histories for value in (*one.added, *one.deleted)]
+        return [*self.new, *values, *self.deleted]
 
     def flush(self, *args: Any, **options: Any) -> None:
         flush = super().flush
@@ -161,8 +171,9 @@ def _joined_class(kind: type[Session]) -> type[_JoinedSession]:
     subclass = type(kind.__name__, (_JoinedSession, kind), {})
 
     @event.listens_for(subclass, "before_attach")
-    def refuse_late_changes(session: _JoinedSession, instance: object) -> None:
-        session.joined.work.check_open()
+    def check_change(session: _JoinedSession, instance: object) -> None:
+        if not session.joined.flushing:
+            session.joined.work.check_effect("the session")
 
     @event.listens_for(subclass, "do_orm_execute")
     def keep_order(state: ORMExecuteState) -> None:
@@ -180,7 +191,3 @@ def _joined_class(kind: type[Session]) -> type[_JoinedSession]:
             session.joined.abandon()
 
     return subclass
-
-
-def _same(these: list[object], those: list[object]) -> bool:
-    return len(these) == len(those) and all(map(is_, these, those))

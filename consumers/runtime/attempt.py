@@ -99,7 +99,9 @@ class Attempts:
     async def _run_in_time(self, claimed: Claimed, work: Work, reading: Reading) -> Commit:
         await self._check_in(work.claim)
         began = time.monotonic()
-        work.deadline = deadline = Deadline(self._floor.deadlines, self.handler.timeout)
+        work.deadline = deadline = Deadline(
+            self._floor.deadlines, self.handler.timeout, work.give_up
+        )
         inside = handling.set(work.subject)
         self._place.events.emit("began", work.subject)
         try:
@@ -149,4 +151,5 @@ class Attempts:
 def _commit_of(claimed: Claimed, work: Work) -> Commit:
     # For a store with no rollback, whose commit must itself park a message that fails halfway.
     if_partial = one_line(claimed.subject.topic), claimed.sealed, claimed.leaves_lane
-    return Commit(claimed.claim, claimed.handler.ttl, work.writes, work.outgoing, *if_partial)
+    unsent = work.writes[work.sent :]
+    return Commit(claimed.claim, claimed.handler.ttl, unsent, work.outgoing, *if_partial)

@@ -10,6 +10,7 @@ from semel.context import Context, SyncContext
 from semel.errors import UsageError
 from semel.handler import Handler
 from semel.runtime import threads
+from semel.runtime.guards import Reruns, reruns
 from semel.runtime.work import Work
 
 Middleware: TypeAlias = Callable[..., Awaitable[Any]]
@@ -30,13 +31,30 @@ async def _call_handler(handler: Handler, work: Work, argument: Any) -> Any:
     keywords = {signature.context: context} if signature.context else {}
     if signature.session:
         keywords[signature.session.name] = signature.session.open(work)
-    if signature.is_async:
-        result = await handler.function(argument, **keywords)
-    else:
-        result = await threads.call(handler.function, argument, **keywords)
+    watching = signature.is_wrapped and reruns.set(
+        Reruns(argument, work.count_effects, partial(_refuse_rerun, work))
+    )
+    try:
+        if signature.is_async:
+            result = await handler.function(argument, **keywords)
+        else:
+            result = await threads.call(handler.function, argument, **keywords)
+    finally:
+        if watching:
+            reruns.reset(watching)
     if result is not None:
         _check_result(result)
     return result
+
+
+def _refuse_rerun(work: Work) -> None:
+    """It does not raise, since the wrapper would only try again."""
+    work.doom(
+        UsageError(
+            "a wrapper ran the handler again, on top of the writes of its last try. "
+            "Remove the decorator, and pass retry=."
+        )
+    )
 
 
 def _check_result(result: object) -> None:

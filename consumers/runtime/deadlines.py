@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 _AGAIN = 1.0
@@ -48,28 +48,32 @@ class Deadlines:
 class Deadline:
     """Cancels the current task after `seconds`, unless it has been stopped."""
 
-    __slots__ = ("_all", "_cancellations", "_task", "due", "expired")
+    __slots__ = ("_all", "_cancellations", "_give_up", "due", "expired", "task")
 
-    def __init__(self, deadlines: Deadlines, seconds: float) -> None:
+    def __init__(self, deadlines: Deadlines, seconds: float, give_up: Callable[[], None]) -> None:
+        """`give_up` is called if the task outlasts two cancellations."""
+        self._give_up = give_up
         self._all = deadlines
-        self._task = asyncio.current_task()
+        self.task = asyncio.current_task()
         self.due = time.monotonic() + seconds
         self.expired = False
         self._cancellations = 0
         deadlines.watch(self)
 
     def expire(self) -> None:
-        if self._task:
-            self._task.cancel()
+        if self.task:
+            self.task.cancel()
             self._cancellations += 1
             self.due, self.expired = time.monotonic() + _AGAIN, True
+            if self._cancellations == 3:
+                self._give_up()
 
     def stop(self) -> None:
         self._all.forget(self)
-        if self._task:
+        if self.task:
             for _ in range(self._cancellations):
-                self._task.uncancel()
-        self._task = None
+                self.task.uncancel()
+        self.task = None
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -77,6 +81,6 @@ class Deadline:
         try:
             yield
         finally:
-            if self._task and not self.expired:
+            if self.task and not self.expired:
                 self.due = time.monotonic() + left
                 self._all.watch(self)

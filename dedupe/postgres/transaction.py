@@ -1,7 +1,7 @@
 """A live transaction: one message's own, open while its handler runs."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
@@ -33,6 +33,9 @@ class LockUnavailable(Unavailable, asyncpg.LockNotAvailableError):
 
 
 class PostgresTransaction:
+    observer: Callable[[str], None] | None = None
+    """Is shown each statement, once the driver's connection has been asked for."""
+
     def __init__(
         self,
         database: Database,
@@ -150,6 +153,8 @@ class PostgresTransaction:
             self._fault = self._fault or TransactionEnded()
         if self._fault:
             raise self._fault
+        if self.observer:
+            self.observer(statement)
 
     @contextmanager
     def _running(self, *statements: str, own: bool = False) -> Iterator[None]:

@@ -6,7 +6,7 @@ the interpreter when a timed-out handler's thread is still using the connection.
 
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, NoReturn, Self
 
@@ -22,6 +22,7 @@ class Guard:
     def __init__(self, store: str) -> None:
         self.fault: SemelError | None = None
         self.left_trace = False
+        self.observer: Callable[[str], None] | None = None
         self.over = threading.Event()
         self.lock = threading.RLock()
         self._store = store
@@ -35,6 +36,8 @@ class Guard:
             self.left_trace |= leaves_trace(statement)
             try:
                 yield
+                if self.observer:
+                    self.observer(statement)
             except sqlite3.Error as error:
                 if is_outage(error):
                     self.fault = unavailable(self._store, error)

@@ -22,6 +22,8 @@ class SqliteTransaction:
     """It starts with this process's turn at the file, and gives that up when it ends."""
 
     _connection: GuardedConnection
+    observer: Callable[[str], None] | None = None
+    """Is shown each statement, once the driver's connection has been asked for."""
 
     def __init__(self, database: Database, committer: Committer) -> None:
         self._db = database
@@ -93,6 +95,7 @@ class SqliteTransaction:
 
     def connection(self) -> Connection:
         self._guard.left_trace = True
+        self._guard.observer = self.observer
         return self._connection
 
     async def commit(self, commit: Commit) -> None:
