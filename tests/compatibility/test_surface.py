@@ -69,6 +69,7 @@ async def nothing(order: dict): ...
 async def served(release, routes):
     """What test_upgrade.py does not compare: all that is served, and the remaining `--json`."""
     worker = release.start("run", "--http", f"{LOOPBACK}:0")
+    await worker.logged("is running")  # so that even their first look finds it
     dashboard = release.start("ui", "--http", f"{LOOPBACK}:0")
     watcher = release.start("status", "--watch", "--json")
     [(_, crashtest), (_, doctor)] = await release.attempt(
@@ -80,7 +81,6 @@ async def served(release, routes):
     facts |= keys("status --watch", json.loads(watcher.output.partition("\n")[0])["throughput"])
     facts |= {f"status --watch {key}" for key in json.loads(watcher.output.partition("\n")[0])}
 
-    await worker.logged("is running")
     async with ClientSession(await address_of(worker)) as client:
         for path in "/healthz", "/readyz":
             facts |= await answers(client, "GET", path)
