@@ -1,15 +1,19 @@
 """Bytes to payloads and back. No I/O."""
 
+import json
 import math
 import re
 import zlib
-from functools import lru_cache
+from codecs import BOM_UTF8
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any, Literal, TypeAlias
 
 import msgpack
 import msgspec
 import orjson
 
+from semel import numerals
 from semel.brokers.contract import Parcel
 from semel.errors import Unfit, UsageError
 from semel.limits import Limits
@@ -24,6 +28,10 @@ _GZIP_MEMBERS = 100
 """Each member costs a copy of the rest, so a body of many empty ones would take minutes."""
 _MSGPACK = {"application/msgpack", "application/x-msgpack", "application/vnd.msgpack"}
 _VAGUE: dict[str, Syntax] = {"": "json", "text/plain": "text", "application/octet-stream": "bytes"}
+# Not orjson, which reads integers beyond 64 bits as floats, and so would merge two ids.
+_decode_json = msgspec.json.Decoder(float_hook=numerals.read).decode
+_split_json = msgspec.json.Decoder(dict[str, msgspec.Raw] | list[msgspec.Raw]).decode
+_spelled_scalar = json.JSONEncoder(ensure_ascii=False).encode
 
 
 @lru_cache(maxsize=256)
@@ -94,6 +102,35 @@ def parse(body: bytes, syntax: Syntax, limits: Limits) -> Any:
     return payload
 
 
+def from_json(body: bytes) -> Any:
+    """Raises ValueError or msgspec.DecodeError for what is not JSON."""
+    try:
+        return _decode_json(body.removeprefix(BOM_UTF8))
+    except msgspec.DecodeError as error:
+        # msgspec refuses two things that producers write by default: the lone surrogate escape
+        # that is left of a cut emoji, and Python's NaN and Infinity.
+        try:
+            return json.loads(
+                text_of(body), parse_float=numerals.read, parse_constant=numerals.read
+            )
+        except json.JSONDecodeError:
+            raise error from None
+
+
+def members(document: bytes) -> Any:
+    """A JSON object or array as a dict or list, with each member left as JSON."""
+    write: Callable[[Any], bytes]
+    try:
+        whole, write = _split_json(document.removeprefix(BOM_UTF8)), bytes
+    except msgspec.ValidationError:
+        raise
+    except msgspec.DecodeError:
+        whole, write = from_json(document), _respelled
+    if isinstance(whole, dict):
+        return {name: write(item) for name, item in whole.items()}
+    return list(map(write, whole))
+
+
 def text_of(body: bytes) -> str:
     return body.decode("utf-8-sig")
 
@@ -110,9 +147,9 @@ def _fields(body: bytes) -> dict[str, str]:
 
 
 _PARSERS: dict[Syntax, Any] = {
-    # Not orjson, which reads integers beyond 64 bits as floats, and so would merge two ids.
-    "json": lambda body: msgspec.json.decode(text_of(body)),
-    "msgpack": lambda body: msgpack.unpackb(body, strict_map_key=False),
+    "json": from_json,
+    # JavaScript's encoders write a lone surrogate as if it were a character.
+    "msgpack": partial(msgpack.unpackb, strict_map_key=False, unicode_errors="surrogatepass"),
     "fields": _fields,
     "text": text_of,
     "bytes": bytes,
@@ -127,9 +164,10 @@ def encode(payload: Any, content_type: str | None) -> tuple[bytes, str]:
     syntax = syntax_of(content_type)
     try:
         if syntax == "json":
-            return to_json(payload), content_type
+            return as_written(payload), content_type
         if syntax == "msgpack":
-            return msgpack.packb(plain(payload, keep=(bytes,))), content_type
+            numerals.check_unrounded(payload := plain(payload, keep=(bytes,)))
+            return msgpack.packb(payload), content_type
         if isinstance(payload, str):
             return payload.encode(), content_type
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
@@ -141,15 +179,50 @@ def encode(payload: Any, content_type: str | None) -> tuple[bytes, str]:
 
 
 def to_json(value: Any) -> bytes:
-    """Raises TypeError or ValueError for what JSON cannot hold."""
-    value = plain(value)
+    """JSON that any parser reads. Raises TypeError or ValueError for what that cannot hold."""
+    document = as_written(value)
     try:
-        json = orjson.dumps(value, option=orjson.OPT_NON_STR_KEYS)
-    except TypeError:  # an integer beyond 64 bits, which JSON itself allows
-        json = msgspec.json.encode(value)
-    if b"null" in json and _has_nan(value):
+        msgspec.json.decode(document, type=msgspec.Raw)
+    except msgspec.DecodeError:
+        raise ValueError("it holds a NaN, an infinity or a lone surrogate") from None
+    return document
+
+
+def as_written(value: Any) -> bytes:
+    """JSON in which whatever `from_json` has read stands as its producer wrote it."""
+    value = plain(value)
+    if not numerals.within(value):
+        try:
+            document = orjson.dumps(value, option=orjson.OPT_NON_STR_KEYS)
+        except TypeError:  # an integer beyond 64 bits, or a lone surrogate
+            pass
+        else:
+            if not (b"null" in document and _has_nan(value)):
+                return document
+    return _respelled(value)
+
+
+def _respelled(value: Any) -> bytes:
+    return _spelled(value).encode(errors="backslashreplace")  # which is JSON's escape too
+
+
+def _spelled(value: Any) -> str:
+    if isinstance(value, dict):
+        names, items = map(_spelled_name, value), map(_spelled, value.values())
+        return "{" + ",".join(map("{}:{}".format, names, items)) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ",".join(map(_spelled, value)) + "]"
+    if not isinstance(value, float):
+        return _spelled_scalar(value)
+    if (text := numerals.written(value)) in ("nan", "inf", "-inf"):
         raise ValueError("JSON has no NaN or infinity")
-    return json
+    return text
+
+
+def _spelled_name(name: Any) -> str:
+    if isinstance(name, tuple):
+        raise TypeError("a key is a tuple")
+    return _spelled_scalar(name if isinstance(name, str) else _spelled(name))
 
 
 def plain(value: Any, keep: tuple[type, ...] = ()) -> Any:

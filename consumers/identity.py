@@ -15,7 +15,9 @@ import msgpack
 import msgspec
 from msgspec.msgpack import Ext
 
+from semel import numerals
 from semel.brokers.contract import Parcel
+from semel.errors import Unfit
 from semel.message import Message
 from semel.text import printable
 
@@ -24,12 +26,25 @@ _BIG_INTEGER, _MAP, _FOREIGN_EXT, _TIMESTAMP = range(4)
 _AS_IS = frozenset({str, bool, bytes, type(None)})
 _TEXT = frozenset({str})
 _COUNTERS = frozenset({"x-delivery-count", "x-acquired-count"})
-_pack = msgspec.msgpack.Encoder().encode
+_encode = msgspec.msgpack.Encoder().encode
 
 
 def by_content(message: Message) -> str:
     """For `id=`: messages with the same topic and payload are one message."""
+    check_identifying(message.payload)
     return content_hash(message.topic, message.payload).hex()
+
+
+def check_identifying(content: Any) -> None:
+    """A hash takes a fraction as a float, so as an id it would merge two amounts that differ."""
+    try:
+        numerals.check_unrounded(content)
+    except ValueError as error:
+        raise Unfit(
+            "no-id",
+            f"{error}, so id=by_content cannot tell this message from others. "
+            "Send such numbers as strings, or give id= a path.",
+        ) from None
 
 
 def record_key(app: str, handler: str, message_id: str, scope: str = "") -> bytes:
@@ -66,7 +81,9 @@ def selection_hash(topic: str, selection: Any) -> bytes:
 
 
 def input_hash(value: Any) -> bytes:
-    return _HASH_VERSION + _digest("input", _canonical(value))
+    digest = _HASH_VERSION + _digest("input", _canonical(value))
+    numerals.check_unrounded(value)  # or two amounts would share one idempotency key
+    return digest
 
 
 def outgoing_id(record: bytes, topic: str, ordinal: int) -> str:
@@ -79,6 +96,17 @@ def idempotency_key(record: bytes, step: str, input: bytes) -> str:
 
 def _digest(*parts: Any) -> bytes:
     return hashlib.blake2b(_pack(parts), digest_size=16).digest()
+
+
+def _pack(value: Any) -> bytes:
+    try:
+        return _encode(value)
+    except UnicodeEncodeError:  # a lone surrogate, whose bytes are those of no other text
+        return msgpack.packb(
+            value,
+            unicode_errors="surrogatepass",
+            default=lambda ext: msgpack.ExtType(ext.code, ext.data),
+        )
 
 
 def _as_uuid(digest: bytes) -> str:

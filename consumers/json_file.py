@@ -9,6 +9,7 @@ from typing import Literal, TypeAlias
 
 import msgspec
 
+from semel import codecs
 from semel.errors import SemelError
 
 Layout: TypeAlias = Literal["lines", "array"]
@@ -79,8 +80,10 @@ class JsonFile:
 
     def _items(self, first_line: int, document: bytes) -> Iterator[tuple[int, bytes]]:
         try:
-            items = msgspec.json.decode(document, type=list[msgspec.Raw])
-        except (msgspec.DecodeError, RecursionError) as error:
+            items = codecs.members(document)
+            if not isinstance(items, list):
+                raise ValueError("it is an object")
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
             offset = re.search(r" \(byte (\d+)\)$", str(error))
             line = first_line + document.count(b"\n", 0, int(offset[1]) if offset else None)
             raise BadFile(
@@ -88,7 +91,7 @@ class JsonFile:
                 "Mend it, or pass --format lines if each line is a message."
             ) from None
         self.unit = "item"
-        return enumerate(map(bytes, items), 1)
+        return enumerate(items, 1)
 
     def _refuse_if_named_lines(self) -> None:
         if PurePath(self._name).suffix.lower() in (".jsonl", ".ndjson"):
@@ -104,7 +107,7 @@ def _body(text: str) -> bytes:
 
 def _is_json(text: str) -> bool:
     try:
-        msgspec.json.decode(_body(text), type=msgspec.Raw)
-    except (msgspec.DecodeError, RecursionError):
+        codecs.members(_body(text))
+    except (ValueError, msgspec.DecodeError, RecursionError):
         return False
     return True

@@ -10,6 +10,7 @@ import orjson
 
 from semel import codecs
 from semel.brokers.contract import Parcel
+from semel.brokers.parcels import is_plain
 from semel.errors import Unfit
 from semel.limits import Limits
 
@@ -51,13 +52,14 @@ def unwrap_cloud_event(parcel: Parcel, body: bytes, limits: Limits) -> Parcel:
             f"ce-{name}": event[name] for name in event if name not in ("data", "data_base64")
         }
         content_type = str(event.get("datacontenttype") or "application/octet-stream")
-        if "data_base64" in event:
-            data = base64.b64decode(event["data_base64"], validate=True)
-        elif isinstance(event.get("data"), str) and not _is_json(event):
-            data = event["data"].encode()
+        # Serializers write the member that is not in use as null, or as empty.
+        value, encoded = event.get("data"), event.get("data_base64")
+        if encoded or (encoded is not None and value is None):
+            data = base64.b64decode(encoded, validate=True)
+        elif isinstance(value, str) and is_plain(value) and not _is_json(event):
+            data = value.encode()
         else:
-            members = msgspec.json.decode(codecs.text_of(body), type=dict[str, msgspec.Raw])
-            data, content_type = bytes(members.get("data", b"null")), codecs.JSON
+            data, content_type = codecs.members(body).get("data", b"null"), codecs.JSON
     except (TypeError, ValueError, AttributeError, LookupError):
         raise Unfit(
             "undecodable",

@@ -13,11 +13,19 @@ from semel.dedupe.model import Arrival
 from semel.envelope import Envelope, seal
 from semel.errors import Reason, Unfit
 from semel.handler import Handler
-from semel.identity import by_content, content_hash, lane_of, record_key, selection_hash
+from semel.identity import (
+    by_content,
+    check_identifying,
+    content_hash,
+    lane_of,
+    record_key,
+    selection_hash,
+)
 from semel.limits import Limits
 from semel.message import Message
 from semel.producers import CLOUD_EVENT, id_text, producer_id, unwrap_cloud_event
 from semel.selectors import Missing, Pick
+from semel.shapes import shape_of
 from semel.text import describe, one_line
 
 
@@ -65,20 +73,28 @@ class Reading:
         """The handler's first argument."""
         signature, message = self.handler.signature, self.message
         payload = message.payload
-        if not signature.shape:
+        # What `decode` returns may hold Decimals, whatever the annotation.
+        shape = signature.shape or (self.handler.decode and shape_of(Any))
+        if not shape:
             return message if signature.wants_message else payload
         try:
-            return signature.shape.convert(payload, message.body, self._syntax)
+            argument = shape.convert(payload, message.body, self._syntax)
         except ValueError as error:
             raise Unfit(
                 "invalid",
-                f"the payload is not a valid {signature.shape.name}: {one_line(str(error), 600)}. "
+                f"the payload is not a valid {shape.name}: {one_line(str(error), 600)}. "
                 "Correct the annotation, or edit the dead letter; then replay.",
             ) from None
+        if not signature.wants_message:
+            return argument
+        facts = message.id, message.topic, message.body, message.headers, message.content_type
+        return message if argument is payload else Message(*facts, lambda: argument)
 
-    def _content_hash(self) -> bytes:
+    def _content_hash(self, *, as_id: bool = False) -> bytes:
         pick, message = self.handler.content, self.message
         content = _call("content", pick, message, "invalid") if pick else message.payload
+        if as_id:
+            check_identifying(content)
         try:
             return (selection_hash if pick else content_hash)(message.topic, content)
         except (TypeError, ValueError, RecursionError) as error:
@@ -90,7 +106,7 @@ class Reading:
 
     def _id(self) -> str:
         if self.handler.id is by_content:
-            return self._content_hash().hex()
+            return self._content_hash(as_id=True).hex()
         if self.handler.id:
             return self._name("id", self.handler.id, "no-id")
         if self.message.id:

@@ -1,15 +1,19 @@
 """Checking a payload against a type annotation, by msgspec or, for its own models, by pydantic."""
 
+import json
 import sys
 from codecs import BOM_UTF8
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, get_args
 
 import msgspec
 from msgspec.inspect import CustomType, type_info
 
+from semel import codecs, numerals
 from semel.codecs import Syntax
+from semel.decimals import Places, Roundings, places_in, places_in_pydantic, survives_floats
 from semel.errors import UsageError
+from semel.text import describe
 
 
 class Shape:
@@ -23,7 +27,7 @@ class Shape:
             if _mentions_pydantic(annotation):
                 self._pydantic = sys.modules["pydantic"].TypeAdapter(annotation)
             else:
-                self._json = msgspec.json.Decoder(annotation)
+                self._json = msgspec.json.Decoder(annotation, float_hook=numerals.read)
                 self._msgpack = msgspec.msgpack.Decoder(annotation)
         except (TypeError, NameError) as error:
             raise self._unusable(str(error)) from None
@@ -40,17 +44,50 @@ class Shape:
         )
 
     def convert(self, payload: Any, body: bytes, syntax: Syntax | None) -> Any:
-        """The payload as this type. `syntax` is None if the payload is not the whole body.
+        """The payload as this type. `syntax` is None if the payload is not the whole body."""
+        if not self._pydantic and syntax in ("json", "msgpack"):
+            # The fastest way, and one in which a Decimal never passes through a float.
+            try:
+                if syntax == "json":
+                    return self._json.decode(body.removeprefix(BOM_UTF8))
+                return self._msgpack.decode(body)
+            except msgspec.ValidationError as error:
+                raise ValueError(str(error)) from None
+            except (msgspec.DecodeError, UnicodeError):
+                pass  # A NaN or a lone surrogate, which only the payload's own parser reads.
+        if self._pydantic and syntax == "json" and survives_floats(body):
+            return self._validate(payload, body, syntax)
+        roundings = Roundings(body)
+        exact = self._places.filled(payload, roundings)
+        try:
+            result = self._validate(exact, body if exact is payload else None, syntax)
+        except Exception as error:
+            # A pydantic validator may count on a float, and may have one if that loses nothing.
+            if exact is payload:
+                raise
+            if any(map(numerals.is_rounded, numerals.within(payload))):
+                raise (
+                    error
+                    if isinstance(error, ValueError)
+                    else ValueError(
+                        f"a validator raised {describe(error)} for a number that no float holds"
+                    )
+                ) from None
+            result = self._validate(payload, body, syntax)
+        roundings.check(result)
+        if self._pydantic and syntax == "json":
+            roundings.restore_digits(result)
+        return result
 
-        The body is read again where it can be, so that a Decimal never passes through a float.
-        """
+    @cached_property
+    def _places(self) -> Places:
+        return places_in_pydantic(self._pydantic) if self._pydantic else places_in(self._annotation)
+
+    def _validate(self, payload: Any, body: bytes | None, syntax: Syntax | None) -> Any:
+        """`body` is None if it no longer says what the payload does."""
         if self._pydantic:
             return self._by_pydantic(payload, body, syntax)
         try:
-            if syntax == "json":
-                return self._json.decode(body.removeprefix(BOM_UTF8))
-            if syntax == "msgpack":
-                return self._msgpack.decode(body)
             return msgspec.convert(
                 payload,
                 self._annotation,
@@ -61,10 +98,10 @@ class Shape:
         except msgspec.DecodeError as error:
             raise ValueError(str(error)) from None
 
-    def _by_pydantic(self, payload: Any, body: bytes, syntax: Syntax | None) -> Any:
+    def _by_pydantic(self, payload: Any, body: bytes | None, syntax: Syntax | None) -> Any:
         try:
             if syntax == "json":
-                return self._pydantic.validate_json(body.removeprefix(BOM_UTF8))
+                return self._in_json_mode(payload, body or codecs.as_written(payload))
             return self._pydantic.validate_python(payload)
         except sys.modules["pydantic"].ValidationError as error:
             faults = (
@@ -72,6 +109,19 @@ class Shape:
                 for fault in error.errors()
             )
             raise ValueError("; ".join(faults)) from None
+
+    def _in_json_mode(self, payload: Any, body: bytes) -> Any:
+        """Only in this mode does a strict model take a date or a Decimal from a string."""
+        try:
+            return self._pydantic.validate_json(body.removeprefix(BOM_UTF8))
+        except sys.modules["pydantic"].ValidationError as error:
+            if [(one["type"], one["loc"]) for one in error.errors()] != [("json_invalid", ())]:
+                raise
+        # pydantic's parser refuses a lone surrogate. So it judges a copy that has "?" in that
+        # place, by the model's own strictness, and then builds the model from the true text.
+        stand_in = json.dumps(payload, ensure_ascii=False, default=str).encode(errors="replace")
+        self._pydantic.validate_json(stand_in)
+        return self._pydantic.validate_python(payload, strict=False)
 
 
 shape_of = lru_cache(maxsize=256)(Shape)

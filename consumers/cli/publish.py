@@ -103,13 +103,13 @@ class _Form:
     def parcel_for(self, body: bytes) -> Parcel:
         self.limits.check_body(body, "message")
         try:
-            payload = msgspec.json.decode(body.decode())
+            payload = codecs.from_json(body)
         except UnicodeDecodeError:
             raise UsageError("the text is not UTF-8. Save it as UTF-8.") from None
-        except msgspec.DecodeError as error:
+        except (ValueError, msgspec.DecodeError) as error:
             fault = str(error).removeprefix("JSON is malformed: ")
             raise UsageError(
-                f"{one_line(body.decode(), 40)} is not JSON ({fault}). Mend it."
+                f"{one_line(body.decode(errors='replace'), 40)} is not JSON ({fault}). Mend it."
             ) from None
         except RecursionError:
             raise self.limits.too_deep() from None
@@ -127,7 +127,7 @@ class _Form:
         if id := id_text(value):
             return id
         raise UsageError(
-            f"{self.id_field!r} is {one_line(msgspec.json.encode(value).decode(), 40)}, "
+            f"{self.id_field!r} is {one_line(codecs.as_written(value).decode(), 40)}, "
             "which is no id. Make it a non-empty string or an integer."
         )
 

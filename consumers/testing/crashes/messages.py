@@ -59,10 +59,9 @@ def _read(path: str) -> Iterator[tuple[str, bytes]]:
 
 
 def _decoded(line: bytes) -> _Entry:
-    entry = msgspec.json.decode(line, type=_Entry)
+    entry = msgspec.convert(codecs.from_json(line), _Entry)
     if not entry.content_type:  # as written, so that a decimal never passes through a float
-        written = msgspec.json.decode(line, type=dict[str, msgspec.Raw])["payload"]
-        entry.payload, entry.content_type = bytes(written), codecs.JSON
+        entry.payload, entry.content_type = codecs.members(line)["payload"], codecs.JSON
     return entry
 
 
@@ -71,7 +70,7 @@ def _parcel(given: object, place: str, default_id: str) -> Parcel:
         entry = _decoded(given) if isinstance(given, bytes) else msgspec.convert(given, _Entry)
         id = default_id if entry.id is msgspec.UNSET else entry.id
         return parcel_for(entry.topic, entry.payload, id, entry.headers, entry.content_type)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise UsageError(f"{place}: {one_line(str(error), 200)}. {_FORM}") from None
     except UsageError as error:
         raise UsageError(f"{place}: {error}") from None
