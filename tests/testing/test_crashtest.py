@@ -21,7 +21,8 @@ from core import app
 from semel.testing import crashtest
 
 @app.handler("orders")
-def book(order): ...
+def book(order, ctx):
+    ctx.publish("booked", order)
 
 if __name__ == "__main__":
     print(crashtest(app, [{"topic": "orders", "payload": {}}]))

@@ -38,6 +38,11 @@ _HOOK_SKIPPED = (
     "A crash just after a dead letter is stored skips the on_dead hooks. "
     "For what must not be missed, read the dead letters."
 )
+NO_EFFECT = (
+    "No effect was seen: the messages changed no table of the scratch store, published nothing, "
+    "and showed no observer anything. Write through ctx, or pass an observer that returns what "
+    "the handlers do elsewhere."
+)
 NOT_REACHED = (
     "This run never came to the boundary, so nothing was tested there. The app takes another path "
     "from run to run: look for random message ids, or for state that outlives a run."

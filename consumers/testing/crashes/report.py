@@ -6,6 +6,7 @@ from typing import Literal
 
 from semel.testing.crashes.boundaries import Boundary
 from semel.testing.crashes.comparison import Difference
+from semel.testing.crashes.connections import Connection
 from semel.text import one_line, printable
 
 _MOST_DIFFERENCES = 20
@@ -32,6 +33,8 @@ class CrashReport:
     """Between the two undisturbed runs."""
     log: Sequence[str] = ()
     notes: Sequence[str] = ()
+    connections: Sequence[Connection] = ()
+    """Those that handlers used outside steps, and that lead elsewhere than the scratch store."""
 
     @property
     def failures(self) -> list[Trial]:
@@ -55,6 +58,11 @@ class CrashReport:
             yield from (f"  {trials[0].remedy}", "")
         if self.fault:
             yield from (self.fault, *_evidence(self.differences, self.log), "")
+        if self.connections:
+            yield "Used outside steps, where only an observer can see what a crash repeats:"
+            for one in self.connections:
+                yield f"  {one.handler}: {one.library} connection to {one.target}"
+            yield from ("  If one of these writes, use ctx.stage, ctx.db or ctx.step.", "")
         yield from self.notes
         yield self._summary()
 
@@ -63,8 +71,10 @@ class CrashReport:
             return "Failed: no boundary was tested."
         if self.failures:
             return f"Failed at {len(self.failures)} of {len(self.trials)} boundaries."
-        if self.fault:
+        if self.differences:
             return "Failed: what varies between undisturbed runs could not be compared."
+        if self.fault:
+            return "Failed: there was no effect to compare."
         return f"Passed: killed at each of {len(self.trials)} boundaries, the app ended the same."
 
 

@@ -25,6 +25,7 @@ from semel.operations.jsonable import readable
 from semel.outcomes import Done
 from semel.runtime.services import Services
 from semel.testing.crashes.boundaries import Boundary, Trail
+from semel.testing.crashes.connections import Connection, ConnectionWatch
 from semel.testing.crashes.databases import database_at
 from semel.testing.crashes.source import Imported, load_source
 from semel.testing.crashes.tables import Table
@@ -48,6 +49,8 @@ class Job:
     timeout: float
     prepare: bool = False
     """Only check app and messages, and ready the store that all other runs get a copy of."""
+    survey: bool = False
+    """Also note the tables as the app starts with them, and the handlers' own connections."""
     kill_at: Boundary | None = None
     resume_after: int | None = None
     """For a successor: how many messages the killed process had sent."""
@@ -67,6 +70,8 @@ class Ending:
     published: dict[str, list[Any]] = field(default_factory=dict)
     dead_letters: list[DeadLetter] = field(default_factory=list)
     observed: Any = None
+    tables_at_start: list[Table] = field(default_factory=list)
+    connections: list[Connection] = field(default_factory=list)
     log: list[str] = field(default_factory=list)
 
 
@@ -76,11 +81,13 @@ def perform(job: Job, leave: Callable[[Ending], None]) -> None:
     _watch(max(job.timeout, TO_START))
     try:
         with in_environment(job.broker, job.store):
+            watch = ConnectionWatch(job.store) if job.survey else None
             app = load_source(job.source)
             with redirected(app, job.broker, job.store):
-                work = _prepare(app, job) if job.prepare else _Run(app, job, leave).to_end()
-                # Not `asyncio.run`, which would wait for a handler that hangs.
-                leave(asyncio.new_event_loop().run_until_complete(work))
+                work = _prepare(app, job) if job.prepare else _Run(app, job, leave).to_end(watch)
+                # Not `asyncio.run`, which would wait for a handler that hangs. Nor uvloop, if the
+                # app has chosen it, whose writes the watch would not see.
+                leave(asyncio.SelectorEventLoop().run_until_complete(work))
     except BaseException as error:
         if not isinstance(error, SemelError):
             logging.getLogger("semel").exception("the run failed")
@@ -117,12 +124,16 @@ class _Run:
         self._rig = Rig(definition_of(app), job.timeout, process)
         self._rig.events.listen(self._at_boundary)
 
-    async def to_end(self) -> Ending:
+    async def to_end(self, watch: ConnectionWatch | None) -> Ending:
         rig, job, ending = self._rig, self._job, self._ending
         if job.resume_after is not None:
             await rig.services.store.workers.bury(_FIRST)
         _watch(max(job.timeout, TO_START))
+        if watch:
+            watch.follow(rig.events)
         async with self._app, rig.running():
+            if watch:
+                ending.tables_at_start = await self._tables()
             await self._finish()
             # One at a time, or an app whose result depends on their order would never repeat it.
             for parcel in list(job.parcels.values())[self._sent :]:
@@ -132,8 +143,12 @@ class _Run:
             _watch(max(job.timeout, TO_START))
             ending.dead_letters = await rig.dead_letters()
             ending.published = self._by_topic(await rig.overheard())
-        ending.tables = await database_at(job.store).tables(definition_of(self._app).schema)
+        ending.tables = await self._tables()
+        ending.connections = sorted(watch.used) if watch else []
         return ending
+
+    async def _tables(self) -> list[Table]:
+        return await database_at(self._job.store).tables(definition_of(self._app).schema)
 
     async def _finish(self) -> None:
         _watch(self._job.timeout)

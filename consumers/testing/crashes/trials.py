@@ -10,8 +10,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeAlias
 
-import msgspec
-
 from semel import codecs
 from semel.brokers.contract import Parcel
 from semel.errors import SemelError, UsageError
@@ -20,7 +18,7 @@ from semel.processes.loading import load
 from semel.testing.crashes.boundaries import Boundary
 from semel.testing.crashes.comparison import Baseline
 from semel.testing.crashes.nursery import Nursery
-from semel.testing.crashes.remedies import NOT_REACHED, remedy_for
+from semel.testing.crashes.remedies import NO_EFFECT, NOT_REACHED, remedy_for
 from semel.testing.crashes.report import CrashReport, Trial
 from semel.testing.crashes.run import Ending, Job
 from semel.testing.crashes.scratch import Scratch, wait_for
@@ -79,12 +77,21 @@ class _Trials:
             self._scratch.renew()
             if not references:
                 self._observed()  # clears what happened before the test
-            references.append(ending := self._to_end(nursery, self._job))
+                idle = self._observed()
+            job = replace(self._job, survey=not references)
+            references.append(ending := self._to_end(nursery, job))
             if fault := _unfit_for_reference(ending):
                 return CrashReport(fault=fault, log=ending.log, notes=list(self._hints()))
-        return self._against(references[0], references[1], progress)
+        reference, repeat = references
+        untouched = replace(
+            reference, tables=reference.tables_at_start, published={}, observed=idle
+        )
+        return self._against(reference, repeat, untouched, progress)
 
-    def _against(self, reference: Ending, repeat: Ending, progress: Progress) -> CrashReport:
+    def _against(
+        self, reference: Ending, repeat: Ending, untouched: Ending, progress: Progress
+    ) -> CrashReport:
+        """`untouched` is how a run would end if its handlers had no effect."""
         baseline = Baseline(reference, repeat, self._plan.ignore, self._began)
         trials = []
         if baseline.is_usable:
@@ -99,7 +106,10 @@ class _Trials:
                 f"Two undisturbed runs differ in {places}. Ignore what may rightly differ, or "
                 "derive it from the message. An observer must clear all that outlives a run."
             )
-        return CrashReport(trials, fault, baseline.disagreement, notes=list(self._notes(reference)))
+        elif not baseline.differences(untouched):
+            fault = NO_EFFECT
+        notes = list(self._notes(reference))
+        return CrashReport(trials, fault, baseline.disagreement, (), notes, reference.connections)
 
     def _trial(self, boundary: Boundary, reference: Ending, baseline: Baseline) -> Trial:
         self._scratch.renew()
@@ -132,7 +142,7 @@ class _Trials:
             try:
                 value = function()
                 value = wait_for(value) if inspect.iscoroutine(value) else value
-                return msgspec.json.decode(codecs.to_json(value))
+                return codecs.from_json(codecs.as_written(value))
             except Exception as error:
                 raise SemelError(
                     f"the observer failed: {describe(error)}. It takes no arguments, and returns "
