@@ -3,6 +3,7 @@
 from semel.app import App
 from semel.brakes import Breaker
 from semel.context import Context, SyncContext
+from semel.envelope import Failure
 from semel.errors import (
     NotApplied,
     PublishError,
@@ -13,8 +14,9 @@ from semel.errors import (
     UsageError,
 )
 from semel.identity import by_content
-from semel.letter import DeadLetter
+from semel.letter import DeadLetter, DeadLetterDetail, DeadLetterGroup, LoggedStep, Tally
 from semel.message import Message
+from semel.operations.dead_letters import DeadLetters
 from semel.retry import Retry
 from semel.version import VERSION as __version__
 
@@ -23,6 +25,11 @@ __all__ = [
     "Breaker",
     "Context",
     "DeadLetter",
+    "DeadLetterDetail",
+    "DeadLetterGroup",
+    "DeadLetters",
+    "Failure",
+    "LoggedStep",
     "Message",
     "NotApplied",
     "PublishError",
@@ -31,6 +38,7 @@ __all__ = [
     "RetryLater",
     "SemelError",
     "SyncContext",
+    "Tally",
     "Unavailable",
     "UsageError",
     "__version__",

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from semel.brokers.contract import Parcel
+from semel.errors import Mismatch
 from semel.text import traceback_of
 
 _FIRST_KEPT, _LAST_KEPT = 5, 15
@@ -20,6 +21,13 @@ class Envelope(Struct, frozen=True, omit_defaults=True, gc=False):
     """An operator's `--as-id`, which beats every other rule."""
     drop_if_unrouted: bool = False
     """For the outbox."""
+    original: bytes | None = None
+    """Once a dead letter with no record is edited: its first content hash, empty if it had none."""
+
+
+class ChangedStep(Struct, frozen=True):
+    name: str
+    mismatch: Mismatch
 
 
 class Failure(Struct, frozen=True, omit_defaults=True):
@@ -29,6 +37,8 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     attempt: int
     error: str
     traceback: str | None = None
+    changed_step: ChangedStep | None = None
+    """The step that made the message a `step-changed` dead letter."""
 
 
 seal = msgspec.msgpack.Encoder().encode
@@ -40,11 +50,15 @@ def failures_in(history: bytes | None) -> list[Failure]:
 
 
 def with_failure(
-    history: bytes | None, attempt: int, error: str, cause: BaseException | None = None
+    history: bytes | None,
+    attempt: int,
+    error: str,
+    cause: BaseException | None = None,
+    changed_step: ChangedStep | None = None,
 ) -> bytes:
     """The history with one more failure. A long one keeps how it began and how it stands."""
     failures = failures_in(history)
     traceback = None if cause is None else traceback_of(cause)
-    failures.append(Failure(datetime.now(UTC), attempt, error, traceback))
+    failures.append(Failure(datetime.now(UTC), attempt, error, traceback, changed_step))
     del failures[_FIRST_KEPT:-_LAST_KEPT]
     return seal(failures)

@@ -1,7 +1,8 @@
 """What semel raises, and what a handler raises to steer semel."""
 
 from contextlib import suppress
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
+from email.utils import parsedate_to_datetime
 from typing import Literal, TypeAlias
 
 Duration: TypeAlias = float | timedelta
@@ -19,6 +20,8 @@ Reason: TypeAlias = Literal[
     "step-unknown",
     "step-changed",
 ]
+Mismatch: TypeAlias = Literal["input", "result"]
+"""What of a logged step does not fit: its input is another, or its result is no `returns=`."""
 
 _CENTURY = 100 * 365 * 86400
 
@@ -54,6 +57,15 @@ class Unfit(SemelError):
         self.reason = reason
 
 
+class StepChanged(Unfit):
+    """A logged step does not fit the run that has reached it."""
+
+    def __init__(self, step: str, mismatch: Mismatch, text: str) -> None:
+        super().__init__("step-changed", text)
+        self.step = step
+        self.mismatch = mismatch
+
+
 class Reject(Exception):
     """Raise in a handler to make the message a dead letter now."""
 
@@ -71,19 +83,26 @@ class RetryLater(Exception):
 class NotApplied(Exception):
     """Raise in a step's `act` or `reconcile` to say that the outside call had no effect.
 
-    `retry_after` may be a Retry-After header's text. What is no duration is shown as the reason.
+    `retry_after` may be a Retry-After header: seconds or a date. Other text is shown as the reason.
     """
 
     retry_after: float | None = None
 
     def __init__(self, retry_after: Duration | str | None = None) -> None:
         # This must not raise: any other error would leave the call in doubt.
-        with suppress(UsageError, ValueError):
+        with suppress(UsageError, ValueError, OverflowError):
             if retry_after is not None:
-                wait = float(retry_after) if isinstance(retry_after, str) else retry_after
+                wait = _wait_in(retry_after) if isinstance(retry_after, str) else retry_after
                 self.retry_after = seconds(wait, "retry_after", zero=True)
         reason = f": {retry_after}" if retry_after and self.retry_after is None else ""
         super().__init__(f"the outside call had no effect{reason}")
+
+
+def _wait_in(header: str) -> float:
+    with suppress(ValueError):
+        return float(header)
+    date = parsedate_to_datetime(header)
+    return max(0, (date.replace(tzinfo=date.tzinfo or UTC) - datetime.now(UTC)).total_seconds())
 
 
 def seconds(duration: Duration, subject: str, *, zero: bool = False) -> float:

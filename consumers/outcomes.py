@@ -7,7 +7,17 @@ from typing import ClassVar, Literal, TypeAlias
 from msgspec import Struct
 
 from semel.dedupe.model import Claim, PartialCommit, TransactionEnded
-from semel.errors import Reason, Reject, RetryLater, Unavailable, Unfit, UsageError, seconds
+from semel.envelope import ChangedStep
+from semel.errors import (
+    Reason,
+    Reject,
+    RetryLater,
+    StepChanged,
+    Unavailable,
+    Unfit,
+    UsageError,
+    seconds,
+)
 from semel.retry import Retry, pause_after
 from semel.text import describe, one_line
 
@@ -56,6 +66,7 @@ class Dead(Struct, frozen=True):
     reason: Reason
     error: str
     cause: BaseException | None = None
+    changed_step: ChangedStep | None = None
 
 
 Outcome: TypeAlias = Done | Duplicate | Skipped | Waiting | Dead
@@ -75,6 +86,8 @@ def after_failure(error: BaseException, claim: Claim, policy: Retry) -> Waiting 
     text = describe(error)
     attempt = claim.attempts + 1
     match error:
+        case StepChanged():
+            return Dead(error.reason, text, changed_step=ChangedStep(error.step, error.mismatch))
         case Unfit():
             return Dead(error.reason, text, error.__cause__)
         case PartialCommit():

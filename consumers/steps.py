@@ -9,7 +9,16 @@ import msgspec
 
 from semel import codecs
 from semel.dedupe.model import UNSTORABLE, Step
-from semel.errors import Duration, NotApplied, RetryLater, Unfit, UsageError, seconds
+from semel.errors import (
+    Duration,
+    Mismatch,
+    NotApplied,
+    RetryLater,
+    StepChanged,
+    Unfit,
+    UsageError,
+    seconds,
+)
 from semel.identity import idempotency_key, input_hash
 from semel.runtime import threads
 from semel.runtime.journal import Journal
@@ -104,7 +113,7 @@ class StepCall:
         if step.token != self._claim.token:
             await self._work.check_earlier_steps()
         if step.input not in (None, self._input):
-            raise self._dead_letter("step-changed", "was logged with another input")
+            raise self._dead_letter("was logged with another input", "input")
         if step.result is not None:
             return self._decoded(step.result)
         if step.token == self._claim.token:
@@ -139,7 +148,7 @@ class StepCall:
             return await self._call_again(step, untouched=True)
         if self._on_unknown == "repeat":
             return await self._call_again(step, untouched=False)
-        raise self._dead_letter("step-unknown", "was begun, and whether it took effect is unknown")
+        raise self._dead_letter("was begun, and whether it took effect is unknown")
 
     async def _call_again(self, step: Step, *, untouched: bool) -> bytes:
         await self._journal.write(partial(self._log.renew, self._claim, self._name))
@@ -193,22 +202,22 @@ class StepCall:
     def _decoded(self, result: bytes) -> Any:
         if result.startswith(UNSTORABLE):
             why = result.removeprefix(UNSTORABLE).decode()
-            raise self._dead_letter(
-                "step-unknown", f"took effect, but its result was not kept ({why})"
-            )
+            raise self._dead_letter(f"took effect, but its result was not kept ({why})")
         value = msgspec.json.decode(result)
         try:
             return self._shape.convert(value, result, "json") if self._shape else value
         except ValueError as error:
             fault = f"has a logged result that does not fit returns= ({describe(error)})"
-            raise self._dead_letter("step-changed", fault) from None
+            raise self._dead_letter(fault, "result") from None
 
     def _abandon(self, *, clear: bool) -> None:
         self._journal.write_soon(partial(self._log.abandon, self._claim, self._name, clear=clear))
 
-    def _dead_letter(self, reason: Literal["step-unknown", "step-changed"], fault: str) -> Unfit:
+    def _dead_letter(self, fault: str, mismatch: Mismatch | None = None) -> Unfit:
         remedy = "Check with the receiver, then run `semel steps resolve`."
-        return self._work.doom(Unfit(reason, f"step {self._name!r} {fault}. {remedy}"))
+        text = f"step {self._name!r} {fault}. {remedy}"
+        error = StepChanged(self._name, mismatch, text) if mismatch else Unfit("step-unknown", text)
+        return self._work.doom(error)
 
     def _emit(self, kind: Literal["step-intended", "step-acted", "step-logged"]) -> None:
         self._work.place.events.emit(kind, self._work.subject, self._name)

@@ -21,6 +21,8 @@ from semel.dedupe.model import (
     Group,
     Hold,
     Member,
+    Move,
+    Note,
     OutboxCounts,
     Outgoing,
     Park,
@@ -150,7 +152,16 @@ class Letters(Protocol):
         """Make them `waiting`, due now, with no attempts, deaths or reason. Says how many."""
 
     async def edit(self, letter: Record, envelope: bytes) -> bool:
-        """Replace the envelope, and nothing else."""
+        """Replace the envelope, if it is still `letter.envelope`, and nothing else."""
+
+    async def move(
+        self, letter: Record, arrivals: Sequence[Arrival], ttl: float | None, note: Note | None
+    ) -> Move:
+        """Put new records in the place of a letter that owns none, and still has its envelope.
+
+        All of this happens or nothing does: the arrivals are stored as by `Lanes.enqueue`, the
+        letter becomes `done` for `ttl`, as MOVED, and the note is written to last as long.
+        """
 
     async def discard(self, letters: Sequence[Record], ttl: float | None) -> int:
         """Make them `done` for `ttl`, as DISCARDED, without envelope. Says how many."""
@@ -207,7 +218,7 @@ class Steps(Protocol):
         """Mark as ended, or `clear`, an intent with no result that is under this claim's token."""
 
     async def resolve(self, letter: Record, name: str, step: Step | None) -> bool:
-        """Replace or delete a step of a record that is still that dead letter."""
+        """Replace or delete a step, if it, the envelope and the death are still as in `letter`."""
 
 
 class Outbox(Protocol):

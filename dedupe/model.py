@@ -20,6 +20,9 @@ Write: TypeAlias = tuple[str, tuple[Any, ...]]
 DISCARDED = "discarded"
 """The reason on a `done` record whose dead letter was discarded."""
 
+MOVED = "replayed"
+"""The reason on a `done` record whose dead letter has been moved to other records."""
+
 UNSTORABLE = b"!"
 """A step's logged result is JSON, or this mark and why the real one could not be kept."""
 
@@ -205,6 +208,27 @@ class Filter(Struct, frozen=True):
     """All of the error, as a `Group` gives it."""
     unresolved: bool = False
     """Only those that died as `step-changed`, or have a step with no result or UNSTORABLE."""
+
+
+class Note(Struct, frozen=True):
+    """A `done` record that stands for no message. It only keeps opaque data, as its history."""
+
+    key: bytes
+    handler: str
+    message_id: str | None
+    before: bytes | None
+    """What it held when it was read; None if there was no such record."""
+    after: bytes
+
+
+class Move(Enum):
+    """What came of moving a dead letter. Only the first changes anything."""
+
+    DONE = "done"
+    STALE = "stale"
+    """The dead letter or the note is no longer as it was read."""
+    TAKEN = "taken"
+    """An arrival's key has a record."""
 
 
 class Group(Struct, frozen=True):

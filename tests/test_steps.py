@@ -1,4 +1,6 @@
 import asyncio
+import time
+from email.utils import formatdate
 import threading
 from dataclasses import dataclass
 from decimal import Decimal
@@ -307,3 +309,12 @@ async def test_step_is_not_in_doubt_because_the_one_beside_it_failed(trial):
 
     await trial.deliver()
     assert (trial.tally(), len(calls)) == ({"waiting": 1, "done": 1}, 1)
+
+
+def test_retry_after_may_be_an_http_date():
+    in_a_minute = formatdate(time.time() + 60, usegmt=True)
+    assert 30 < NotApplied(in_a_minute).retry_after <= 60
+    for past in ("Sunday, 06-Nov-94 08:49:37 GMT", "Sun Nov  6 08:49:37 1994"):
+        assert NotApplied(past).retry_after == 0
+    for other in ("busy", "", "Sun, 99 Nov 1994 08:49:37 GMT", f"6 Nov {10**30} 08:49:37 GMT"):
+        assert NotApplied(other).retry_after is None

@@ -1,8 +1,13 @@
 """`semel dlq export` and `import`."""
 
+import fcntl
+import itertools
 import os
-from contextlib import suppress
-from typing import Annotated
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Annotated
 
 import typer
 
@@ -10,7 +15,7 @@ from semel.cli.dlq_options import progress_through, selecting
 from semel.cli.files import opened
 from semel.cli.output import note, note_skipped, progress, say
 from semel.cli.target import connected
-from semel.errors import UsageError
+from semel.errors import SemelError, UsageError
 from semel.operations import salvage, transfer
 from semel.operations.selection import Selection, check_ids
 from semel.runtime.services import Services
@@ -43,7 +48,7 @@ async def export(
     store = await services.migrated_store()
     await check_ids(store, selection)
     selection = selection.pinned(await store.now())
-    with opened(output, "wb") as file:
+    with _replacing(output) as file:
         if file.isatty():  # a bar would be drawn over the lines
             written = await transfer.export(services, selection, file)
         else:
@@ -52,6 +57,45 @@ async def export(
         with suppress(OSError):  # a pipe cannot be synced
             os.fsync(file.fileno())
     note(f"Exported {counted(written, 'dead letter')}.")
+
+
+@contextmanager
+def _replacing(name: str) -> Iterator[IO[bytes]]:
+    """An earlier export may be the only copy of what was then discarded, so no line is lost."""
+    path = Path(name)
+    if name == "-" or (path.exists() and not path.is_file()) or name.startswith("/dev/"):
+        with opened(name, "wb") as file:
+            yield file
+        return
+    try:
+        turn = path.open("ab")
+    except OSError as error:
+        raise UsageError(f"{name}: {error.strerror}. Name a writable file.") from None
+    with turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)  # two exports to one file take turns
+        backup = _backed_up(path) if path.stat().st_size else None
+        try:
+            with opened(name, "wb") as file:
+                yield file
+            if backup and _lines(backup) <= _lines(path):
+                backup.unlink()
+        finally:
+            if backup and backup.exists():
+                note(f"{name} held lines that this export lacks. Its old text is now in {backup}.")
+
+
+def _backed_up(path: Path) -> Path:
+    names = (Path(f"{path}.~{number}~") for number in itertools.count(1))
+    backup = next(one for one in names if not one.exists())
+    try:
+        return Path(shutil.copy2(path, backup))
+    except OSError as error:
+        raise SemelError(f"{path} cannot be backed up: {error.strerror}. Name a new file.") from None
+
+
+def _lines(path: Path) -> set[int]:
+    with path.open("rb") as file:
+        return set(map(hash, file))
 
 
 @connected

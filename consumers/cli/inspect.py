@@ -53,6 +53,7 @@ def _print(fate: Fate, now: datetime) -> None:
         "attempts": fate.attempts,
         "error": fate.error,
         "worker": fate.worker,
+        "replayed as": ", ".join(fate.replayed_as) or None,
         "order key": fate.order_key,
         "held by": describe_holder(fate.held_by, now) if fate.held_by else None,
         "next run": when(fate.due_at, now),

@@ -13,7 +13,7 @@ from semel.cli.options import (
     YesOption,
     row_limit,
 )
-from semel.cli.output import confirm, print_list, relative, say
+from semel.cli.output import confirm, note, print_list, relative, say
 from semel.cli.target import connected, group
 from semel.errors import UsageError
 from semel.operations import outbox as operations
@@ -75,4 +75,7 @@ async def discard(
     chosen = await operations.choose(services, ids or (), topic=topic, refused=refused)
     if chosen and not yes:
         confirm(f"Discard {counted(len(chosen), 'unsent message')} for good?")
-    say(f"Discarded {counted(await operations.discard(services, chosen), 'message')}.")
+    discarded = await operations.discard(services, chosen)
+    say(f"Discarded {counted(discarded, 'message')}.")
+    if gone := len(chosen) - discarded:
+        note(f"Skipped {gone:,}: sent, or discarded by someone else, meanwhile.")

@@ -15,7 +15,7 @@ from semel.cli.options import (
     TopicsOption,
     row_limit,
 )
-from semel.cli.output import print_list, relative, say
+from semel.cli.output import note, print_list, relative, say
 from semel.cli.target import connected, group
 from semel.errors import SemelError, UsageError
 from semel.operations import steps as operations
@@ -91,4 +91,9 @@ async def resolve(
     if tally.skipped:
         [why] = tally.skipped
         raise SemelError(f"step {step!r} is settled, but its message was not replayed: {why}")
-    say(f"Settled step {step} of {message_id}, and replayed the message.")
+    if tally.count:
+        say(f"Settled step {step} of {message_id}, and replayed the message.")
+    else:
+        say(f"Settled step {step} of {message_id}. Someone else has replayed or discarded it.")
+    if tally.superseded:
+        note(f"The call with the earlier input took effect too. Its key was {tally.superseded}.")

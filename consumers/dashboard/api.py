@@ -100,7 +100,7 @@ class GetLetter(Request):
 
     async def answer(self, services: Services, monitor: Monitor) -> Any:
         record = await only_letter(await services.migrated_store(), self.id)
-        detail = letters.detail(services.definition, record)
+        detail = letters.detail(services.definition, record, exact=True)
         headers = [(name, as_json(value)) for name, value in detail.headers.items()]
         return {
             "letter": replace(detail, body=b"", payload=None, headers={}, steps=()),

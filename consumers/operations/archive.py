@@ -24,6 +24,8 @@ from semel.operations.jsonable import jsonable, readable, restored
 from semel.text import one_line
 
 VERSION = 1
+_LATER = ("original", "changed_step")
+"""Fields that the format gained after its release. They are written only where they are set."""
 
 _Time: TypeAlias = Annotated[datetime, Meta(tz=True)]
 _Count: TypeAlias = Annotated[int, Meta(ge=0, lt=2**30)]
@@ -108,6 +110,7 @@ class _Line(_Heading, forbid_unknown_fields=True):
     life: _Token
     deaths: _Count = 0
     assigned_id: str | None = None
+    original: Annotated[str, Meta(pattern=r"^([0-9a-f]{2}){0,64}\Z")] | None = None
     history: list[Failure] = []
     steps: list[_ArchivedStep] = []
 
@@ -129,10 +132,16 @@ def line_of(app: str, letter: Record) -> bytes:
         life=letter.life,
         deaths=letter.deaths,
         assigned_id=envelope.assigned_id,
+        original=_hex(envelope.original),
         history=failures_in(letter.history),
         steps=[_ArchivedStep.of(step) for step in letter.steps],
     )
-    return orjson.dumps(line, default=msgspec.structs.asdict, option=orjson.OPT_APPEND_NEWLINE)
+    return orjson.dumps(line, default=_members, option=orjson.OPT_APPEND_NEWLINE)
+
+
+def _members(struct: Struct) -> dict[str, Any]:
+    fields = msgspec.structs.asdict(struct).items()
+    return {name: value for name, value in fields if value is not None or name not in _LATER}
 
 
 def letter_in(app: str, data: bytes, now: datetime) -> Record | None:
@@ -176,7 +185,9 @@ def _record(line: _Line, now: datetime) -> Record:
         topic=one_line(line.message.topic),
         reason=line.reason,
         error=line.error,
-        envelope=seal(Envelope(line.message.parcel(), line.assigned_id)),
+        envelope=seal(
+            Envelope(line.message.parcel(), line.assigned_id, original=_bytes(line.original))
+        ),
         history=seal(line.history) if line.history else None,
         steps=tuple(step.step() for step in line.steps),
     )

@@ -19,15 +19,12 @@ from semel.envelope import Envelope, unseal
 from semel.errors import Unfit, UsageError
 from semel.handler import Handler
 from semel.limits import Limits
-from semel.operations.jsonable import as_json, readable
+from semel.operations.jsonable import as_json, decode_exactly, readable
 from semel.reading import Reading
 from semel.text import describe
 
 _STRUCTURED = ("json", "msgpack", "fields")
 _HEX_ROW = 16
-
-_decode_exactly = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
-"""Keeps each decimal as its text: a float would turn 10.10 into 10.1, and round a long one."""
 
 
 class Body:
@@ -52,7 +49,7 @@ class Body:
                 # At the default nesting, which is as deep as JSON can be written.
                 payload = codecs.parse(data, self._syntax, Limits())
                 if exact and self._syntax == "json":
-                    return _decode_exactly(codecs.text_of(data))
+                    return decode_exactly(codecs.text_of(data))
                 return payload
         return readable(data)
 
@@ -170,7 +167,7 @@ def _read_json(document: bytes, limits: Limits) -> Any:
 
 
 def _as_fields(document: bytes) -> dict[bytes, bytes]:
-    payload = _decode_exactly(codecs.text_of(document))
+    payload = decode_exactly(codecs.text_of(document))
     if not (isinstance(payload, dict) and payload):
         raise _refusal("a stream entry is made of fields. Give a JSON object that has some.")
     return {

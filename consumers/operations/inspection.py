@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
+from msgspec.structs import replace
+
+from semel.aliases import aliases_in, note_key
 from semel.brokers.topics import has_wildcard
 from semel.dedupe.model import Record, State
 from semel.envelope import Failure, failures_in
@@ -39,12 +42,20 @@ class Fate:
     order_key: str | None
     held_by: Holder | None
     """Set while it waits behind an earlier message of its key."""
+    replayed_as: Sequence[str]
+    """The new ids that operators have given to messages that came with this one."""
 
 
 async def inspect(services: Services, id: str, topics: Sequence[str] = ()) -> list[Fate]:
     """`topics` are where to look for handlers that have both `id=` and a wildcard."""
     records = await records_of(services, id, topics)
-    return [_fate(record, await _holder(services, record)) for record in records]
+    app, names = services.definition.name, await registrations(services)
+    old_id = next((one.message_id or one.key.hex() for one in records), id_text(id) or "")
+    notes = await services.store.records.find([note_key(app, name, old_id) for name in names])
+    # A message that had no usable id leaves no record under it, so its note stands in.
+    recorded = {record.handler for record in records}
+    records += [replace(note, history=None) for note in notes if note.handler not in recorded]
+    return [_fate(record, await _holder(services, record), notes) for record in records]
 
 
 async def records_of(services: Services, id: str, topics: Sequence[str] = ()) -> list[Record]:
@@ -79,7 +90,8 @@ async def _holder(services: Services, record: Record) -> Holder | None:
     return holder_of(head) if head and head.key != record.key else None
 
 
-def _fate(record: Record, holder: Holder | None) -> Fate:
+def _fate(record: Record, holder: Holder | None, notes: Sequence[Record]) -> Fate:
+    aliases = aliases_in([note for note in notes if note.handler == record.handler])
     return Fate(
         id=record.key.hex(),
         handler=record.handler,
@@ -97,4 +109,5 @@ def _fate(record: Record, holder: Holder | None) -> Fate:
         steps=logged_steps(record),
         order_key=record.lane,
         held_by=holder,
+        replayed_as=[alias.message_id for alias in aliases],
     )

@@ -12,12 +12,16 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
+import msgspec
 import orjson
 from msgspec import Raw, Struct
 from msgspec.structs import asdict
 
 _TAG = re.compile(r"\$+(base64|float)")
 _DEPTH = 100
+
+decode_exactly = msgspec.json.Decoder(float_hook=Raw).decode
+"""Keeps each decimal as its text: a float would turn 10.10 into 10.1, and round a long one."""
 
 
 def jsonable(value: Any) -> Any:

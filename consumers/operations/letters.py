@@ -7,9 +7,10 @@ from datetime import UTC, datetime
 
 from msgspec import structs
 
+from semel.aliases import delivered_content
 from semel.dedupe.model import Record
 from semel.definition import Definition
-from semel.envelope import Envelope, failures_in, seal
+from semel.envelope import Envelope, failures_in, seal, unseal
 from semel.errors import SemelError, seconds
 from semel.handler import DEFAULTS
 from semel.letter import DeadLetter, DeadLetterDetail, DeadLetterGroup
@@ -64,15 +65,19 @@ def detail(app: Definition, letter: Record, *, exact: bool = False) -> DeadLette
         content_encoding=parcel.content_encoding,
         headers=parcel.headers,
         history=failures_in(letter.history),
-        steps=logged_steps(letter),
+        steps=logged_steps(letter, exact=exact),
     )
 
 
 async def save_edit(services: Services, letter: Record, envelope: Envelope) -> None:
+    if letter.content is None:  # no record remembers what its producer sent
+        before = unseal(letter.envelope or b"")
+        original = delivered_content(services.definition, letter.handler, before)
+        envelope = structs.replace(envelope, original=original)
     if not await services.store.letters.edit(letter, seal(envelope)):
         raise SemelError(
-            f"the edit was not saved: {letter.key.hex()} was replayed or discarded meanwhile. "
-            "See `semel inspect`."
+            f"the edit was not saved: {letter.key.hex()} was edited, replayed or discarded "
+            "meanwhile. See `semel inspect`."
         )
 
 

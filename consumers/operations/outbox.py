@@ -40,9 +40,20 @@ async def choose(
         raise SemelError(
             f"the outbox has no such message: {min(missing)!r}. See `semel outbox list`."
         )
+    for number, name in matches:
+        if name in names and name.isdecimal() and await _may_be_a_number(services, name):
+            raise SemelError(
+                f"the outbox has no message number {name}, which may have been sent or discarded. "
+                f"If you mean the message with that id, give its number, {number}."
+            )
     return [
         number for number, name in matches if not ids or str(number) in numbers or name in names
     ]
+
+
+async def _may_be_a_number(services: Services, digits: str) -> bool:
+    """Whether the outbox has given this number out, so far as its present messages show."""
+    return len(digits) < 16 and bool(await services.store.outbox.page(int(digits), 1))
 
 
 async def discard(services: Services, numbers: Sequence[int]) -> int:

@@ -4,16 +4,18 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import cast
 
 from msgspec.structs import replace
 
+from semel.aliases import Alias, aliases_in, delivered_content, handler_of, new_id_of, note_key
 from semel.brakes import interval_of
 from semel.dedupe.decisions import refusal
-from semel.dedupe.model import Arrival, Record, Seen
+from semel.dedupe.model import Arrival, Filter, Move, Note, Record, Seen
 from semel.envelope import Envelope, seal, unseal
 from semel.errors import Unfit, UsageError
 from semel.letter import Tally
-from semel.operations.letters import save_edit
 from semel.operations.salvage import handlers_of, refiled
 from semel.operations.selection import (
     PAGE,
@@ -26,6 +28,7 @@ from semel.operations.selection import (
     unwatched,
     whole,
 )
+from semel.operations.status import workers
 from semel.producers import id_text
 from semel.reading import Reading
 from semel.runtime.services import Services
@@ -33,6 +36,10 @@ from semel.runtime.services import Services
 CONFLICT = "it would conflict again. Replay it with --as-id, edit it, or discard it."
 PARTIAL = "some of its writes were applied, and would be again. Undo those, then pass --force."
 UNROUTED = "no handler takes its topic. Add one, or discard it."
+TAKEN = "the new id is taken by another message. Give --as-id one that `semel inspect` cannot find."
+HANDLED = "its handler has had this message under its own id. Discard this copy."
+UNWANTED = "when= does not want it, so it would not run. Correct that, or discard it."
+CHANGED = "someone edited, replayed or discarded it meanwhile. See `semel inspect`."
 
 
 async def replay(
@@ -50,10 +57,13 @@ async def replay(
     store = await services.migrated_store()
     await check_ids(store, selection)
     runnable = {name for queue in services.definition.queues() for name in queue.names_in_store}
-    runnable |= {name for member in await store.workers.members() for name in member.handlers}
-    run = _Replay(services, runnable, force, dry_run)
+    team = await workers(services)
+    runnable |= {name for worker in team for name in worker.handlers}
+    run = _Replay(services, runnable, {one.id for one in team if one.live}, force, dry_run)
     if as_id is not None:
-        await run.under_id(await _only_loose(services, selection), as_id)
+        if not (new_id := id_text(as_id) or "").strip():
+            raise UsageError("--as-id is empty. Give the id that the message should have had.")
+        await run.under_id(await _only_loose(services, selection), new_id)
     else:
         async for page in pages(store, selection):
             for start in range(0, len(page), pace.batch):
@@ -67,22 +77,25 @@ async def replay(
 class _Replay:
     """Sorts letters into those to release and those to skip, and counts both."""
 
-    def __init__(self, services: Services, runnable: set[str], force: bool, dry_run: bool) -> None:
+    def __init__(
+        self, services: Services, runnable: set[str], live: set[str], force: bool, dry_run: bool
+    ) -> None:
         self._app = services.definition
-        self._services = services
         self._store = services.store
         self._runnable = runnable
+        self._live = live
         self._force = force
         self._dry_run = dry_run
         self.count = 0
         self.skipped = Counter[str]()
 
     async def batch(self, letters: Sequence[Record]) -> None:
-        ready, conflicts, strays = [], [], []
+        ready, unidentified, strays = [], [], []
         for letter in letters:
             obstacle = self._obstacle(letter)
-            if letter.reason == "conflict" and letter.handler in self._app.handlers:
-                conflicts.append(letter)
+            has_been_replayed = letter.content is None and letter.attempts
+            if not obstacle and (letter.reason in ("conflict", "no-id") or has_been_replayed):
+                unidentified.append(letter)
             elif not obstacle:
                 ready.append(letter)
             elif letter.reason == "no-handler" and letter.content is None:
@@ -90,76 +103,146 @@ class _Replay:
             else:
                 self.skipped[obstacle] += 1
         await self._release(ready)
-        async for chunk in whole(self._store, conflicts):
-            await self._release(await self._mended(chunk))
+        async for chunk in whole(self._store, unidentified):
+            await self._identify(chunk)
         async for chunk in whole(self._store, strays):
-            await self._rehome(chunk)
-
-    async def under_id(self, letter: Record, id: str) -> None:
-        if not id_text(id):
-            raise UsageError("--as-id is empty. Give the id that the message should have had.")
-        if obstacle := self._obstacle(letter):
-            self.skipped[obstacle] += 1
-            return
-        envelope = replace(unseal(letter.envelope or b""), assigned_id=id_text(id))
-        if await self._mended([replace(letter, envelope=seal(envelope))]):
-            if not self._dry_run:
-                await save_edit(self._services, letter, envelope)
-            await self._release([letter])
+            for stray in chunk:
+                await self._rehome(stray)
 
     def _obstacle(self, letter: Record) -> str | None:
         if letter.handler not in self._runnable:  # it would wait for ever, and out of sight
             return f"the app has no handler {letter.handler!r}. Bring it back, or discard it."
         return PARTIAL if letter.reason == "partial" and not self._force else None
 
-    async def _mended(self, letters: Sequence[Record]) -> list[Record]:
-        """Those that today's handlers would not find in conflict. The rest count as skipped."""
-        arrivals = [self._arrival(one.handler, unseal(one.envelope or b"")) for one in letters]
-        found = await self._store.records.find([arrival.key for arrival in arrivals if arrival])
-        records = {record.key: record for record in found}
-        mended = []
-        for letter, arrival in zip(letters, arrivals, strict=True):
-            if arrival and _conflicts(arrival, records.get(arrival.key)):
-                self.skipped[CONFLICT] += 1
-            else:
-                mended.append(letter)
-        return mended
-
-    def _arrival(self, name: str, envelope: Envelope) -> Arrival | None:
-        """How a worker would identify the message, if a conflict could come of it."""
-        handler = self._app.handlers.get(name)
-        if not handler or handler.on_conflict == "ignore":
-            return None
-        try:
-            reading = Reading(handler, envelope, self._app.limits)
-            return reading.identify() if reading.is_wanted() else None
-        except Unfit:
-            return None
-
-    async def _rehome(self, strays: Sequence[Record]) -> None:
-        """No worker reads the queue that these are filed under, so they go by their topic."""
-        for stray in strays:
-            handlers = handlers_of(self._app, unseal(stray.envelope or b"").parcel.topic)
-            if not handlers:
-                self.skipped[UNROUTED] += 1
-            elif self._dry_run:
-                self.count += 1
-            else:
-                copies = [refiled(self._app, stray, handler) for handler in handlers]
-                await self._store.letters.add(copies)
-                self.count += await self._store.letters.discard([stray], 0)
-                await self._store.letters.replay(copies)
-
     async def _release(self, letters: Sequence[Record]) -> None:
         if letters:
             replayed = len(letters) if self._dry_run else await self._store.letters.replay(letters)
             self.count += replayed
 
+    async def _identify(self, letters: Sequence[Record]) -> None:
+        """Release those that today's handlers would neither find in conflict nor book twice."""
+        ready, arrivals = [], []
+        for letter in letters:
+            envelope = unseal(letter.envelope or b"")
+            if envelope.assigned_id:  # version 0.1.0 stored the id without taking it
+                await self.under_id(letter, envelope.assigned_id)
+            elif arrival := self._arrival(letter, envelope):
+                old_id = _old_id(letter, envelope, arrival)
+                arrivals.append((letter, envelope, arrival, old_id))
+            else:
+                ready.append(letter)
+        keys = [arrival.key for _, _, arrival, _ in arrivals]
+        keys += [note_key(self._app.name, one.handler, old_id) for *_, one, old_id in arrivals]
+        records = {one.key: one for one in await self._store.records.find(sorted(set(keys)))}
+        for letter, envelope, arrival, old_id in arrivals:
+            record = records.get(arrival.key)
+            note = records.get(note_key(self._app.name, arrival.handler, old_id))
+            if note and (new_id := new_id_of(envelope.original or arrival.content or b"", [note])):
+                self.skipped[_copy_of(new_id)] += 1
+            elif record and self._conflicts(arrival, record):
+                self.skipped[CONFLICT] += 1
+            elif envelope.original and not record and arrival.message_id != old_id:
+                self._count(await self._reassign(letter, envelope, arrival, old_id))  # by its edit
+            else:
+                ready.append(letter)
+        await self._release(ready)
 
-def _conflicts(arrival: Arrival, record: Record | None) -> bool:
-    if not (record and record.content):
-        return False
-    return refusal(arrival, record.state, record.content, abandoned=False) is Seen.CONFLICT
+    def _arrival(self, letter: Record, envelope: Envelope) -> Arrival | None:
+        """How a worker would identify the message, if it would."""
+        with suppress(Unfit):
+            return self._read(letter, envelope)
+        return None
+
+    def _read(self, letter: Record, envelope: Envelope) -> Arrival | None:
+        handler = handler_of(self._app, letter.handler, envelope)
+        reading = Reading(handler, envelope, self._app.limits)
+        return reading.identify() if reading.is_wanted() else None
+
+    def _conflicts(self, arrival: Arrival, record: Record) -> bool:
+        abandoned = record.owner not in self._live and not arrival.lane  # only a claim takes over
+        seen = refusal(arrival, record.state, record.content, abandoned, bool(record.size))
+        return seen is Seen.CONFLICT
+
+    async def under_id(self, letter: Record, id: str) -> None:
+        self._count(self._obstacle(letter) or await self._under_id(letter, id))
+
+    async def _under_id(self, letter: Record, id: str) -> str | None:
+        """Says why not, as do the next two."""
+        envelope = replace(unseal(letter.envelope or b""), assigned_id=None)
+        try:
+            arrival = self._read(letter, replace(envelope, assigned_id=id))
+        except Unfit as unfit:
+            return f"it cannot be read: {unfit}"
+        if not arrival:
+            return UNWANTED
+        own = self._arrival(letter, envelope)
+        for record in await self._store.records.find([own.key] if own else []):
+            if record.key == arrival.key and self._conflicts(arrival, record):
+                return CONFLICT
+            if record.content == (envelope.original or arrival.content):
+                return HANDLED
+        # These have no record, but one of them may be why the id seems free.
+        namesakes = await self._store.letters.page(Filter(arrival.handler, message_id=id), None, 2)
+        if id != letter.message_id and namesakes:
+            return TAKEN
+        return await self._reassign(letter, envelope, arrival, _old_id(letter, envelope, own))
+
+    async def _reassign(
+        self, letter: Record, envelope: Envelope, arrival: Arrival, old_id: str
+    ) -> str | None:
+        """Take the new id, and note it for the old one, in the step that ends the dead letter."""
+        content = delivered_content(self._app, letter.handler, envelope)
+        alias = Alias(arrival.message_id, sorted({content, arrival.content or b""} - {b""}))
+        key = note_key(self._app.name, arrival.handler, old_id)
+        ttl = self._app.handlers[arrival.handler].ttl
+        while True:
+            notes = await self._store.records.find([key])
+            if new_id := new_id_of(content, notes):
+                return _copy_of(new_id)
+            if self._dry_run:
+                return TAKEN if await self._store.records.find([arrival.key]) else None
+            before = notes[0].history if notes else None
+            note = Note(key, arrival.handler, old_id, before, seal([*aliases_in(notes), alias]))
+            answer = await self._store.letters.move(letter, [arrival], ttl, note)
+            if answer is not Move.STALE:
+                return TAKEN if answer is Move.TAKEN else None
+            if await still_dead(self._store, letter) != letter:  # else it was only the note
+                return CHANGED
+
+    async def _rehome(self, stray: Record) -> None:
+        """No worker reads the queue that it is filed under, so it goes by its topic."""
+        handlers = handlers_of(self._app, unseal(stray.envelope or b"").parcel.topic)
+        if not handlers or self._dry_run:
+            self._count(None if handlers else UNROUTED)
+            return
+        copies = [refiled(self._app, stray, handler) for handler in handlers]
+        held = await self._store.records.find([copy.key for copy in copies])
+        new = [_unread(copy) for copy in copies if all(copy.key != one.key for one in held)]
+        answer = await self._store.letters.move(stray, new, 0, None)
+        if answer is Move.DONE:
+            await self._store.letters.replay([one for one in held if one.state == "dead"])
+        self._count(None if answer is Move.DONE else CHANGED)
+
+    def _count(self, why_not: str | None) -> None:
+        if why_not:
+            self.skipped[why_not] += 1
+        else:
+            self.count += 1
+
+
+def _old_id(letter: Record, envelope: Envelope, own: Arrival | None) -> str:
+    """The id under which a copy from its producer would come."""
+    id = own.message_id if own and not envelope.original else letter.message_id
+    return id or letter.key.hex()
+
+
+def _copy_of(new_id: str) -> str:
+    return f"this message has already been replayed as {new_id!r}. Discard any copy that is left."
+
+
+def _unread(letter: Record) -> Arrival:
+    id = cast(str, letter.message_id)  # a store takes None too
+    return Arrival(letter.key, letter.handler, id, None, letter.envelope or b"")
 
 
 async def _only_loose(services: Services, selection: Selection) -> Record:
@@ -171,7 +254,7 @@ async def _only_loose(services: Services, selection: Selection) -> Record:
             return letter
     raise UsageError(
         "--as-id is for one dead letter that owns no record, such as a conflict or a no-id. "
-        "Name one by its id in `semel dlq list`."
+        "Name one by its id in `semel dlq list`; `semel inspect` shows if it has been replayed."
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import TypeAlias
 
 from msgspec.structs import replace
@@ -14,7 +15,7 @@ from semel.limits import Limits
 from semel.operations.inspection import records_of
 from semel.operations.replay import replay
 from semel.operations.selection import Selection, ambiguous, scan, whole
-from semel.operations.step_log import logged_step, logged_steps
+from semel.operations.step_log import logged_step, logged_steps, mismatch_of
 from semel.runtime.services import Services
 
 
@@ -44,6 +45,12 @@ class Keep:
 Verdict: TypeAlias = Applied | NeverApplied | Keep
 
 
+@dataclass(frozen=True)
+class Resolution(Tally):
+    superseded: str | None
+    """The key of a call with another input, which took effect and has now left the log."""
+
+
 async def unresolved(services: Services, handler: str | None = None) -> AsyncIterator[MessageStep]:
     """A dead letter of any reason can have one: its last attempt may have failed within a call."""
     store = await services.migrated_store()
@@ -65,13 +72,19 @@ async def of_message(
 
 async def resolve(
     services: Services, id: str, name: str, verdict: Verdict, handler: str | None = None
-) -> Tally:
+) -> Resolution:
     """Settle a step of a dead letter, and replay the letter."""
     letter, step = await _find(services, id, name, handler)
-    settled = _settled(letter, step, verdict, services.definition.limits)
+    now = await services.store.now()
+    settled = _settled(letter, step, verdict, services.definition.limits, now)
     if not await services.store.steps.resolve(letter, name, settled):
-        raise SemelError(f"{id!r} was replayed or discarded meanwhile. See `semel inspect`.")
-    return await replay(services, Selection([letter.key.hex()]))
+        raise SemelError(
+            f"step {name!r} was not settled: {id!r} was edited, resolved, replayed or discarded "
+            "meanwhile. See `semel inspect`."
+        )
+    tally = await replay(services, Selection([letter.key.hex()]))
+    superseded = step.key if step.result is not None and not settled else None
+    return Resolution(tally.count, tally.skipped, superseded)
 
 
 async def _find(services: Services, id: str, name: str, handler: str | None) -> tuple[Record, Step]:
@@ -89,18 +102,25 @@ async def _find(services: Services, id: str, name: str, handler: str | None) -> 
     raise SemelError(f"{id!r} has no dead letter with a step {name!r}. See `semel steps list`.")
 
 
-def _settled(letter: Record, step: Step, verdict: Verdict, limits: Limits) -> Step | None:
+def _settled(
+    letter: Record, step: Step, verdict: Verdict, limits: Limits, now: datetime
+) -> Step | None:
     """The step as the verdict leaves it in the log. None takes it out."""
-    is_changed = logged_step(letter, step).state == "changed"
+    state, mismatch = logged_step(letter, step).state, mismatch_of(letter, step)
     match verdict:
         case Applied(result):
-            input = None if is_changed else step.input
-            return replace(step, input=input, result=_checked_result(result, limits))
-        case Keep() if is_changed:
-            return replace(step, input=None)
+            input = None if mismatch else step.input
+            return replace(step, input=input, result=_checked_result(result, limits), ended_at=now)
+        case Keep() if state == "changed":
+            return replace(step, input=None, ended_at=now)
         case Keep():
+            remedy = "--result" if state == "unstorable" else "--result or --not-applied"
+            raise UsageError(f"step {step.name!r} has no result to keep. Pass {remedy}.")
+        # With another input it is another call, under another key, and that one was never made.
+        case NeverApplied() if state == "unstorable" or mismatch == "result":
             raise UsageError(
-                f"step {step.name!r} has no result to keep. Pass --result or --not-applied."
+                f"step {step.name!r} took effect, as its log shows, so it is not made again. "
+                "Pass --result with what it should return."
             )
         case NeverApplied():
             return None

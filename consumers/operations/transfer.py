@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import IO
 
+from msgspec.structs import replace
+
 from semel.dedupe.model import Record
 from semel.errors import SemelError
 from semel.letter import Tally
@@ -47,7 +49,10 @@ async def import_lines(
 
     async def store_batch() -> None:
         nonlocal size, read, added
-        added += sum(await store.letters.add(batch))
+        found = await store.records.find([letter.key for letter in batch if letter.content])
+        records = {record.key: record for record in found}
+        letters = [_with_logged_steps(letter, records.get(letter.key)) for letter in batch]
+        added += sum(await store.letters.add(letters))
         read, size = read + len(batch), 0
         progress(len(batch))
         batch.clear()
@@ -67,3 +72,15 @@ async def import_lines(
             await store_batch()
     await store_batch()
     return Tally(added, {HELD: read - added} if read > added else {})
+
+
+def _with_logged_steps(letter: Record, record: Record | None) -> Record:
+    """A discarded message may have run since its export, and those calls must not be made again."""
+    if not record or record.content != letter.content:
+        return letter
+    steps = {step.name: step for step in letter.steps}
+    for logged in record.steps:
+        exported = steps.get(logged.name)
+        if logged.result is not None or not exported or exported.result is None:
+            steps[logged.name] = logged
+    return replace(letter, steps=tuple(steps.values()))

@@ -5,6 +5,7 @@ import logging
 from datetime import UTC, datetime
 from functools import partial
 
+from semel.aliases import delivered_content, new_id_of, note_key
 from semel.dedupe.model import Record
 from semel.definition import Definition
 from semel.envelope import Envelope, seal, with_failure
@@ -30,6 +31,8 @@ class Letterbox:
 
     async def add(self, envelope: Envelope, subject: Subject, dead: Dead) -> bytes:
         """Store a loose letter. Returns its key, or nothing if the store already had it."""
+        if dead.reason in ("conflict", "no-id") and await self._has_new_id(envelope, subject):
+            return b""
         letter = loose_letter(self._app.name, envelope, subject, dead)
         is_new = await self._additions.submit(letter, len(envelope.parcel.body))
         return letter.key if is_new else b""
@@ -54,6 +57,15 @@ class Letterbox:
 
     async def close(self) -> None:
         await self._additions.close()
+
+    async def _has_new_id(self, envelope: Envelope, subject: Subject) -> bool:
+        """Whether an operator has replayed a copy of this message under another id."""
+        if not subject.message_id:
+            return False
+        key = note_key(self._app.name, subject.handler, subject.message_id)
+        notes = await self._place.link.call(partial(self._place.store.records.find, [key]))
+        content = delivered_content(self._app, subject.handler, envelope) if notes else b""
+        return new_id_of(content, notes) is not None
 
     async def _add_all(self, letters: list[Record]) -> list[bool]:
         return await self._place.link.call(partial(self._place.store.letters.add, letters))

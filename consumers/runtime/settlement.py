@@ -7,8 +7,10 @@ from functools import partial
 from msgspec.structs import replace
 
 from semel.dedupe.model import Claim, Commit, Fenced, Park, PartialCommit
-from semel.envelope import with_failure
+from semel.envelope import unseal, with_failure
+from semel.errors import seconds
 from semel.events import Subject
+from semel.handler import DEFAULTS
 from semel.outcomes import (
     CRASHED,
     DONE,
@@ -60,8 +62,18 @@ class Settlement:
         return await self._attempt(claimed, attempts)
 
     async def forget(self, loose: Claim) -> None:
-        """Remove a replayed loose letter, by making it done for no time at all."""
-        commit = partial(self._place.store.effects.commit, [Commit(loose, ttl=0)])
+        """Remove a replayed loose letter, by making it done.
+
+        If an operator changed the message, copies of the original will not find its record. They
+        would come to this key, so it stays taken.
+        """
+        envelope = unseal(loose.envelope or b"")
+        ttl: float | None = 0
+        if envelope.assigned_id or envelope.original is not None:
+            attempts = self._attempts.get(loose.handler)
+            usual = seconds(DEFAULTS["ttl"] or 0, "ttl")
+            ttl = attempts.braking.handler.ttl if attempts else usual
+        commit = partial(self._place.store.effects.commit, [Commit(loose, ttl)])
         await self._place.link.call(commit)
 
     async def keep(self, loose: Claim, subject: Subject, dead: Dead) -> None:
@@ -112,7 +124,8 @@ def _park_of(claim: Claim, subject: Subject, sealed: bytes, outcome: Waiting | D
         )
     # A worker's death is no attempt, and a run that ends in an error clears all suspicion.
     attempts = claim.attempts + (outcome is not KILLS_ITS_WORKER)
-    history = with_failure(claim.history, attempts, outcome.error or "", outcome.cause)
+    step = outcome.changed_step if isinstance(outcome, Dead) else None
+    history = with_failure(claim.history, attempts, outcome.error or "", outcome.cause, step)
     if isinstance(outcome, Waiting):
         return park(attempts, deaths=0, history=history, delay=outcome.delay)
     return park(attempts, deaths=0, history=history, reason=outcome.reason)

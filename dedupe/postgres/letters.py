@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+import asyncpg
 from msgspec.structs import astuple
 
-from semel.dedupe.model import Filter, Group, Record
+from semel.dedupe.model import Arrival, Filter, Group, Move, Note, Record
 from semel.dedupe.postgres.database import Connection, Database
 from semel.dedupe.postgres.lanes import PostgresLanes
 from semel.dedupe.postgres.rows import as_read, columns, value_of
@@ -55,8 +56,41 @@ class PostgresLetters:
         return len(await self._db.fetch(self._sql["replay"], *as_read(letters)))
 
     async def edit(self, letter: Record, envelope: bytes) -> bool:
-        sql = self._sql["edit"]
-        return bool(await self._db.fetch(sql, letter.key, letter.changed_at, envelope))
+        args = letter.key, letter.changed_at, envelope, letter.envelope
+        return bool(await self._db.fetch(self._sql["edit"], *args))
+
+    async def move(
+        self, letter: Record, arrivals: Sequence[Arrival], ttl: float | None, note: Note | None
+    ) -> Move:
+        try:
+            async with self._db.transaction() as connection:
+                # The lanes' lock also makes the writers of a handler's notes take turns.
+                await self._lanes._lock(connection, {a.handler for a in arrivals}, outright=True)
+                if refusal := await self._refusal(connection, letter, arrivals, note):
+                    return refusal
+                for arrival in arrivals:
+                    await self._lanes._append(connection, [arrival])
+                await connection.execute(self._sql["mark_moved"], letter.key, ttl)
+                if note:
+                    row = note.key, self._db.app, note.handler, id_bytes(note.message_id)
+                    await connection.execute(self._sql["write_note"], *row, note.after, ttl)
+        except asyncpg.UniqueViolationError:  # a claim has just taken the key
+            return Move.TAKEN
+        return Move.DONE
+
+    async def _refusal(
+        self, connection: Connection, letter: Record, arrivals: Sequence[Arrival], note: Note | None
+    ) -> Move | None:
+        args = letter.key, letter.changed_at, letter.envelope
+        if not await connection.fetch(self._sql["lock_unchanged"], *args):
+            return Move.STALE
+        keys = [one.key for one in (*arrivals, note) if one]
+        await connection.execute(self._sql["delete_expired"], keys)
+        rows = await connection.fetch(self._sql["histories"], keys)
+        histories = {row["key"]: row["history"] for row in rows}
+        if note and histories.pop(note.key, None) != note.before:
+            return Move.STALE
+        return Move.TAKEN if histories else None
 
     async def discard(self, letters: Sequence[Record], ttl: float | None) -> int:
         return len(await self._lanes.leave(letters, self._sql["discard"], *as_read(letters), ttl))

@@ -71,7 +71,32 @@ returning 1
 update semel.records
 set envelope = $3
 where key = $1 and (state, changed_at) is not distinct from ('dead', $2::timestamptz)
+    and envelope = $4
 returning 1
+
+-- name: lock_unchanged
+select from semel.records
+where key = $1 and (state, changed_at) is not distinct from ('dead', $2::timestamptz)
+    and envelope = $3
+for update
+
+-- name: delete_expired
+delete from semel.records where key = any($1::bytea[]) and expires_at <= statement_timestamp()
+
+-- name: histories
+select key, history from semel.records where key = any($1::bytea[])
+
+-- name: mark_moved
+update semel.records
+set state = 'done', changed_at = now(), reason = 'replayed', envelope = null,
+    expires_at = now() + $2::double precision * interval '1 second'
+where key = $1
+
+-- name: write_note
+insert into semel.records (key, app, handler, message_id, history, life, state, reason, expires_at)
+values ($1, $2, $3, $4, $5, 0, 'done', 'replayed', now() + $6::double precision * interval '1 second')
+on conflict (key) do update
+set history = excluded.history, changed_at = now(), expires_at = excluded.expires_at
 
 -- name: discard
 update semel.records r

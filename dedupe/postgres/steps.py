@@ -36,7 +36,11 @@ class PostgresSteps:
 
     async def resolve(self, letter: Record, name: str, step: Step | None) -> bool:
         async with self._db.transaction() as connection:
-            if not await connection.fetch(self._sql["still_dead"], letter.key, letter.changed_at):
+            args = letter.key, letter.changed_at, letter.envelope
+            if not await connection.fetch(self._sql["still_dead"], *args):
+                return False
+            rows = await connection.fetch(self._sql["lock"], letter.key, letter.life, name)
+            if [Step(*row) for row in rows] != [one for one in letter.steps if one.name == name]:
                 return False
             await connection.execute(self._sql["delete"], letter.key, letter.life, name)
             if step:

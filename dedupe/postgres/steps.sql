@@ -36,7 +36,16 @@ where (record, life, name, token) = ($1, $2, $3, $4) and result is null
 delete from semel.steps where (record, life, name, token) = ($1, $2, $3, $4) and result is null
 
 -- name: still_dead
-select from semel.records where key = $1 and state = 'dead' and changed_at = $2 for share
+select from semel.records
+where key = $1 and state = 'dead' and changed_at = $2 and envelope = $3
+for update
+
+-- name: lock
+-- A worker that has lost its claim may still log a result.
+select name, input, key, token, began_at, ended_at, result
+from semel.steps
+where (record, life, name) = ($1, $2, $3)
+for update
 
 -- name: delete
 delete from semel.steps where (record, life, name) = ($1, $2, $3)

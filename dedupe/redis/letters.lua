@@ -81,10 +81,47 @@ end)
 
 -- name: edit
 local record = still_dead(request.letter)
-if not record then return false end
+if not record or read_field(body(record), 'envelope') ~= request.before then return false end
 put_envelope(record, request.envelope)
 save(record)
 return true
+
+-- name: move
+local letter, note = still_dead(request.letter), request.note
+if not letter or read_field(body(letter), 'envelope') ~= request.before then return 'stale' end
+if note and (load(note.key) and read_field(body(note), 'history')) ~= note.before then
+  return 'stale'
+end
+for _, arrival in ipairs(request.arrivals) do
+  if load(arrival.key) then return 'taken' end
+end
+
+-- A server that is out of memory refuses only a script's first write, and never a deletion.
+save(letter)
+
+local function begin(record, state)
+  call('DEL', body(record))
+  record.state, record.life, record.changed_at = state, now, now
+  record.attempts, record.deaths = 0, 0
+end
+
+for _, record in ipairs(request.arrivals) do
+  begin(record, 'waiting')
+  local lane = record.lane and index_of('lane', record.handler, record.lane)
+  if not lane or call('RPUSH', lane, record.key) == 1 then record.due_at = now end
+  put_envelope(record, record.envelope)
+  save(record)
+end
+make_done(letter, request.ttl)
+letter.reason = 'replayed'
+save(letter)
+if note then
+  begin(note, 'done')
+  note.reason, note.expires_at = letter.reason, letter.expires_at
+  call('HSET', body(note), 'history', note.after)
+  save(note)
+end
+return 'done'
 
 -- name: discard
 -- flags: allow-oom

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from semel.dedupe.model import Filter, Group, Record
+from semel.dedupe.model import Arrival, Filter, Group, Move, Note, Record
 from semel.dedupe.redis.database import Database
-from semel.dedupe.redis.rows import as_read, record_of, row_of
+from semel.dedupe.redis.rows import arrival_row, as_read, record_of, row_of
 from semel.dedupe.times import instant_of, span_of, time_of
 
 _LAST_KEY = "g"
@@ -54,7 +54,21 @@ class RedisLetters:
         return sum(await self._lua.each("replay", map(as_read, letters)))
 
     async def edit(self, letter: Record, envelope: bytes) -> bool:
-        return bool(await self._lua.run("edit", letter=as_read(letter), envelope=envelope))
+        read = {"letter": as_read(letter), "before": letter.envelope}
+        return bool(await self._lua.run("edit", **read, envelope=envelope))
+
+    async def move(
+        self, letter: Record, arrivals: Sequence[Arrival], ttl: float | None, note: Note | None
+    ) -> Move:
+        answer = await self._lua.run(
+            "move",
+            letter=as_read(letter),
+            before=letter.envelope,
+            arrivals=list(map(arrival_row, arrivals)),
+            ttl=span_of(ttl),
+            note=note and row_of(note, key=note.key.hex()),
+        )
+        return Move(answer.decode())
 
     async def discard(self, letters: Sequence[Record], ttl: float | None) -> int:
         return sum(await self._lua.each("discard", map(as_read, letters), ttl=span_of(ttl)))

@@ -64,7 +64,14 @@ end
 
 -- name: resolve
 local record = still_dead(request.letter)
-if not record then return false end
-delete_step(record, request.name)
-if request.step then put_step(record, request.step) end
+if not record or read_field(body(record), 'envelope') ~= request.envelope then return false end
+local step, read = logged(record, request.name) or {}, request.read or {}
+for _, field in ipairs({ 'input', 'key', 'token', 'began_at', 'ended_at', 'result' }) do
+  if step[field] ~= read[field] then return false end
+end
+if request.step then
+  put_step(record, request.step)
+else
+  delete_step(record, request.name)
+end
 return true

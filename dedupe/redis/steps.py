@@ -34,5 +34,12 @@ class RedisSteps:
         await self._lua.run("abandon", claim=fence(claim), life=claim.life, name=name, clear=clear)
 
     async def resolve(self, letter: Record, name: str, step: Step | None) -> bool:
-        row = row_of(step) if step else None
-        return bool(await self._lua.run("resolve", letter=as_read(letter), name=name, step=row))
+        resolved = await self._lua.run(
+            "resolve",
+            letter=as_read(letter),
+            envelope=letter.envelope,
+            name=name,
+            read=next((row_of(one) for one in letter.steps if one.name == name), None),
+            step=step and row_of(step),
+        )
+        return bool(resolved)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from sqlite3 import Connection
 
-from semel.dedupe.model import Filter, Group, Record
+from semel.dedupe.model import Arrival, Filter, Group, Move, Note, Record
 from semel.dedupe.sqlite.database import Database
 from semel.dedupe.sqlite.lanes import SqliteLanes
 from semel.dedupe.sqlite.rows import as_read, later, now, row_of, value_of
@@ -49,8 +49,38 @@ class SqliteLetters:
         return await self._db.main.change_each(self._sql["replay"], rows)
 
     async def edit(self, letter: Record, envelope: bytes) -> bool:
-        rows = [as_read(letter) | {"envelope": envelope}]
+        rows = [as_read(letter) | {"envelope": envelope, "before": letter.envelope}]
         return bool(await self._db.main.change_each(self._sql["edit"], rows))
+
+    async def move(
+        self, letter: Record, arrivals: Sequence[Arrival], ttl: float | None, note: Note | None
+    ) -> Move:
+        def move(connection: Connection) -> Move:
+            at = now()
+            if refusal := self._refusal(connection, letter, arrivals, note):
+                return refusal
+            for arrival in arrivals:
+                self._lanes._enqueue(connection, arrival)
+            times = {"now": at, "expires_at": later(at, ttl)}
+            connection.execute(self._sql["mark_moved"], as_read(letter) | times)
+            if note:
+                connection.execute(self._sql["write_note"], row_of(note, app=self._db.app, **times))
+            return Move.DONE
+
+        return await self._db.main.write(move)
+
+    def _refusal(
+        self, connection: Connection, letter: Record, arrivals: Sequence[Arrival], note: Note | None
+    ) -> Move | None:
+        def history(key: bytes) -> list[bytes | None]:
+            return [one for (one,) in connection.execute(self._sql["history"], (key, now()))]
+
+        args = as_read(letter) | {"before": letter.envelope}
+        if not connection.execute(self._sql["unchanged"], args).fetchall():
+            return Move.STALE
+        if note and (history(note.key) or [None]) != [note.before]:
+            return Move.STALE
+        return Move.TAKEN if any(history(arrival.key) for arrival in arrivals) else None
 
     async def discard(self, letters: Sequence[Record], ttl: float | None) -> int:
         def discard(connection: Connection) -> int:

@@ -61,7 +61,27 @@ where key = :key and state = 'dead' and changed_at = :died_at
 -- name: edit
 update semel_records
 set envelope = :envelope
-where key = :key and state = 'dead' and changed_at = :died_at
+where key = :key and state = 'dead' and changed_at = :died_at and envelope = :before
+
+-- name: unchanged
+select 1 from semel_records
+where key = :key and state = 'dead' and changed_at = :died_at and envelope = :before
+
+-- name: history
+select history from semel_records where key = ? and coalesce(expires_at > ?, true)
+
+-- name: mark_moved
+update semel_records
+set state = 'done', changed_at = :now, reason = 'replayed', envelope = null,
+    expires_at = :expires_at
+where key = :key
+
+-- name: write_note
+insert into semel_records (
+    key, app, handler, message_id, history, life, state, reason, changed_at, expires_at
+)
+values (:key, :app, :handler, :message_id, :after, 0, 'done', 'replayed', :now, :expires_at)
+on conflict (key) do update set history = :after, changed_at = :now, expires_at = :expires_at
 
 -- name: discard
 update semel_records

@@ -50,7 +50,12 @@ class SqliteSteps:
 
     async def resolve(self, letter: Record, name: str, step: Step | None) -> bool:
         def resolve(side: Connection) -> bool:
-            if not self._db.main.read_blocking(self._sql["still_dead"], **as_read(letter)):
+            args = as_read(letter) | {"envelope": letter.envelope}
+            if not self._db.main.read_blocking(self._sql["still_dead"], **args):
+                return False
+            rows = side.execute(self._sql["find"], (letter.key, letter.life, name))
+            logged = [value_of(Step, row) for row in rows]
+            if logged != [one for one in letter.steps if one.name == name]:
                 return False
             side.execute(self._sql["delete"], (letter.key, letter.life, name))
             if step:

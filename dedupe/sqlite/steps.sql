@@ -3,7 +3,13 @@
 select 1 from semel_records where key = :key and token = :token
 
 -- name: still_dead
-select 1 from semel_records where key = :key and state = 'dead' and changed_at = :died_at
+select 1 from semel_records
+where key = :key and state = 'dead' and changed_at = :died_at and envelope = :envelope
+
+-- name: find
+select name, input, key, token, began_at, ended_at, result
+from semel_steps
+where (record, life, name) = (?, ?, ?)
 
 -- name: open
 insert into semel_steps (record, life, token, name, input, key, began_at)

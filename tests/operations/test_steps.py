@@ -1,4 +1,7 @@
+from pathlib import Path
+
 import pytest
+from msgspec.structs import replace
 
 from semel import Context, SemelError, UsageError
 from semel.brokers.contract import Parcel
@@ -110,3 +113,65 @@ async def test_step_in_two_handlers_needs_the_handler_named(make_trial):
         await till.resolve(Applied(b'"x"'))
     assert await till.resolve(Applied(b'"x"'), handler="tip") == ["x"]
     assert [letter.handler for letter in await till.trial.letters()] == ["pay"]
+
+
+def misfit(trial):
+    """Returns the calls of a step whose result is no `returns=`."""
+    calls = []
+
+    @trial.app.handler("orders")
+    async def pay(order, ctx: Context):
+        charge = await ctx.step("charge", lambda key: calls.append(key) or "text", returns=int)
+        trial.book(ctx, str(charge))
+
+    return calls
+
+
+async def test_call_that_the_log_knows_took_effect_is_not_made_again(trial):
+    till = Till(trial, names=["tip"])
+    till.answer, calls = object(), misfit(trial)
+    await till.order()
+    for handler in ("tip", "pay"):
+        with pytest.raises(UsageError, match="took effect"):
+            await till.resolve(NeverApplied(), handler=handler)
+    assert await till.resolve(Applied(b"7"), handler="pay") == ["7"]
+    assert (till.calls, len(calls)) == (1, 1)
+
+
+async def test_changed_step_is_known_whatever_the_error_says(make_trial):
+    till = await changed(make_trial())
+    [dead] = await till.trial.letters()
+    await till.trial.store.letters.discard([dead], 0)
+    await till.trial.store.letters.add([replace(dead, error="reworded")])
+    assert await till.unresolved() == [("charge", "changed")]
+
+
+@pytest.mark.parametrize("mismatch", ["input", "result"])
+async def test_verdict_stands_though_its_command_was_killed_before_the_replay(
+    make_trial, monkeypatch, mismatch
+):
+    trial = make_trial()
+    if mismatch == "input":
+        await changed(trial)
+    else:
+        misfit(trial)
+        await send(trial, Parcel("orders", b"{}", "m"))
+    monkeypatch.setattr(trial.store.letters, "replay", None)
+    with pytest.raises(TypeError):
+        await steps.resolve(trial.services, "m", "charge", Applied(b"7"))
+    with pytest.raises(UsageError, match="not in doubt"):
+        await steps.resolve(trial.services, "m", "charge", Applied(b"8"))
+
+
+async def test_changed_steps_that_version_0_1_stored_are_resolved(make_trial):
+    trial = make_trial()
+    till, calls = Till(trial, names=["tip"]), misfit(trial)
+    till.input = 2
+    with Path(__file__).with_name("changed_steps_0.1.0.jsonl").open("rb") as file:
+        await trial.app.dead_letters.import_file(file)
+    assert await till.unresolved() == [("charge", "changed")] * 2
+    with pytest.raises(UsageError, match="took effect"):
+        await till.resolve(NeverApplied(), handler="pay")
+    await till.resolve(Applied(b"7"), handler="pay")
+    assert await till.resolve(Keep(), handler="tip") == ["7", "logged"]
+    assert (till.calls, calls) == (0, [])

@@ -113,13 +113,18 @@ export function resolve(id, step, done) {
       ]),
       applied,
       result,
-      choice(verdict("not-applied"), "It had no effect", "The call is made again."),
+      step.state !== "unstorable" &&
+        choice(verdict("not-applied"), "It had no effect", "The call is made again."),
       step.state === "changed" &&
         choice(verdict("keep"), "Keep the logged call", "It stands, though its input has changed."),
     ],
     async act(values) {
       const tally = await post("resolve", { id, step: step.name, ...values });
       tell(`Resolved step ${step.name}.`);
+      if (tally.superseded) {
+        const earlier = "The call with the earlier input took effect too.";
+        tell(`${earlier} Its key was ${tally.superseded}.`, "warn");
+      }
       report(tally);
       done();
     },

@@ -57,6 +57,8 @@ function topicForm(id, topic, handlers) {
   );
 }
 
+const alias = (id) => h("div", {}, link("message", { id }, messageId(id)));
+
 function fateCard(fate, reload) {
   const { held_by: head } = fate;
   return card(
@@ -69,6 +71,7 @@ function fateCard(fate, reload) {
       ["Error", fate.error],
       ["Attempts", fate.attempts],
       ["Worker", fate.worker],
+      ["Replayed as", fate.replayed_as.length ? fate.replayed_as.map(alias) : null],
       ["Order key", fate.order_key],
       ["Held by", head && link("message", { id: head.id }, messageId(head.message_id))],
       ["Next run", time(fate.due_at)],

@@ -1,0 +1,115 @@
+"""Operators' actions that are repeated, or meet a dead letter that has changed meanwhile."""
+
+import asyncio
+import io
+
+import pytest
+
+from semel import Context, Reject, SemelError
+from semel.brokers.contract import Parcel
+from semel.operations import letters, outbox, pausing, replay, steps
+from semel.operations.bodies import Body
+from semel.operations.selection import Selection
+from semel.operations.steps import Applied, NeverApplied
+from tests.operations.shop import letter
+from tests.operations.test_steps import Till
+
+
+def just_before(monkeypatch, role, name, action):
+    """Has someone else act between an operation's read and its write."""
+    write = getattr(role, name)
+
+    async def late(*arguments):
+        monkeypatch.setattr(role, name, write)
+        await action()
+        return await write(*arguments)
+
+    monkeypatch.setattr(role, name, late)
+
+
+async def test_second_of_two_edits_is_refused(shop):
+    await shop.send("m")
+    [read] = await shop.trial.letters()
+    await shop.letters.edit("m", {"by": "first"})
+    second = Body(shop.services.definition, read).with_payload({"by": "second"})
+    with pytest.raises(SemelError, match="not saved"):
+        await letters.save_edit(shop.services, read, second)
+    assert (await shop.letters.show("m")).payload == {"by": "first"}
+
+
+async def test_verdict_is_refused_after_an_edit_or_another_verdict(trial, monkeypatch):
+    till = Till(trial)
+    await till.order()
+
+    async def killed():
+        raise asyncio.CancelledError
+
+    async def other_verdict():
+        just_before(monkeypatch, trial.store.letters, "replay", killed)
+        with pytest.raises(asyncio.CancelledError):
+            await steps.resolve(trial.services, "m", "charge", Applied(b'"ch_1"'))
+
+    for meanwhile in (lambda: trial.app.dead_letters.edit("m", [1]), other_verdict):
+        just_before(monkeypatch, trial.store.steps, "resolve", meanwhile)
+        with pytest.raises(SemelError, match="not settled"):
+            await till.resolve(NeverApplied())
+    await trial.app.dead_letters.replay("m")
+    await trial.drain()
+    assert (await trial.ledger(), till.calls) == (["ch_1"], 1)
+
+
+async def test_old_export_does_not_bring_back_a_call_that_was_made_since(shop):
+    calls, is_open = [], False
+
+    @shop.app.handler("refunds")
+    async def refund(order, ctx: Context):
+        if is_open:
+            await ctx.step("pay", calls.append)
+        raise Reject("closed")
+
+    await shop.send_parcels(Parcel("refunds", b"{}", "m"))
+    file, is_open = await shop.exported(), True
+    for _ in range(2):
+        assert (await shop.letters.replay("m")).count == 1
+        await shop.trial.drain()
+        await shop.letters.discard("m")
+        await shop.letters.import_file(io.BytesIO(file))
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("meanwhile", ["edit", "discard"])
+async def test_letter_that_changes_while_it_gets_a_handler_stays_as_changed(
+    shop, monkeypatch, meanwhile
+):
+    store = await shop.services.migrated_store()
+    await store.letters.add([letter(Parcel("orders", b"1", "m"), "old.queue", "no-handler")])
+    actions = {"edit": lambda: shop.letters.edit("m", 2), "discard": lambda: shop.letters.discard("m")}
+    just_before(monkeypatch, store.letters, "move", actions[meanwhile])
+    assert (await replay.replay(shop.services, Selection())).skipped == {replay.CHANGED: 1}
+    await shop.letters.replay(all=True)
+    await shop.mend()
+    assert shop.payloads == ([2] if meanwhile == "edit" else [])
+
+
+async def test_one_of_many_who_pause_resume_or_discard_is_told_that_it_did(shop):
+    await shop.send("a", "b")
+    for change in (pausing.pause, pausing.resume):
+        assert sum(await asyncio.gather(*(change(shop.services, "book") for _ in range(3)))) == 1
+    discards = (letters.discard(shop.services, Selection()) for _ in range(3))
+    assert sum(await asyncio.gather(*discards)) == 2
+
+
+async def test_number_discarded_twice_is_not_taken_for_a_message_id(local_shop):
+    @local_shop.app.handler("timers")
+    async def start(timer, ctx: Context):
+        for id in ("x", "1", "90210"):
+            ctx.publish("later", {}, id=id, delay=3600)
+
+    async with local_shop.trial.running():
+        await local_shop.app.publish("timers", {}, id="m")
+        await local_shop.trial.settled(1)
+    services = local_shop.services
+    assert await outbox.discard(services, await outbox.choose(services, ["1"])) == 1
+    with pytest.raises(SemelError, match="give its number, 2"):
+        await outbox.choose(services, ["1"])
+    assert await outbox.choose(services, ["90210"]) == [3]
