@@ -9,6 +9,9 @@ from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
+MOST_BYTES_HELD = 64 * 2**20
+"""A consumer reads no more while its unacknowledged bodies exceed this."""
+
 
 class BrokerOptions(Struct, frozen=True):
     exchange: str = "semel"
@@ -87,6 +90,9 @@ class Consumer(Protocol):
 
     async def ack(self, deliveries: Sequence[Delivery]) -> None:
         """Settle these, in any order. One from a connection since lost is passed over."""
+
+    def resize(self, prefetch: int) -> None:
+        """Change `prefetch`, and leave the rest to other consumers. What this one holds stays."""
 
     async def close(self) -> None:
         """Stop, and hand unacknowledged deliveries to other consumers at once. Never raises."""

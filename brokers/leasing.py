@@ -6,12 +6,14 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
 
-from semel.brokers.contract import Delivery
+from semel.brokers.contract import MOST_BYTES_HELD, Delivery
 from semel.errors import Unavailable, UnknownError
 
 log = logging.getLogger("semel")
 
 _CLOSE_TIMEOUT = 3.0
+_MOST_IN_ONE_READ = 256
+"""The size of a body is known only once it has been read."""
 
 
 class Source(Protocol):
@@ -38,6 +40,7 @@ class LeasingConsumer:
         self._prefetch = prefetch
         self._lease = lease
         self._held: dict[Any, Delivery] = {}
+        self._bytes = 0
         self._unreceived: list[Delivery] = []
         self._settled = asyncio.Event()
         self._taking: asyncio.Task[None] | None = None
@@ -45,9 +48,7 @@ class LeasingConsumer:
 
     async def receive(self) -> list[Delivery]:
         self._renewing = self._renewing or asyncio.create_task(self._renew())
-        while self._room() <= 0:
-            self._settled.clear()
-            await self._settled.wait()
+        await self._until_there_is_room()
         if self._taking or not self._unreceived:
             # The read outlives a cancelled wait, and the next call picks up its result.
             taking = self._taking = self._taking or asyncio.create_task(self._take())
@@ -56,6 +57,7 @@ class LeasingConsumer:
             if taking.cancelled():
                 raise Unavailable("the consumer was closed. Open another.")
             taking.result()
+        await self._until_there_is_room()  # a resize may have taken it
         room = self._room()
         deliveries, self._unreceived = self._unreceived[:room], self._unreceived[room:]
         return deliveries
@@ -66,8 +68,13 @@ class LeasingConsumer:
             await self._source.settle(receipts)
             # Only now: a message that is leased and not held would be taken again.
             for receipt in receipts:
-                self._held.pop(receipt, None)
+                if settled := self._held.pop(receipt, None):
+                    self._bytes -= len(settled.parcel.body)
             self._settled.set()
+
+    def resize(self, prefetch: int) -> None:
+        self._prefetch = prefetch
+        self._settled.set()
 
     async def close(self) -> None:
         tasks = [task for task in (self._taking, self._renewing) if task]
@@ -78,17 +85,25 @@ class LeasingConsumer:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         self._held.clear()
+        self._bytes = 0
         self._unreceived.clear()
         # Should this fail, the leases run out by themselves.
         with suppress(Exception):
             async with asyncio.timeout(_CLOSE_TIMEOUT):
                 await self._source.release()
 
+    async def _until_there_is_room(self) -> None:
+        while self._room() <= 0 or (self._bytes > MOST_BYTES_HELD and not self._unreceived):
+            self._settled.clear()
+            await self._settled.wait()
+
     def _room(self) -> int:
         return self._prefetch - len(self._held) + len(self._unreceived)
 
     async def _take(self) -> None:
-        self._unreceived = await self._source.take(self._room(), self._held.keys())
+        room = min(max(self._room(), 1), _MOST_IN_ONE_READ)
+        self._unreceived = await self._source.take(room, self._held.keys())
+        self._bytes += sum(len(each.parcel.body) for each in self._unreceived)
         self._held.update((each.receipt, each) for each in self._unreceived)
 
     async def _renew(self) -> None:

@@ -31,6 +31,9 @@ class _Listed:
     async def ack(self, deliveries: Sequence[Delivery]) -> None:
         await self._consumer.ack(deliveries)
 
+    def resize(self, prefetch: int) -> None:
+        self._consumer.resize(prefetch)
+
     async def close(self) -> None:
         self._listing.discard(self)
         await self._consumer.close()

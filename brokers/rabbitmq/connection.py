@@ -13,6 +13,7 @@ from typing import Any, Self, TypeVar, cast
 
 import aio_pika
 import aiormq
+from aiormq import TransportFactory
 from yarl import URL
 
 from semel.brokers.rabbitmq import tolerance
@@ -39,15 +40,18 @@ class AmqpConnection:
     channel: aiormq.Channel
     """Of aiormq, the layer under aio-pika, which spares each message a wrapper and a task."""
 
-    def __init__(self, url: URL, confirms: bool) -> None:
+    def __init__(self, url: URL, confirms: bool, transport: TransportFactory | None) -> None:
         self._confirms = confirms
         self._client = aio_pika.Connection(url)
+        self._client.kwargs["transport_factory"] = transport
         self._tasks: set[asyncio.Task[Any]] = set()
         self.ended: asyncio.Future[Closed] = asyncio.get_running_loop().create_future()
 
     @classmethod
-    async def open(cls, url: URL, *, confirms: bool = False) -> Self:
-        connection = cls(url, confirms)
+    async def open(
+        cls, url: URL, *, confirms: bool = False, transport: TransportFactory | None = None
+    ) -> Self:
+        connection = cls(url, confirms, transport)
         try:
             await connection.call(connection._connect(), _CONNECT_TIMEOUT)
         except BaseException:
@@ -132,7 +136,7 @@ class AmqpConnection:
 
     async def _open_channel(self) -> None:
         assert self._client.transport
-        # The usual buffer of ten frames cuts batches to a few messages. Prefetch is bound enough.
+        # The usual buffer of ten frames would cut a burst of confirms into small batches.
         channel = await self._client.transport.connection.channel(
             publisher_confirms=self._confirms, on_return_raises=True, frame_buffer_size=0
         )

@@ -1,15 +1,17 @@
 """Consumers, each on a connection of its own."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
 
 from semel.brokers.contract import Delivery, Parcel, Subscription
-from semel.brokers.rabbitmq.connection import CLOSE_TIMEOUT, AmqpConnection
-from semel.brokers.rabbitmq.faults import Closed, faults
+from semel.brokers.rabbitmq.connection import CLOSE_TIMEOUT
+from semel.brokers.rabbitmq.faults import Closed, closed_by, faults
 from semel.brokers.rabbitmq.inbox import Inbox
+from semel.brokers.rabbitmq.messages import parcel_of
 from semel.brokers.rabbitmq.topology import Topology, queue_of
 
 _LARGEST_PREFETCH = 65535
@@ -17,8 +19,8 @@ _LARGEST_PREFETCH = 65535
 # some of its predecessor's would shuffle them. Prefetch differs between workers, between deploys
 # and under a brake, so every reader of an ordered queue fetches this many instead.
 _ORDERED_WINDOW = 256
+_QUIET = 0.5
 _SALVAGE_PAGE = 100
-_TAG = "semel"
 _CANCELLED = "the consumer was cancelled: its queue was deleted, or a delivery timed out"
 
 
@@ -46,6 +48,9 @@ class _QueueReader:
             with suppress(Closed):  # The queue takes them back, and `receive` reports the outage.
                 await self._inbox.ack(deliveries)
 
+    def resize(self, prefetch: int) -> None:
+        """Only a reader that RabbitMQ pushes to has a prefetch."""
+
     async def close(self) -> None:
         if opening := self._opening:
             self._opening = None
@@ -72,10 +77,11 @@ class _QueueReader:
         return self._inbox
 
     async def _open(self) -> None:
-        connection = await AmqpConnection.open(self._url)
+        inbox = await Inbox.open(self._url)
+        connection = inbox.connection
         try:
             await self._topology.declare(connection, self._subscription)
-            inbox = Inbox(connection)
+            connection.ended.add_done_callback(inbox.wake)
             await connection.call(self._start(inbox))
         except BaseException:
             await connection.close()
@@ -95,6 +101,22 @@ class QueueConsumer(_QueueReader):
         # RabbitMQ gives up on a silent connection after two to three heartbeat periods.
         super().__init__(topology, subscription, heartbeat=max(1, round(lease / 2.5)))
         self._prefetch = min(prefetch, _LARGEST_PREFETCH)
+        self._granted = 0
+        """The prefetch that the server has."""
+        self._granted_after = 0
+        """The last delivery tag before it got that one."""
+        self._serial = 0
+        self._regranting: asyncio.Task[None] | None = None
+
+    def resize(self, prefetch: int) -> None:
+        self._prefetch = min(prefetch, _LARGEST_PREFETCH)
+        if self._inbox:
+            self._inbox.wake()
+        self._follow_prefetch()
+
+    async def ack(self, deliveries: Sequence[Delivery]) -> None:
+        self._follow_prefetch()  # the server has sent all that it may just before these
+        await super().ack(deliveries)
 
     async def close(self) -> None:
         try:
@@ -106,17 +128,60 @@ class QueueConsumer(_QueueReader):
 
     async def _start(self, inbox: Inbox) -> None:
         connection = inbox.connection
-        window = _ORDERED_WINDOW if self._subscription.ordered else self._prefetch
-        await connection.channel.basic_qos(prefetch_count=window)
         connection.channel.on_consumer_cancel_callbacks.add(
             lambda _: connection.fail(Closed(_CANCELLED))
         )
-        await connection.channel.basic_consume(
-            self._subscription.queue, inbox.put, consumer_tag=_TAG
-        )
+        is_ordered = self._subscription.ordered
+        await self._consume(inbox, _ORDERED_WINDOW if is_ordered else self._prefetch)
+
+    async def _consume(self, inbox: Inbox, prefetch: int) -> None:
+        channel = inbox.connection.channel
+        self._granted, self._granted_after = prefetch, inbox.last_tag
+        await channel.basic_qos(prefetch_count=prefetch)
+        self._serial += 1
+        await channel.basic_consume(self._subscription.queue, _unused, consumer_tag=self._tag)
+
+    @property
+    def _tag(self) -> str:
+        return f"semel-{self._serial}"
+
+    def _follow_prefetch(self) -> None:
+        is_busy = self._regranting and not self._regranting.done()
+        if (inbox := self._inbox) and not is_busy and self._next_grant(inbox):
+            self._regranting = inbox.connection.spawn(self._regrant(inbox))
+
+    def _next_grant(self, inbox: Inbox) -> int | None:
+        """The prefetch that the server should get now, if it needs another.
+
+        A quorum queue redelivers what a cancel overtakes. So a consumer is replaced only while
+        nothing is on its way to it: it has got all that it may, or nothing has come for a while.
+        """
+        granted, wanted = self._granted, self._prefetch
+        is_near = granted / 2 <= wanted <= granted * 1.25
+        if is_near or self._subscription.ordered or inbox.connection.fault:
+            return None
+        is_quiet = time.monotonic() > inbox.last_arrival + _QUIET
+        if not is_quiet and inbox.held(after=self._granted_after) < granted:
+            return None
+        if inbox.held() < wanted:
+            return wanted
+        return 1 if granted > 1 else None  # it would come on top of what is held
+
+    async def _regrant(self, inbox: Inbox) -> None:
+        """A running consumer's prefetch is fixed, so another replaces it. Its deliveries stay."""
+        async with inbox.acknowledging:  # each acknowledgement would set a delivery on its way
+            if not (prefetch := self._next_grant(inbox)):
+                return
+            replaced = self._tag
+            try:
+                await self._consume(inbox, prefetch)  # first: a queue may go with its last consumer
+                await inbox.connection.channel.basic_cancel(replaced)
+            except Exception as error:
+                inbox.connection.fail(closed_by(error))
 
     async def _take(self, inbox: Inbox) -> list[Delivery]:
-        await inbox.wait(self._prefetch)
+        while not inbox.has_some(self._prefetch):
+            await inbox.news()
         return inbox.take(self._prefetch)
 
     async def _let_queue_catch_up(self, inbox: Inbox) -> None:
@@ -125,10 +190,12 @@ class QueueConsumer(_QueueReader):
         Cancelling a consumer waits for the queue. Cancelling the active one of an ordered queue
         would let later messages overtake its own, so there a standby is made to be cancelled.
         """
-        channel, tag = inbox.connection.channel, _TAG
+        if self._regranting:
+            await self._regranting
+        channel, tag = inbox.connection.channel, self._tag
         if self._subscription.ordered:
             tag = "standby"
-            await channel.basic_consume(self._subscription.queue, inbox.put, consumer_tag=tag)
+            await channel.basic_consume(self._subscription.queue, _unused, consumer_tag=tag)
         await channel.basic_cancel(tag)
 
 
@@ -152,10 +219,17 @@ class Salvager(_QueueReader):
 
     async def _get(self, inbox: Inbox, count: int) -> None:
         for _ in range(count):
+            if inbox.is_full:
+                return
             message = await inbox.connection.channel.basic_get(self._queue)
             if message.delivery_tag is None:
                 return
-            await inbox.put(message)
+            parcel = parcel_of(message.routing_key or "", message.header.properties, message.body)
+            inbox.put(message.delivery_tag, bool(message.redelivered), parcel)
+
+
+async def _unused(message: object) -> None:
+    """aiormq wants a callback, but deliveries go to the inbox before it sees them."""
 
 
 def _as_first_sent(parcel: Parcel) -> Parcel:

@@ -2,50 +2,81 @@
 
 import asyncio
 import sys
+import time
+from bisect import bisect
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import Self
 
-from aiormq.abc import DeliveredMessage
+from yarl import URL
 
-from semel.brokers.contract import Delivery
+from semel.brokers.contract import MOST_BYTES_HELD, Delivery, Parcel
 from semel.brokers.rabbitmq.connection import AmqpConnection
-from semel.brokers.rabbitmq.messages import parcel_of
+from semel.brokers.rabbitmq.frames import DeliveryTransport
 
 
 class Inbox:
-    def __init__(self, connection: AmqpConnection) -> None:
-        self.connection = connection
-        self.has_acknowledged = False
-        self._arrived: list[DeliveredMessage] = []
-        self._unacknowledged: dict[int, None] = {}
-        """The tags handed out, lowest first."""
-        self._news = asyncio.Event()
-        self._acknowledging = asyncio.Lock()
-        connection.ended.add_done_callback(lambda _: self._news.set())
+    connection: AmqpConnection
 
-    async def put(self, message: DeliveredMessage) -> None:
-        """aiormq runs this as a task for each message. It never waits, and so keeps their order."""
-        self._arrived.append(message)
+    def __init__(self) -> None:
+        self.has_acknowledged = False
+        self.last_tag = 0
+        self.last_arrival = time.monotonic()
+        self._arrived: list[Delivery] = []
+        self._unacknowledged: dict[int, int] = {}
+        """The tags handed out, lowest first, with the size of each body."""
+        self._bytes = 0
+        self._news, self._settled = asyncio.Event(), asyncio.Event()
+        self.acknowledging = asyncio.Lock()
+
+    @classmethod
+    async def open(cls, url: URL) -> Self:
+        inbox = cls()
+        inbox.connection = await AmqpConnection.open(url, transport=DeliveryTransport(inbox))
+        return inbox
+
+    @property
+    def is_full(self) -> bool:
+        return self._bytes > MOST_BYTES_HELD
+
+    def held(self, after: int = 0) -> int:
+        """How many deliveries with a tag above `after` the server still counts."""
+        tags = [*self._unacknowledged, *(each.receipt[1] for each in self._arrived)]
+        return len(tags) - bisect(tags, after)
+
+    def put(self, tag: int, redelivered: bool, parcel: Parcel) -> None:
+        self._arrived.append(Delivery(parcel, (self, tag), redelivered))
+        self.last_tag, self.last_arrival = tag, time.monotonic()
+        self._bytes += len(parcel.body)
         self._news.set()
 
-    async def wait(self, limit: int) -> None:
-        """Until `take` has something to give, or to raise."""
-        while not self.connection.fault:
-            if self._arrived and len(self._unacknowledged) < limit:
-                return
-            self._news.clear()
-            await self._news.wait()
+    async def has_room(self) -> bool:
+        if self.is_full:
+            self._settled.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(0.5):
+                    await self._settled.wait()
+        return not self.is_full
+
+    def has_some(self, limit: int) -> bool:
+        """Whether `take` has something to give, or to raise."""
+        return bool(self.connection.fault or (self._arrived and len(self._unacknowledged) < limit))
+
+    async def news(self) -> None:
+        self._news.clear()
+        await self._news.wait()
+
+    def wake(self, *_: object) -> None:
+        self._news.set()
 
     def take(self, limit: int = sys.maxsize) -> list[Delivery]:
         """What has arrived, as far as that leaves no more than `limit` unacknowledged."""
         if self.connection.fault:
             raise self.connection.fault  # The queue has taken back what is here.
         room = limit - len(self._unacknowledged)
-        deliveries = [
-            Delivery(parcel_of(each), (self, each.delivery_tag), bool(each.redelivered))
-            for each in self._arrived[:room]
-        ]
+        deliveries = self._arrived[:room]
         del self._arrived[:room]
-        self._unacknowledged.update((each.receipt[1], None) for each in deliveries)
+        self._unacknowledged.update({one.receipt[1]: len(one.parcel.body) for one in deliveries})
         return deliveries
 
     async def ack(self, deliveries: Sequence[Delivery]) -> None:
@@ -56,10 +87,10 @@ class Inbox:
 
     async def _settle(self, tags: set[int]) -> None:
         # Naming a tag that is settled closes the channel, so no call may overtake another.
-        async with self._acknowledging:
+        async with self.acknowledging:
             tags = {tag for tag in tags if tag in self._unacknowledged}
-            for tag in tags:
-                del self._unacknowledged[tag]
+            self._bytes -= sum(map(self._unacknowledged.pop, tags))
+            self._settled.set()
             self._news.set()
             # `multiple` settles every lower tag too, so it stops short of the oldest unfinished.
             oldest = next(iter(self._unacknowledged), sys.maxsize)

@@ -6,7 +6,6 @@ from decimal import Decimal
 from typing import Any
 
 from aio_pika import DeliveryMode
-from aiormq.abc import DeliveredMessage
 from pamqp import encode
 from pamqp.commands import Basic
 from pamqp.header import ContentHeader
@@ -25,15 +24,14 @@ class Unsendable(Exception):
     """The parcel would not arrive as it is. The text names the cause and the remedy."""
 
 
-def parcel_of(message: DeliveredMessage) -> Parcel:
-    given = message.header.properties
+def parcel_of(topic: str, given: Basic.Properties, body: bytes) -> Parcel:
     headers = {name: value for name in _AS_HEADERS if (value := getattr(given, name))}
     if given.message_type:
         headers["type"] = given.message_type
     headers.update(given.headers or ())
     return Parcel(
-        message.routing_key or "",
-        message.body,
+        topic,
+        body,
         given.message_id or None,
         given.content_type or None,
         given.content_encoding or None,
