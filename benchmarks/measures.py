@@ -22,7 +22,7 @@ from semel.brokers.contract import Parcel
 from semel.envelope import Envelope
 from semel.events import Subject
 from semel.outcomes import Dead
-from semel.runtime.letterbox import loose_letter
+from semel.runtime.dead_letters import loose_letter
 from semel.runtime.services import Services
 
 _ANNOUNCE_ROWS = """

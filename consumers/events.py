@@ -36,7 +36,7 @@ Kind: TypeAlias = Literal[
     "raised",  # the run failed, or its live transaction did not commit
     "dropped",  # the claim was lost, or its task cancelled, so "settled" will not follow
 ]
-"""One message's events come in one task, or in a copy of its context that the handler made."""
+"""One message's events come in one `contextvars` context, or in a copy that its handler made."""
 
 log = logging.getLogger("semel")
 

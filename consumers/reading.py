@@ -10,7 +10,7 @@ from typing import Any
 from semel import codecs
 from semel.brokers.contract import Parcel
 from semel.dedupe.model import Arrival
-from semel.envelope import Envelope, seal
+from semel.envelope import Envelope
 from semel.errors import Reason, Unfit
 from semel.handler import Handler
 from semel.identity import (
@@ -24,6 +24,7 @@ from semel.identity import (
 from semel.limits import Limits
 from semel.message import Message
 from semel.producers import CLOUD_EVENT, id_text, producer_id, unwrap_cloud_event
+from semel.runtime.snapshots import snapshot
 from semel.selectors import Missing, Pick
 from semel.shapes import shape_of
 from semel.text import describe, one_line
@@ -43,7 +44,9 @@ class Reading:
             parcel = unwrap_cloud_event(parcel, body, limits)
             body = parcel.body
         syntax = _syntax_for(handler, parcel)
-        facts = producer_id(parcel) or "", parcel.topic, body, parcel.headers, parcel.content_type
+        # A copy, since the envelope is encoded only after a failure, and must be as it came.
+        headers = snapshot(parcel.headers) if parcel.headers else {}
+        facts = producer_id(parcel) or "", parcel.topic, body, headers, parcel.content_type
         self.message = Message(*facts, partial(codecs.parse, body, syntax, limits))
         self._syntax: codecs.Syntax | None = syntax
         if handler.decode:  # it is given the message as semel would read it
@@ -66,8 +69,8 @@ class Reading:
             if handler.order_by
             else None
         )
-        sealed, ignores = seal(self.envelope), handler.on_conflict == "ignore"
-        return Arrival(key, handler.name, message.id, content, sealed, lane, ignores)
+        ignores_conflict = handler.on_conflict == "ignore"
+        return Arrival(key, handler.name, message.id, content, b"", lane, ignores_conflict)
 
     def argument(self) -> Any:
         """The handler's first argument."""

@@ -49,6 +49,8 @@ class Records(Protocol):
         abandoned                a claim, with what the record holds
         not running              DUPLICATE
         running                  RUNNING, once it holds an envelope: this one, if it had none
+
+        An empty envelope is not kept, so after RUNNING its caller must `enqueue` the whole message.
         """
 
     async def take(self, ticket: Ticket, room: Mapping[str, int], ahead: float = 0) -> list[Claim]:
@@ -117,6 +119,10 @@ class Effects(Protocol):
     @property
     def dialect(self) -> str | None:
         """Which SQL the statements are in: "postgresql", "sqlite", or None if they are not SQL."""
+
+    @property
+    def can_roll_back(self) -> bool:
+        """If not, a commit can fail halfway, and must bring what its dead letter needs."""
 
     def check(self, write: Write) -> None:
         """Raise `UsageError` for a write that may not be staged. No I/O."""

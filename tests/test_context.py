@@ -277,7 +277,7 @@ async def test_timeout_goes_on_once_the_handler_has_its_connection(trial):
     assert "timeout" in (await trial.letters())[0].error
 
 
-@pytest.mark.parametrize("state", ["40001", "40P01", "55P03", "53400"])
+@pytest.mark.parametrize("state", ["40001", "40P01", "55P03", "53200"])
 async def test_staged_write_that_is_always_put_off_stalls_no_other(postgres_url, make_trial, state):
     trial = make_trial(store=postgres_url, retry=Retry(give_up_after=0.01))
     await trial.app.execute(

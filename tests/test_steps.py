@@ -1,9 +1,9 @@
 import asyncio
-import time
-from email.utils import formatdate
 import threading
+import time
 from dataclasses import dataclass
 from decimal import Decimal
+from email.utils import formatdate
 
 import pytest
 

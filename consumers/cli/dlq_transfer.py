@@ -90,7 +90,9 @@ def _backed_up(path: Path) -> Path:
     try:
         return Path(shutil.copy2(path, backup))
     except OSError as error:
-        raise SemelError(f"{path} cannot be backed up: {error.strerror}. Name a new file.") from None
+        raise SemelError(
+            f"{path} cannot be backed up: {error.strerror}. Name a new file."
+        ) from None
 
 
 def _lines(path: Path) -> set[int]:

@@ -5,8 +5,8 @@ from collections import deque
 from dataclasses import dataclass
 
 from semel.operations.watching import INTERVAL, Rates, Sighting, Watch
-from semel.runtime.alarm import Alarm
 from semel.runtime.services import Services
+from semel.runtime.tasks import Sleeper
 
 _KEPT = 300.0
 
@@ -40,7 +40,7 @@ class Monitor:
     def __init__(self, services: Services) -> None:
         self._app = services.definition.name
         self._watch = Watch(services)
-        self._alarm = Alarm()
+        self._sleeper = Sleeper()
         self._latest = Sighting(None, {}, None)
         self._looked = time.monotonic()
         self._points = deque[Point]()
@@ -51,12 +51,12 @@ class Monitor:
 
     async def run(self) -> None:
         while True:
-            await self._alarm.sleep(INTERVAL)
+            await self._sleeper.sleep(INTERVAL)
             await self._look()
 
     def hurry(self) -> None:
         """Look again now, since something was changed."""
-        self._alarm.ring()
+        self._sleeper.wake()
 
     def overview(self, after: float) -> Overview:
         seen, age = self._latest, time.monotonic() - self._looked

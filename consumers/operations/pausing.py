@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from semel.dedupe.model import Brake
 from semel.operations.status import registrations
-from semel.runtime.braking import change_brake
+from semel.runtime.flow_control import change_flow_control
 from semel.runtime.services import Services
 
 
@@ -29,7 +29,7 @@ async def _change(services: Services, handler: str, changed: Callable[[Brake], B
     store = await services.migrated_store()
     if handler not in await registrations(services):
         services.definition.handler(handler)  # raises, with the choices
-    *_, differs = await change_brake(
+    *_, differs = await change_flow_control(
         store.brakes, handler, lambda brake, _: (changed(brake), changed(brake) != brake)
     )
     return differs

@@ -156,7 +156,7 @@ class _Replay:
     def _read(self, letter: Record, envelope: Envelope) -> Arrival | None:
         handler = handler_of(self._app, letter.handler, envelope)
         reading = Reading(handler, envelope, self._app.limits)
-        return reading.identify() if reading.is_wanted() else None
+        return replace(reading.identify(), envelope=seal(envelope)) if reading.is_wanted() else None
 
     def _conflicts(self, arrival: Arrival, record: Record) -> bool:
         abandoned = record.owner not in self._live and not arrival.lane  # only a claim takes over

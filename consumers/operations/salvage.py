@@ -18,7 +18,7 @@ from semel.operations.selection import Progress, unwatched
 from semel.outcomes import Dead
 from semel.outgoing import check_topic
 from semel.producers import producer_id
-from semel.runtime.letterbox import loose_letter
+from semel.runtime.dead_letters import loose_letter
 from semel.runtime.services import Services
 from semel.text import one_line
 

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from semel.errors import SemelError, Unavailable
 from semel.monitoring.score import OUTCOMES, Score
 from semel.operations.status import PATIENCE, Status, WorkerStatus, promptly, status
-from semel.runtime.liveness import LONGEST_INTERVAL
+from semel.runtime.heartbeat import LONGEST_INTERVAL
 from semel.runtime.services import Services
 
 Rates: TypeAlias = Mapping[str, float]

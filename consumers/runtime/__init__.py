@@ -1,1 +1,1 @@
-"""Workers. `pipeline` is the life of one message; the rest feeds it or keeps it alive."""
+"""Workers. A message passes `sources`, `pipeline`, `runner` and `committer`, as a `job`."""

@@ -3,8 +3,9 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
-from contextvars import Context
 from typing import Generic, TypeVar
+
+from semel.runtime.tasks import Spawn
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
@@ -22,52 +23,52 @@ class Batcher(Generic[Item, Answer]):
 
     def __init__(
         self,
-        send: Callable[[list[Item]], Awaitable[Sequence[Answer]]],
+        send: Callable[[list[Item]], Awaitable[Sequence[Answer] | None]],
+        spawn: Spawn,
         linger: Callable[[int], float] = lambda gathered: 0,
     ) -> None:
         self._send = send
+        self._spawn = spawn
         self._linger = linger
-        self._waiting: deque[tuple[Item, int, asyncio.Future[Answer]]] = deque()
-        self._sender: asyncio.Task[None] | None = None
+        self._waiting: deque[tuple[Item, int, asyncio.Future[Answer] | None]] = deque()
+        self._sending = False
 
-    def __bool__(self) -> bool:
-        """Whether anything is under way."""
-        return self._sender is not None
+    def put(self, item: Item, size: int = 0, answer: asyncio.Future[Answer] | None = None) -> None:
+        """`size` is the item's weight in bytes, if it can be large.
+
+        If a batch fails and nobody awaits an answer, its task fails, and no later batch is sent.
+        """
+        self._waiting.append((item, size, answer))
+        if not self._sending:
+            self._sending = True
+            self._spawn(self._send_all())
 
     def submit(self, item: Item, size: int = 0) -> asyncio.Future[Answer]:
-        """The answer to come. `size` is the item's weight in bytes, if it can be large."""
-        loop = asyncio.get_running_loop()
-        answer: asyncio.Future[Answer] = loop.create_future()
-        self._waiting.append((item, size, answer))
-        # In a context of its own: the batch does not belong to whoever happened to come first.
-        self._sender = self._sender or loop.create_task(self._send_all(), context=Context())
+        """As `put`, for a caller that awaits the answer."""
+        answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        self.put(item, size, answer)
         return answer
 
-    async def close(self) -> None:
-        """Give up what is under way. For when nobody waits for an answer any more."""
-        self._waiting.clear()
-        # More than once, if need be: a driver may swallow a cancellation.
-        while self._sender and self._sender.cancel():
-            await asyncio.wait([self._sender], timeout=1)
-
     async def _send_all(self) -> None:
-        try:
-            while self._waiting:
-                if pause := self._linger(len(self._waiting)):
-                    await asyncio.sleep(pause)
-                await self._send_batch(*self._next_batch())
-        finally:
-            self._sender = None
+        while self._waiting:
+            if pause := self._linger(len(self._waiting)):
+                await asyncio.sleep(pause)
+            await self._send_batch(*self._next_batch())
+        self._sending = False
 
     async def _send_batch(self, items: list[Item], futures: list[asyncio.Future[Answer]]) -> None:
         try:
-            for future, answer in zip(futures, await self._send(items), strict=True):
-                if not future.done():
-                    future.set_result(answer)
+            answers = await self._send(items)
         except Exception as error:
+            if not futures:
+                raise
             for future in futures:
                 if not future.done():
                     future.set_exception(error)
+            return
+        for future, answer in zip(futures, answers or (), strict=True):
+            if not future.done():
+                future.set_result(answer)
 
     def _next_batch(self) -> tuple[list[Item], list[asyncio.Future[Answer]]]:
         items: list[Item] = []
@@ -75,6 +76,7 @@ class Batcher(Generic[Item, Answer]):
         while self._waiting and len(items) < _MOST_ITEMS and weight < _MOST_BYTES:
             item, size, future = self._waiting.popleft()
             items.append(item)
-            futures.append(future)
             weight += size
+            if future:
+                futures.append(future)
         return items, futures

@@ -1,4 +1,4 @@
-"""The claims that this worker holds, and its batched requests to get and give up more."""
+"""The claims that this worker holds, and its requests to get and give up more."""
 
 import asyncio
 import secrets
@@ -14,28 +14,28 @@ from semel.dedupe.contract import Records
 from semel.dedupe.model import Arrival, Claim, Park, Seen, Ticket
 from semel.errors import UnknownError
 from semel.runtime.batcher import Batcher
-from semel.runtime.liveness import Liveness
+from semel.runtime.heartbeat import Heartbeat
 from semel.runtime.reconnect import BatchRequest, Link
+from semel.runtime.tasks import Spawn
 
 Answers = TypeVar("Answers", bound=Sequence[Claim | Seen])
 
 
 class Claims:
-    def __init__(self, records: Records, link: Link, liveness: Liveness) -> None:
+    def __init__(self, records: Records, link: Link, heartbeat: Heartbeat, spawn: Spawn) -> None:
         self._records = records
         self._link = link
-        self._liveness = liveness
+        self._heartbeat = heartbeat
         self._tokens = count(secrets.randbits(52))
         self._asking: set[int] = set()
         self._held: dict[int, tuple[Claim, str]] = {}
         """By `id()` of the claim, with the worker id that it was granted to."""
-        self._arrivals = Batcher(BatchRequest(link, self._claim_all))
-        self._parks = Batcher(BatchRequest(link, records.park))
-        self._exposures = Batcher(self._expose_all)
+        self._parks = Batcher(BatchRequest(link, records.park), spawn)
+        self._exposures = Batcher(self._expose_all, spawn)
 
-    def claim(self, arrival: Arrival) -> Awaitable[Claim | Seen | UnknownError]:
-        """At most one arrival of a key may be under way."""
-        return self._arrivals.submit(arrival, len(arrival.envelope))
+    async def claim(self, requests: list[Arrival]) -> list[Claim | Seen]:
+        """One try. At most one request for a key may be under way."""
+        return await self._ask(partial(self._records.claim, arrivals=requests))
 
     async def take(self, room: Mapping[str, int]) -> list[Claim]:
         return await self._link.call(partial(self._ask, partial(self._records.take, room=room)))
@@ -49,26 +49,25 @@ class Claims:
         return answer
 
     def expose(self, claim: Claim, exposed: bool = True) -> Awaitable[None]:
-        """Say whether, from now on, this worker's death counts against the claim."""
+        """Say whether, from now on, this worker's crash counts against the claim."""
         return self._exposures.submit(([claim], exposed))
 
-    def excuse_all(self) -> asyncio.Future[None]:
+    def count_no_crash(self) -> asyncio.Future[None]:
         """This worker has been told to stop, so its death is no message's fault."""
         return self._exposures.submit(([claim for claim, _ in self._held.values()], False))
 
     async def is_current(self, claim: Claim) -> bool:
         """False if this worker has been declared dead since it got the claim."""
-        return self._held[id(claim)][1] == await self._liveness.identity()
+        return self._held[id(claim)][1] == await self._heartbeat.identity()
+
+    def is_surely_current(self, claim: Claim) -> bool:
+        return self._held[id(claim)][1] == self._heartbeat.proven_identity()
 
     def let_go(self, claim: Claim) -> None:
         del self._held[id(claim)]
 
-    async def close(self) -> None:
-        for batcher in (self._arrivals, self._parks, self._exposures):
-            await batcher.close()
-
     async def _ask(self, request: Callable[[Ticket], Awaitable[Answers]]) -> Answers:
-        worker = await self._liveness.identity()
+        worker = await self._heartbeat.identity()
         held = self._asking | {claim.token for claim, _ in self._held.values()}
         ticket = Ticket(worker, next(self._tokens), list(held))
         # If the reply is lost, the token ends up not held, which frees what it was granted.
@@ -79,9 +78,6 @@ class Claims:
             self._asking.remove(ticket.token)
         self._held |= {id(one): (one, worker) for one in answers if isinstance(one, Claim)}
         return answers
-
-    async def _claim_all(self, arrivals: list[Arrival]) -> list[Claim | Seen]:
-        return await self._ask(partial(self._records.claim, arrivals=arrivals))
 
     async def _expose_all(self, changes: list[tuple[list[Claim], bool]]) -> list[None]:
         for exposed, run in groupby(changes, itemgetter(1)):

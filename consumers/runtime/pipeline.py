@@ -1,225 +1,269 @@
-"""A message's life: receive, decode, identify, claim, run, commit, acknowledge."""
+"""A message's life, which a batch of messages lives together.
+
+    receive -> decode and identify -> claim -> run -> commit -> acknowledge
+
+`sources` receives and acknowledges, `runner` runs and `committer` commits. This module leads each
+job from one to the next. Only a job that leaves the usual way gets a task of its own.
+"""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Mapping
 from functools import partial
 
-from semel.brokers.contract import Delivery
-from semel.dedupe.model import Arrival, Claim, Fenced, Seen
-from semel.definition import Definition
-from semel.envelope import Envelope, unseal
-from semel.errors import Reason, Unfit, UnknownError
+from msgspec.structs import replace
+
+from semel.dedupe.model import Arrival, Claim, Seen
+from semel.envelope import unseal
+from semel.errors import Unfit, UnknownError
 from semel.events import Subject
 from semel.handler import Queue
 from semel.outcomes import CRASHED, DUPLICATE, SKIPPED, Dead, Outcome
 from semel.producers import producer_id
 from semel.reading import Reading
-from semel.runtime.claimed import Claimed
-from semel.runtime.claims import Claims
-from semel.runtime.floor import Floor
-from semel.runtime.letterbox import Letterbox
-from semel.runtime.lineup import Lineup
-from semel.runtime.quarantine import Quarantine
-from semel.runtime.settlement import Settlement
-from semel.runtime.work import Workplace
+from semel.runtime.batcher import Batcher
+from semel.runtime.committer import Committer
+from semel.runtime.dead_letters import DeadLetterWriter
+from semel.runtime.flow_control import FlowController
+from semel.runtime.job import Job, Runtime
+from semel.runtime.quarantine import CRASHES_WHEN_READ, Quarantine
+from semel.runtime.reconnect import BatchRequest
+from semel.runtime.runner import Runners
 from semel.text import describe
 
 _POLL = 0.25
-_CONFLICT = (
+_KEPT_INFLATED = 2**16
+"""A larger inflated body is let go after its hash, and inflated again for its handler."""
+_CONFLICT = Dead(
+    "conflict",
     "another message with this id has other content. If this one is a message in its own right, "
-    "replay it with --as-id; if some fields may differ, pass content=."
+    "replay it with --as-id; if some fields may differ, pass content=.",
 )
-_CRASHES_WHEN_READ = (
-    "its process kept dying while decode=, when= or a selector read this message. "
-    "Look there for os._exit, a segfault or too much memory; then replay."
-)
-
-
-class _Unclaimable(Exception):
-    """The message can have no record, so it is kept as a loose letter."""
-
-    def __init__(
-        self, subject: Subject, reason: Reason, error: str, cause: BaseException | None = None
-    ) -> None:
-        self.subject = subject
-        self.outcome = Dead(reason, error, cause)
 
 
 class Pipeline:
-    """Takes one queue's messages from both sources: the broker, and the store."""
+    """Takes one queue's messages, from the broker or the store, to a durable outcome."""
 
     def __init__(
-        self,
-        app: Definition,
-        queue: Queue,
-        place: Workplace,
-        claims: Claims,
-        settlement: Settlement,
-        letters: Letterbox,
-        lineup: Lineup,
-        floor: Floor,
+        self, runtime: Runtime, queue: Queue, controllers: Mapping[str, FlowController]
     ) -> None:
-        self.quarantine = Quarantine(queue, place, claims, lineup, floor)
-        self._app = app
-        self._queue = queue
+        self.queue = queue
+        self.quarantine = Quarantine(runtime, queue)
+        self._runtime = runtime
         self._unread = Subject(queue.name, "", None)
-        self._place = place
-        self._emit = place.events.emit
-        self._claims = claims
-        self._settlement = settlement
-        self._letters = letters
-        self._lineup = lineup
-        self._under_way: dict[bytes, tuple[bytes | None, list[asyncio.Future[bool]]]] = {}
-        """By key: the content of the copy being handled, and the copies that wait for it."""
+        self._under_way: dict[bytes, Job] = {}
+        """By the key of its record, the one job that may ask for that record."""
+        self._claim_all = BatchRequest(runtime.link, runtime.claims.claim)
+        self._enqueue_all = BatchRequest(runtime.link, runtime.store.lanes.enqueue)
+        self._to_claim: Batcher[Job, None] = Batcher(self._claim, runtime.spawn)
+        self._to_enqueue: Batcher[Job, None] = Batcher(self._enqueue, runtime.spawn)
+        self._dead_letters = DeadLetterWriter(runtime)
+        self._runners = {}
+        for handler in queue.handlers:
+            controller = controllers[handler.name]
+            committer = Committer(runtime, controller, self._settle, self._lose)
+            self._runners[handler.name] = Runners(runtime, controller, committer)
 
-    async def from_broker(
-        self, delivery: Delivery, acknowledge: Callable[[Delivery], Awaitable[None]]
-    ) -> None:
-        envelope = Envelope(delivery.parcel)
+    # The usual way, in order
+
+    def handle(self, jobs: list[Job]) -> None:
+        """Decode and identify deliveries. An ordered one takes its place here, so none may wait."""
+        for job in jobs:
+            outcome = None if job.request else job.context.run(self._identify, job)
+            self._admit(job, outcome)
+
+    def _identify(self, job: Job) -> Outcome | None:
+        """Give the job its request for a claim. If it needs or can have none, say how it ends."""
+        raw, decoded, emit = job.envelope.parcel, None, self._runtime.events.emit
+        emit("opened", self._unread, raw)
         try:
-            subject = await self._handle(*self._read(envelope), store_first=delivery.redelivered)
-        except _Unclaimable as loose:
-            subject = await self._keep_loose(envelope, loose)
-        await acknowledge(delivery)  # every way here is durable
-        self._emit("acknowledged", subject, delivery.parcel)
-
-    async def from_store(self, claim: Claim) -> None:
-        """A retry, a replay or a takeover. If its claim is lost, the store still holds it."""
-        if claim.deaths or claim.content is None:
-            await self.quarantine.lull()
-        with suppress(Fenced):
-            if claim.content is None:  # it has never been identified
-                await self._identify_afresh(claim)
-            else:
-                await self._run(Claimed(self._app.handlers[claim.handler], claim))
-
-    def _read(self, envelope: Envelope) -> tuple[Subject, Reading, Arrival | None]:
-        """Decode and identify it, or raise `_Unclaimable`. If unwanted, it has no arrival."""
-        topic, reading = envelope.parcel.topic, None
-        self._emit("opened", self._unread, envelope.parcel)
-        try:
-            handler = self._queue.handler_for(topic)
-            reading = Reading(handler, envelope, self._place.limits)
-            arrival = reading.identify() if reading.is_wanted() else None
-            return Subject(handler.name, topic, reading.message.id), reading, arrival
+            handler = self.queue.handler_for(raw.topic)
+            decoded = Reading(handler, job.envelope, self._runtime.limits)
+            job.request = decoded.identify() if decoded.is_wanted() else None
         except Exception as error:
-            message_id = reading.message.id if reading else producer_id(envelope.parcel)
-            subject = Subject(self._queue.name_for(topic), topic, message_id or None)
-            if isinstance(error, Unfit):
-                raise _Unclaimable(
-                    subject, error.reason, describe(error), error.__cause__
-                ) from None
-            text = f"reading it raised {describe(error)}. Fix that, then replay."
-            raise _Unclaimable(subject, "undecodable", text, error) from None
+            message_id = decoded.message.id if decoded else producer_id(raw)
+            job.ref = Subject(self.queue.name_for(raw.topic), raw.topic, message_id or None)
+            return _unreadable(error)
+        job.ref = Subject(handler.name, raw.topic, decoded.message.id)
+        if not job.request:
+            return SKIPPED
+        inflated = len(decoded.message.body)
+        job.decoded = decoded if inflated <= job.size or inflated <= _KEPT_INFLATED else None
+        job.size = max(job.size, inflated)
+        emit("received", job.ref)
+        return None
 
-    async def _handle(
-        self, subject: Subject, reading: Reading, arrival: Arrival | None, *, store_first: bool
-    ) -> Subject:
-        """Bring a message to a durable outcome, or raise `_Unclaimable`.
+    def _admit(self, job: Job, outcome: Outcome | None = None) -> None:
+        """Copies of one id take turns in this worker."""
+        if not (request := job.request):
+            assert outcome
+            self._end_unclaimed(job, outcome)
+        elif (first := self._under_way.setdefault(request.key, job)) is not job:
+            first.copies = first.copies or []
+            first.copies.append(job)
+        elif request.lane or job.has_come_back or request.content is None:
+            self._to_enqueue.put(job, job.size)
+        else:
+            self._to_claim.put(job)
 
-        Copies of one id take turns in this worker, and equal ones share the first's outcome.
-        """
-        if not arrival:
-            return await self._settled(subject, SKIPPED)
-        self._emit("received", subject)
-        while first := self._under_way.get(arrival.key):
-            content, copies = first
-            copies.append(ended := asyncio.get_running_loop().create_future())
-            if await ended and content == arrival.content:
-                return await self._settled(subject, DUPLICATE)
-        self._under_way[arrival.key] = arrival.content, []
-        durable = False
-        try:
-            await self._offer(reading, arrival, subject, store_first)
-            durable = True
-        finally:
-            for copy in self._under_way.pop(arrival.key)[1]:
-                if not copy.done():
-                    copy.set_result(durable)
-        return subject
-
-    async def _offer(
-        self, reading: Reading, arrival: Arrival, subject: Subject, store_first: bool
-    ) -> None:
-        """The store either has seen this id, or takes the message: to run later, or now."""
-        seen: Seen | UnknownError | None = Seen.CONFLICT
-        if arrival.lane or store_first:
-            seen = await self._lineup.enqueue(arrival)
-            if not seen or (store_first and seen is Seen.RUNNING):
-                self._emit("enqueued", subject)
-                return
-        if seen is Seen.CONFLICT:  # only a claim can tell a conflict from an abandoned record
-            seen = await self._claim_and_run(reading, arrival)
-        while seen is Seen.CONFLICT and store_first and await self._may_be_its_own(arrival):
-            await asyncio.sleep(_POLL)
-            seen = await self._claim_and_run(reading, arrival)
-        if isinstance(seen, UnknownError):
-            text = f"the store keeps failing for this message alone: {describe(seen)}"
-            raise _Unclaimable(subject, "failed", text, seen.__cause__)
-        if seen is Seen.CONFLICT:
-            raise _Unclaimable(subject, "conflict", _CONFLICT)
-        if seen:
-            await self._settled(subject, DUPLICATE)
-
-    async def _may_be_its_own(self, redelivered: Arrival) -> bool:
-        """Whether the record in its way has no envelope, and a worker that may turn out dead."""
-        find = partial(self._place.store.records.find, [redelivered.key])
-        records = await self._place.link.call(find)
-        return any(one.state == "running" and not one.envelope for one in records)
-
-    async def _claim_and_run(
-        self, reading: Reading, arrival: Arrival
-    ) -> Seen | UnknownError | None:
-        untouched: Reading | None = reading
-        while isinstance(answer := await self._claims.claim(arrival), Claim):
-            try:
-                await self._run(Claimed(reading.handler, answer, arrival.envelope, untouched))
-                return None
-            except Fenced:
-                # Its new owner may yet die. Only claiming again shows that the store has it.
-                untouched = None  # the handler may have changed the payload
-        return answer
-
-    async def _run(self, claimed: Claimed) -> None:
-        self._emit("claimed", claimed.subject, claimed.envelope.parcel)
-        try:
-            outcome = await self._settlement.run_and_settle(claimed)
-        except BaseException as error:
-            self._emit("dropped", claimed.subject, error)
-            raise
-        finally:
-            self._claims.let_go(claimed.claim)
-        await self._settled(claimed.subject, outcome, claimed.claim.key)
-
-    async def _identify_afresh(self, claim: Claim) -> None:
-        """A replayed loose letter, or an unread message. Its acknowledgement is its removal."""
-        envelope = unseal(claim.envelope or b"")
-        try:
-            if claim.deaths >= CRASHED:
-                topic = envelope.parcel.topic
-                subject = Subject(self._queue.name_for(topic), topic, claim.message_id or None)
-                raise _Unclaimable(subject, "crashed", _CRASHES_WHEN_READ)
-            async with self.quarantine.reading(claim):
-                read = self._read(envelope)
-            await self._handle(*read, store_first=True)
-            await self._settlement.forget(claim)
-        except _Unclaimable as loose:
-            if claim.history:  # it has been a dead letter before
-                await self._settlement.keep(claim, loose.subject, loose.outcome)
-                await self._settled(loose.subject, loose.outcome, claim.key)
+    async def _claim(self, jobs: list[Job]) -> None:
+        answers = await self._claim_all([job.request for job in jobs if job.request])
+        for job, answer in zip(jobs, answers, strict=True):
+            if isinstance(answer, Claim):
+                self._run(job, answer)
+            elif answer is Seen.RUNNING:  # on a worker that may yet die, so leave it this copy
+                self._to_enqueue.put(job, job.size)
+            elif answer is Seen.CONFLICT and job.has_come_back:
+                self._runtime.spawn(self._await_rival(job))
             else:
-                await self._keep_loose(envelope, loose)
-                await self._settlement.forget(claim)
-        finally:
-            self._claims.let_go(claim)
+                self._refuse(job, answer)
 
-    async def _keep_loose(self, envelope: Envelope, loose: _Unclaimable) -> Subject:
-        key = await self._letters.add(envelope, loose.subject, loose.outcome)
-        return await self._settled(loose.subject, loose.outcome if key else DUPLICATE, key)
+    def _run(self, job: Job, claim: Claim) -> None:
+        if claim.envelope and job.request:  # the record's envelope runs: it may have been edited
+            job.envelope, job.decoded = unseal(claim.envelope), None
+        raw = job.envelope.parcel
+        job.claim, job.error = claim, None
+        job.ref = Subject(claim.handler, raw.topic, claim.message_id, claim.attempts + 1)
+        job.emit("claimed", raw)
+        self._runners[claim.handler].put(job)  # they go on to the committer, and it to `_settle`
 
-    async def _settled(self, subject: Subject, outcome: Outcome, key: bytes = b"") -> Subject:
-        self._emit("settled", subject, outcome)
+    def _settle(self, job: Job, outcome: Outcome, key: bytes = b"") -> None:
+        """The outcome is durable. `key` is that of its dead letter, if it is one."""
+        job.emit("settled", outcome)
+        if type(outcome) is Dead and self._runtime.app.on_dead:
+            self._runtime.spawn(self._announce(job, outcome, key))
+        else:
+            self._finish(job)
+
+    def _finish(self, job: Job) -> None:
+        """Let the job's copies share its outcome, and its source acknowledge it."""
+        job.end_turn()
+        if request := job.request:
+            del self._under_way[request.key]
+            for copy in job.copies or ():
+                if copy.request and request.content and copy.request.content == request.content:
+                    copy.request = None
+                    self._settle(copy, DUPLICATE)
+                else:
+                    self._admit(copy)
+        if job.holder:
+            self._runtime.spawn(self._remove_holder(job, job.holder))
+        else:
+            job.source.finish(job)
+
+    # By way of the store
+
+    async def _enqueue(self, jobs: list[Job]) -> None:
+        """Store whole messages, to be run from there: ordered ones, and those that came back.
+
+        Order rests on one fact: the store only ever gains the next message of the broker's
+        sequence. A reader gets that sequence without gaps, and stores it front to back. So even one
+        that has lost its place to another can only offer what is next, or what the store has.
+        """
+        by_handler: dict[str, list[tuple[Job, Arrival]]] = {}
+        for job in jobs:
+            assert job.request
+            whole = replace(job.request, envelope=job.encoded())
+            by_handler.setdefault(whole.handler, []).append((job, whole))
+        for pairs in by_handler.values():
+            answers = await self._enqueue_all([request for _, request in pairs])
+            self._runtime.wake_poller()
+            for (job, request), answer in zip(pairs, answers, strict=True):
+                self._after_enqueue(job, request, answer)
+
+    def _after_enqueue(
+        self, job: Job, request: Arrival, answer: Seen | UnknownError | None
+    ) -> None:
+        is_unread = request.content is None and isinstance(answer, Seen)
+        if not answer or is_unread or (answer is Seen.RUNNING and job.has_come_back):
+            job.emit("enqueued")
+            self._finish(job)
+        elif answer is Seen.CONFLICT:  # only a claim can tell one from an abandoned record
+            self._to_claim.put(job)
+        else:
+            self._refuse(job, answer)
+
+    def resume(self, job: Job, claim: Claim) -> None:
+        """Take up what the store held: a retry, a replay, a takeover or an ordered message."""
+        if claim.content is None or claim.deaths:
+            self._runtime.spawn(self._resume_warily(job, claim))
+        else:
+            self._run(job, claim)
+
+    async def _resume_warily(self, job: Job, claim: Claim) -> None:
+        await self.quarantine.lull()
+        if claim.content is not None:
+            self._run(job, claim)
+            return
+        job.holder, topic = claim, job.envelope.parcel.topic  # it has never been identified
+        if claim.deaths >= CRASHED:
+            job.ref = Subject(self.queue.name_for(topic), topic, claim.message_id or None)
+            self._end_unclaimed(job, CRASHES_WHEN_READ)
+            return
+        async with self.quarantine.reading(claim) as may_read:
+            if not may_read:
+                return
+            outcome = job.context.run(self._identify, job)
+        self._admit(job, outcome)
+
+    async def _remove_holder(self, job: Job, holder: Claim) -> None:
+        await self._dead_letters.remove(holder)
+        job.source.finish(job)
+
+    # The other ways
+
+    def _refuse(self, job: Job, answer: Seen | UnknownError) -> None:
+        if isinstance(answer, UnknownError):
+            text = f"the store keeps failing for this message alone: {describe(answer)}"
+            self._end_unclaimed(job, Dead("failed", text, answer.__cause__))
+        else:
+            self._end_unclaimed(job, _CONFLICT if answer is Seen.CONFLICT else DUPLICATE)
+
+    def _end_unclaimed(self, job: Job, outcome: Outcome) -> None:
         if isinstance(outcome, Dead):
-            await self._letters.announce(key, subject, outcome)
-        return subject
+            self._runtime.spawn(self._store_unkeyed(job, outcome))
+        else:
+            self._settle(job, outcome)
+
+    async def _store_unkeyed(self, job: Job, dead: Dead) -> None:
+        """The message can have no record, so it is stored under a key of its own."""
+        key = await self._dead_letters.add(job, dead)
+        if job.request:  # its copies are not duplicates, as no record stands for them
+            job.request = replace(job.request, content=None)
+        self._settle(job, dead if key else DUPLICATE, key)
+
+    async def _await_rival(self, job: Job) -> None:
+        """A conflicting record may be this message's own, from before a deploy changed content=.
+
+        It is if it has no envelope and its worker turns out to be dead, so wait for that.
+        """
+        assert job.request
+        find = partial(self._runtime.store.records.find, [job.request.key])
+        records = await self._runtime.link.call(find)
+        if not any(one.state == "running" and not one.envelope for one in records):
+            self._refuse(job, Seen.CONFLICT)
+        elif not self._runtime.limiter.stopping:
+            await asyncio.sleep(_POLL)
+            self._to_claim.put(job)
+
+    def _lose(self, job: Job, error: Exception) -> None:
+        """The job was fenced out. Its new owner may yet die, so a delivery must ask again."""
+        job.emit("dropped", error)
+        job.end_turn()
+        if job.request:
+            job.claim, job.ref = None, replace(job.ref, attempt=0)
+            self._to_claim.put(job)
+        else:
+            job.source.finish(job)
+
+    async def _announce(self, job: Job, dead: Dead, key: bytes) -> None:
+        job.end_turn()
+        await self._dead_letters.announce(key, job.ref, dead)
+        self._finish(job)
+
+
+def _unreadable(error: Exception) -> Dead:
+    if isinstance(error, Unfit):
+        return Dead(error.reason, describe(error), error.__cause__)
+    return Dead(
+        "undecodable", f"reading it raised {describe(error)}. Fix that, then replay.", error
+    )

@@ -8,94 +8,86 @@ the user's code sees it, and then runs from the store.
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
-from semel.brokers.contract import Delivery
-from semel.dedupe.model import Arrival, Claim, Fenced
-from semel.envelope import Envelope, seal
-from semel.errors import UnknownError
+from semel.dedupe.model import Arrival, Claim
+from semel.events import Subject
 from semel.handler import Queue
 from semel.identity import unread_key
-from semel.outcomes import SUSPECT
+from semel.outcomes import SUSPECT, Dead
 from semel.producers import producer_id
-from semel.runtime.claims import Claims
-from semel.runtime.floor import Floor
-from semel.runtime.lineup import Lineup
-from semel.runtime.work import Workplace
+from semel.runtime.job import Job, Runtime
 
-_LANE = "<unread>"
+CRASHES_WHEN_READ = Dead(
+    "crashed",
+    "its process kept dying while decode=, when= or a selector read this message. "
+    "Look there for os._exit, a segfault or too much memory; then replay.",
+)
+
+_UNREAD = "<unread>"
+"""The ordering key of an ordered queue's unread messages."""
 _LULL = 1.0
 """Seconds that redelivered messages get to be stored, before a suspect may crash the process."""
 _POLL = 0.05
 
 
 class Quarantine:
-    def __init__(
-        self, queue: Queue, place: Workplace, claims: Claims, lineup: Lineup, floor: Floor
-    ) -> None:
+    def __init__(self, runtime: Runtime, queue: Queue) -> None:
+        self._runtime = runtime
         self._queue = queue
-        self._place = place
-        self._claims = claims
-        self._lineup = lineup
-        self._floor = floor
-        self._lane = _LANE if queue.subscription.ordered else None
+        self._ordering_key = _UNREAD if queue.subscription.ordered else None
         self._last_redelivery = time.monotonic()
 
-    async def screen(
-        self, deliveries: list[Delivery], acknowledge: Callable[[list[Delivery]], Awaitable[None]]
-    ) -> list[Delivery]:
-        """Store those that are not safe to read, and return the others."""
-        places = [place for place, each in enumerate(deliveries) if each.redelivered]
-        if places:
+    async def screen(self, jobs: list[Job]) -> AsyncIterator[list[Job]]:
+        """The jobs in parts, each when it may be handled. Some are marked to be stored unread."""
+        unread = [job for job in jobs if job.has_come_back]
+        if unread:
             self._last_redelivery = time.monotonic()
         if not self._queue.reads_with_user_code:
-            return deliveries
-        if self._lane and places:  # with all before them, to keep the order
-            places = list(range(places[-1] + 1))
-        if stored := await self._store_unread(deliveries, places):
-            await acknowledge([deliveries[place] for place in stored])
-            self._last_redelivery = time.monotonic()
-        rest = [each for place, each in enumerate(deliveries) if place not in stored]
-        while rest and self._lane and await self._has_unread():
+            yield jobs
+            return
+        if unread and self._ordering_key:  # with all before them, to keep the order
+            unread = jobs[: jobs.index(unread[-1]) + 1]
+        stored = list(map(self._mark_unread, unread))
+        rest = [job for job in jobs if not job.request]
+        yield unread
+        await asyncio.gather(*stored)
+        while rest and self._ordering_key and await self._has_unread():
             await asyncio.sleep(_POLL)
-        return rest
+        yield rest
 
     async def lull(self) -> None:
         """Wait until a crash would return no message for a second time, where that may drop it."""
-        while self._queue.subscription.foreign and not self._floor.stopping:
+        while self._queue.subscription.foreign and not self._runtime.limiter.stopping:
             if time.monotonic() > self._last_redelivery + _LULL:
                 return
             await asyncio.sleep(_POLL)
 
     @asynccontextmanager
-    async def reading(self, claim: Claim) -> AsyncIterator[None]:
-        """Around reading a stored message: a crash meanwhile counts against it, and no other."""
+    async def reading(self, claim: Claim) -> AsyncIterator[bool]:
+        """Around reading a stored message: a crash meanwhile counts against it, and no other.
+
+        Gives False if the worker is stopping. The store then keeps the message for the next.
+        """
+        limiter, claims = self._runtime.limiter, self._runtime.claims
         async with AsyncExitStack() as stack:
             if claim.deaths >= SUSPECT:
-                await stack.enter_async_context(self._floor.alone())
-            if self._floor.stopping:
-                raise Fenced  # the store keeps it for the next worker
-            if claim.deaths:
-                await self._claims.expose(claim)
-                stack.push_async_callback(self._claims.expose, claim, False)
-            yield
+                await stack.enter_async_context(limiter.alone())
+            if claim.deaths and not limiter.stopping:
+                await claims.expose(claim)
+                stack.push_async_callback(claims.expose, claim, False)
+            yield not limiter.stopping
+
+    def _mark_unread(self, job: Job) -> asyncio.Future[None]:
+        raw, queue = job.envelope.parcel, self._queue.name
+        id = producer_id(raw)
+        key = unread_key(self._runtime.app.name, queue, id, raw)
+        job.ref = Subject(self._queue.name_for(raw.topic), raw.topic, id)
+        job.request = Arrival(key, queue, id or "", None, b"", self._ordering_key)
+        return job.turn_ended()
 
     async def _has_unread(self) -> bool:
-        head = partial(self._place.store.lanes.head, self._queue.name, _LANE)
-        return await self._place.link.call(head) is not None
-
-    async def _store_unread(self, deliveries: list[Delivery], places: list[int]) -> set[int]:
-        """Returns the places of those that the store has taken."""
-        arrivals = {place: self._unread(deliveries[place]) for place in places}
-        distinct = {arrival.key: arrival for arrival in arrivals.values()}
-        answers = await asyncio.gather(*map(self._lineup.enqueue, distinct.values()))
-        by_key = dict(zip(distinct, answers, strict=True))
-        return {at for at, one in arrivals.items() if not isinstance(by_key[one.key], UnknownError)}
-
-    def _unread(self, delivery: Delivery) -> Arrival:
-        parcel, app, queue = delivery.parcel, self._queue.handlers[0].app, self._queue.name
-        id = producer_id(parcel)
-        key = unread_key(app, queue, id, parcel)
-        return Arrival(key, queue, id or "", None, seal(Envelope(parcel)), self._lane)
+        first = partial(self._runtime.store.lanes.head, self._queue.name, _UNREAD)
+        return await self._runtime.link.call(first) is not None

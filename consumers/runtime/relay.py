@@ -10,9 +10,9 @@ from semel.envelope import Envelope, unseal
 from semel.errors import UnknownError
 from semel.events import Kind, Subject
 from semel.retry import Retry, pause_after
-from semel.runtime.alarm import Alarm
 from semel.runtime.reconnect import BatchRequest, Link
 from semel.runtime.services import Services
+from semel.runtime.tasks import Sleeper
 from semel.runtime.work import Workplace
 from semel.text import one_line
 
@@ -23,13 +23,15 @@ _UNREADABLE = Refusal("its envelope was not written by semel. Discard it, and pu
 
 
 class Relay:
-    def __init__(self, services: Services, place: Workplace, broker: Link, alarm: Alarm) -> None:
+    def __init__(
+        self, services: Services, place: Workplace, broker: Link, sleeper: Sleeper
+    ) -> None:
         self._services = services
         self._outbox = place.store.outbox
         self._place = place
         self._store = place.link
         self._publish = BatchRequest(broker, services.publish)
-        self._alarm = alarm
+        self._sleeper = sleeper
         self.is_idle = False
 
     async def run(self) -> None:
@@ -39,13 +41,13 @@ class Relay:
         while True:
             batch = await self._store.call(take)
             self.is_idle = not batch
-            await (self._send(batch) if batch else self._alarm.sleep(_POLL))
+            await (self._send(batch) if batch else self._sleeper.sleep(_POLL))
 
     async def listen(self) -> None:
         """Wake for what producers add in their own transactions."""
         while True:
             await self._store.wait(self._outbox.added, self._place.store.now)
-            self._alarm.ring()
+            self._sleeper.wake()
 
     async def _send(self, batch: list[Queued]) -> None:
         envelopes = list(map(_envelope_of, batch))

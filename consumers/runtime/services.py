@@ -12,6 +12,7 @@ from semel.dedupe.model import StoreOptions
 from semel.definition import Definition
 from semel.drivers.creation import SelfCreating
 from semel.runtime.batcher import Batcher
+from semel.runtime.tasks import Tasks
 
 DEFAULT_LEASE = 15.0
 
@@ -32,7 +33,8 @@ class Services:
         self.definition = definition
         self.lease = lease
         self.process = process or secrets.token_hex(8)
-        self.publisher = Batcher(self.publish)
+        self._tasks = Tasks(on_failure=lambda: None)  # callers get their own errors
+        self.publisher = Batcher(self.publish, self._tasks.spawn)
         """Sends concurrent publishes together."""
         self._broker: Broker | None = None
         self._store: Store | None = None
@@ -81,7 +83,7 @@ class Services:
         return await self.broker.publish(parcels)
 
     async def close(self) -> None:
-        await self.publisher.close()
+        await self._tasks.cancel()
         if self._broker:
             await self._broker.close()
         if self._store:

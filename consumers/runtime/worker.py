@@ -2,10 +2,13 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from contextvars import copy_context
 from dataclasses import dataclass, replace
-from typing import Protocol, TypeVar
+from functools import partial
+from typing import Any
 
 from semel.definition import Definition
 from semel.events import Events
@@ -13,38 +16,26 @@ from semel.handler import Queue
 from semel.monitoring.logs import log_events
 from semel.monitoring.score import Scorer
 from semel.monitoring.tracing import trace_events
-from semel.runtime.alarm import Alarm
-from semel.runtime.attempt import Attempts
-from semel.runtime.braking import Braking, follow_brakes, read_brakes
 from semel.runtime.claims import Claims
 from semel.runtime.drain import Drain
-from semel.runtime.due import Due
-from semel.runtime.floor import Floor
-from semel.runtime.intake import Intake
-from semel.runtime.letterbox import Letterbox
-from semel.runtime.lineup import Lineup
-from semel.runtime.liveness import Liveness
+from semel.runtime.flow_control import FlowController, follow_flow_controls, read_flow_controls
+from semel.runtime.heartbeat import Heartbeat
+from semel.runtime.job import Runtime
+from semel.runtime.limiter import ConcurrencyLimiter
 from semel.runtime.pipeline import Pipeline
-from semel.runtime.purge import purge
 from semel.runtime.reconnect import Link
 from semel.runtime.relay import Relay
 from semel.runtime.services import DEFAULT_LEASE, Services
-from semel.runtime.settlement import Settlement
+from semel.runtime.sources import BrokerSource, StorePoller
 from semel.runtime.startup import set_up
-from semel.runtime.tasks import Tasks
-from semel.runtime.work import Workplace
+from semel.runtime.tasks import Sleeper, Tasks
 
 log = logging.getLogger("semel")
 
 _TO_RELEASE = 1.5
 """Seconds past the grace for giving claims back. After that, the lease and the broker do it."""
-
-
-class _Closable(Protocol):
-    async def close(self) -> None: ...
-
-
-Part = TypeVar("Part", bound=_Closable)
+_PURGE_BATCH = 2000
+_PURGE_INTERVAL = 10.0
 
 
 @dataclass(frozen=True)
@@ -74,18 +65,24 @@ class Worker:
         self._options = options
         self._queues = select_queues(app, options.only)
         self._handlers = [handler for queue in self._queues for handler in queue.handlers]
-        self._floor = Floor(self._handlers)
+        self._limiter = ConcurrencyLimiter()
         self._store, self._broker = Link("store"), Link("broker")
-        self._due_alarm, self._relay_alarm = Alarm(), Alarm()
+        self._poll_sleeper, self._relay_sleeper = Sleeper(), Sleeper()
         self.started, self._stop = asyncio.Event(), asyncio.Event()
+        self._messages = Tasks(self._stop.set)
         self.services = Services(app, options.lease, options.process)
         self.events = Events()
         log_events(self.events)
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether it holds any message."""
+        return bool(self._messages)
+
     def stop(self) -> None:
         """Stop gracefully. A second call ends the grace at once."""
         if self._stop.is_set():
-            self._floor.end_grace()
+            self._limiter.end_grace()
         self._stop.set()
 
     def why_unhealthy(self) -> list[str]:
@@ -99,8 +96,8 @@ class Worker:
 
     def wake(self) -> None:
         """Look in the store now, not at the next poll."""
-        self._due_alarm.ring()
-        self._relay_alarm.ring()
+        self._poll_sleeper.wake()
+        self._relay_sleeper.wake()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -124,93 +121,98 @@ class Worker:
             lifespan = self._app.lifespan
             state = await stack.enter_async_context(lifespan()) if lifespan else None
             trace_events(self.events, self._app)  # only now: the lifespan may set the provider
-            place = Workplace(services.store, self._store, self.events, self._app.limits, state)
             names = tuple(handler.name for handler in self._handlers)
             scorer = Scorer(self.events, names)
-            liveness = Liveness(services, names, scorer)
+            heartbeat = Heartbeat(services, names, scorer)
             failure = None
             try:
-                async with liveness.beating():
-                    await self._work(place, liveness)
+                async with heartbeat.beating():
+                    await self._work(state, heartbeat)
                 log.info("app %s has stopped: %s", self._app.name, scorer.summary())
             except Exception as error:
                 failure = error  # kept from the lifespan, whose code after `yield` must run
         if failure:
             raise failure
 
-    async def _work(self, place: Workplace, liveness: Liveness) -> None:
-        brakings = {handler.name: Braking(handler, place) for handler in self._handlers}
-        claims = Claims(place.store.records, self._store, liveness)
-        relay = Relay(self.services, place, self._broker, self._relay_alarm)
-        await read_brakes(place, brakings.values())
+    async def _work(self, state: Any, heartbeat: Heartbeat) -> None:
+        self._messages = Tasks(self._stop.set)  # anew, to inherit the lifespan's context
+        runtime = self._runtime(state, heartbeat)
+        controllers = {one.name: FlowController(one, runtime) for one in self._handlers}
+        await read_flow_controls(runtime, controllers.values())
+        pipelines = [Pipeline(runtime, queue, controllers) for queue in self._queues]
+        readers = [self._source(runtime, pipeline, controllers) for pipeline in pipelines]
+        relay = Relay(self.services, runtime, self._broker, self._relay_sleeper)
+        chores, sources = Tasks(self._stop.set), Tasks(self._stop.set)
         async with AsyncExitStack() as parts:
-            intakes = {
-                queue: _closing(parts, self._intake(queue, brakings)) for queue in self._queues
-            }
-            pipelines = self._pipelines(parts, place, _closing(parts, claims), brakings)
-            chores, messages, sources = (_closing(parts, Tasks(self._stop.set)) for _ in range(3))
-            parts.callback(self._floor.abandon)
+            # They close in reverse: first the tasks, then the consumers that they acknowledge to.
+            for reader in readers:
+                parts.push_async_callback(reader.close)
+            for tasks in (chores, self._messages, sources):
+                parts.push_async_callback(tasks.close)
+            parts.callback(self._limiter.abandon)
 
-            for queue, intake in intakes.items():
-                sources.spawn(intake.feed(pipelines[queue], messages.spawn))
-            sources.spawn(Due(claims, self._due_alarm, pipelines, brakings).feed(messages.spawn))
+            for reader in readers:
+                sources.spawn(reader.feed())
+            sources.spawn(StorePoller(runtime, pipelines, controllers, self._poll_sleeper).feed())
             if self._options.drain:
-                sources.spawn(self._stop_when_drained(messages, relay))
+                sources.spawn(self._stop_when_drained(relay))
             chores.spawn(relay.run())
             chores.spawn(relay.listen())
-            chores.spawn(liveness.watch())
-            chores.spawn(follow_brakes(place, brakings.values()))
-            chores.spawn(purge(place.store.records, self._store))
+            chores.spawn(heartbeat.watch())
+            chores.spawn(follow_flow_controls(runtime, controllers.values()))
+            chores.spawn(self._purge())
 
-            log.info("app %s is running %s", self._app.name, ", ".join(brakings) or "its outbox")
+            log.info("app %s is running %s", self._app.name, ", ".join(controllers) or "its outbox")
             self.started.set()
             await self._stop.wait()
-            await self._wind_down(sources, messages, claims)
+            await self._wind_down(sources, runtime.claims)
 
-    def _intake(self, queue: Queue, brakings: dict[str, Braking]) -> Intake:
+    def _runtime(self, state: Any, heartbeat: Heartbeat) -> Runtime:
+        store, spawn = self.services.store, self._messages.spawn
+        return Runtime(
+            *(store, self._store, self.events, self._app.limits, state),
+            app=self._app,
+            claims=Claims(store.records, self._store, heartbeat, spawn),
+            limiter=self._limiter,
+            context=copy_context(),
+            spawn=spawn,
+            wake_poller=self._poll_sleeper.wake,
+            wake_relay=self._relay_sleeper.wake,
+        )
+
+    def _source(
+        self, runtime: Runtime, pipeline: Pipeline, controllers: dict[str, FlowController]
+    ) -> BrokerSource:
         name = self._options.consumer or self.services.process
-        own = [brakings[handler.name] for handler in queue.handlers]
-        return Intake(self.services.broker, self._broker, queue, name, own)
+        own = [controllers[handler.name] for handler in pipeline.queue.handlers]
+        return BrokerSource(runtime, pipeline, self.services.broker, self._broker, name, own)
 
-    def _pipelines(
-        self, parts: AsyncExitStack, place: Workplace, claims: Claims, brakings: dict[str, Braking]
-    ) -> dict[Queue, Pipeline]:
-        app, floor, wake_due = self._app, self._floor, self._due_alarm.ring
-        attempts = {
-            name: _closing(parts, Attempts(braking, app.middleware, place, claims, floor))
-            for name, braking in brakings.items()
-        }
-        settlement = Settlement(attempts, place, claims, wake_due, self._relay_alarm.ring)
-        letters = _closing(parts, Letterbox(app, place))
-        lineup = _closing(parts, Lineup(place, wake_due))
-        return {
-            queue: Pipeline(app, queue, place, claims, settlement, letters, lineup, floor)
-            for queue in self._queues
-        }
+    async def _purge(self) -> None:
+        """Delete expired records, a little at a time."""
+        purge = partial(self.services.store.records.purge, _PURGE_BATCH)
+        while True:
+            began = time.monotonic()
+            more = await self._store.call(purge) == _PURGE_BATCH
+            # Resting as long as it worked leaves handlers at least half of the store's time.
+            worked = time.monotonic() - began
+            await asyncio.sleep(min(worked, _PURGE_INTERVAL) if more else _PURGE_INTERVAL)
 
-    async def _stop_when_drained(self, messages: Tasks, relay: Relay) -> None:
+    async def _stop_when_drained(self, relay: Relay) -> None:
         def progress() -> int | None:
-            return messages.spawned if relay.is_idle and not messages else None
+            return self._messages.spawned if relay.is_idle and not self.is_busy else None
 
         await Drain(self.services, self._queues, self._store, self._broker, progress).wait()
         self._stop.set()
 
-    async def _wind_down(self, sources: Tasks, messages: Tasks, claims: Claims) -> None:
-        self._floor.stop()
+    async def _wind_down(self, sources: Tasks, claims: Claims) -> None:
+        self._limiter.stop()
         await sources.cancel()
-        if messages:
+        if self.is_busy:
             log.info("stopping; running handlers have %g s to finish", self._options.grace)
-            excused = claims.excuse_all()  # first of all: a SIGKILL may follow at any moment
-            await messages.wait(self._options.grace)
-            self._floor.end_grace()
-            await messages.wait(_TO_RELEASE)
-            excused.cancel()
-
-
-def _closing(parts: AsyncExitStack, part: Part) -> Part:
-    """Parts close in reverse: first the tasks, and last the consumers that they acknowledge to."""
-    parts.push_async_callback(part.close)
-    return part
+            claims.count_no_crash().cancel()  # first of all: a SIGKILL may follow at any moment
+        await self._messages.wait(self._options.grace)
+        self._limiter.end_grace()
+        await self._messages.wait(_TO_RELEASE)
 
 
 def select_queues(app: Definition, only: tuple[str, ...]) -> list[Queue]:

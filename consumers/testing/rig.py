@@ -54,9 +54,9 @@ class Rig:
         self.events = self._worker.events
         self._heard = 0
         self._last: Subject | None = None
-        self._busy: dict[asyncio.Task[Any], Subject] = {}
+        self._claimed: dict[Subject, None] = {}
         self.events.listen(self._hear)
-        self.events.listen(self._follow, "received", "claimed", "settled")
+        self.events.listen(self._follow, "claimed", "settled", "dropped")
         self.events.listen(self.clock.note_delays, "handled")
 
     @asynccontextmanager
@@ -134,7 +134,7 @@ class Rig:
     async def _is_at_rest(self) -> bool:
         # Work moves between broker, worker and store, so a round counts only if nothing moved.
         before = self._movement()
-        if self._busy or not await self._queues_are_empty():
+        if self._worker.is_busy or not await self._queues_are_empty():
             return False
         looks = [self.clock.outbox_looks.next()]
         if self._app.handlers:
@@ -144,7 +144,8 @@ class Rig:
             await look.wait()
         counts = await self.services.store.handlers.counts()
         running = any(one.running for one in counts.values())
-        return not (running or self._busy or self.clock.owes_a_retry() or self._movement() > before)
+        is_busy = running or self._worker.is_busy
+        return not (is_busy or self.clock.owes_a_retry() or self._movement() > before)
 
     async def _queues_are_empty(self) -> bool:
         for queue in self._app.queues():
@@ -161,10 +162,10 @@ class Rig:
         self._last = subject
 
     def _follow(self, kind: Kind, subject: Subject, detail: Any) -> None:
-        """A message's task outlasts its last event: `on_dead` hooks run after it."""
-        if (task := asyncio.current_task()) and task not in self._busy:
-            self._busy[task] = subject
-            task.add_done_callback(self._busy.pop)
+        if kind == "claimed":
+            self._claimed[subject] = None
+        else:
+            self._claimed.pop(subject, None)
 
     async def _in_time(self, waiting: Coroutine[Any, Any, Any], goal: str, limit: float) -> None:
         """Wait, but neither past the timeout nor for a worker that has failed."""
@@ -186,7 +187,7 @@ class Rig:
     def _holdup(self) -> str:
         if not self._worker.started.is_set():
             return "its lifespan has not yielded"
-        if not (subject := next(iter(self._busy.values()), self._last)):
+        if not (subject := next(iter(self._claimed), self._last)):
             return "no message has reached a handler"
         message = one_line(f"message {subject.message_id!r} on {subject.topic!r}", 200)
         return f"{subject.handler or 'the outbox'} is still at {message}"

@@ -34,6 +34,7 @@ _CHECKED_GROUP = 32
 
 class PostgresEffects:
     dialect = "postgresql"
+    can_roll_back = True
 
     def __init__(self, database: Database) -> None:
         self._db = database

@@ -71,7 +71,8 @@ class PostgresRecords:
             await connection.execute(self._sql["set_content"], *columns(rehashed))
         if expired:
             await connection.execute(self._sql["delete"], expired)
-        if running := [key for key, seen in answers.items() if seen is Seen.RUNNING]:
+        running = [key for key, seen in answers.items() if seen is Seen.RUNNING]
+        if running := [key for key in running if arrivals[key].envelope]:
             envelopes = [arrivals[key].envelope for key in running]
             await connection.execute(self._sql["hand_over"], running, envelopes)
         if abandoned:

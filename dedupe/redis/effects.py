@@ -16,6 +16,7 @@ from semel.errors import UsageError
 
 class RedisEffects:
     dialect = None
+    can_roll_back = False
 
     def __init__(self, database: Database) -> None:
         self._url = database.url

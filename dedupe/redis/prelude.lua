@@ -228,7 +228,7 @@ end
 
 -- Gives a running record the envelope of a copy, unless it holds one.
 local function hand_over(record, envelope)
-  if record.size then return end
+  if record.size or envelope == '' then return end
   unlist(record)
   put_envelope(record, envelope)
   save(record)

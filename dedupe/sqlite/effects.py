@@ -18,6 +18,7 @@ Answers = list[Exception | None]
 
 class SqliteEffects:
     dialect = "sqlite"
+    can_roll_back = True
 
     def __init__(self, database: Database) -> None:
         self._db = database

@@ -49,7 +49,7 @@ class SqliteRecords:
             self._create(connection, ticket, arrival)
             return new_life(ticket, arrival)
         seen = refusal(arrival, state, content, *standing)
-        if seen is Seen.RUNNING:
+        if seen is Seen.RUNNING and arrival.envelope:
             connection.execute(self._sql["hand_over"], args)
         elif not seen and conflicts(arrival, content):
             connection.execute(self._sql["set_content"], (arrival.content, rowid))

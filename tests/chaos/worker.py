@@ -2,6 +2,7 @@
 
 import os
 import re
+from types import SimpleNamespace
 
 from semel.cli import main
 from semel.drivers import scripts
@@ -53,16 +54,15 @@ def unfence_the_function():
 
 
 def acknowledge_before_the_commit():
-    from_broker = Pipeline.from_broker
+    handle = Pipeline.handle
 
-    async def already_done(delivery):
-        pass
+    def hasty(pipeline, jobs):
+        for job in jobs:
+            job.source.finish(job)
+            job.source = SimpleNamespace(finish=lambda job: None)
+        handle(pipeline, jobs)
 
-    async def hasty(pipeline, delivery, acknowledge):
-        await acknowledge(delivery)
-        await from_broker(pipeline, delivery, already_done)
-
-    Pipeline.from_broker = hasty
+    Pipeline.handle = hasty
 
 
 SABOTAGE = {"no-fence": remove_the_fence, "early-ack": acknowledge_before_the_commit}

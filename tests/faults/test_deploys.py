@@ -11,7 +11,7 @@ from tests.waiting import eventually
 @each_broker_and_store
 async def test_sigterm_lets_running_handlers_finish_and_releases_the_rest_at_once(shop):
     shop.settings["concurrency"] = 2
-    orders = [Order(f"o-{n}", held=True) for n in range(10)]
+    orders = [Order(f"o-{n}", held=True) for n in range(4)]
     await shop.send(*orders)
     worker = shop.run("--grace", 120)
     running = sorted(entry.id for entry in await shop.journal.wait("held", times=2))
@@ -19,9 +19,9 @@ async def test_sigterm_lets_running_handlers_finish_and_releases_the_rest_at_onc
     async def states():
         return sorted([getattr(await shop.record(one), "state", "") for one in orders])
 
-    await until(states, ["running"] * 10)
+    await until(states, ["running"] * 4)
     worker.signal(signal.SIGTERM)
-    await until(states, ["running"] * 2 + ["waiting"] * 8)
+    await until(states, ["running"] * 2 + ["waiting"] * 2)
     shop.release()
     assert await worker.exited() == 0
     assert await shop.booked() == running

@@ -16,7 +16,7 @@ _WEEK = 7 * 86400
 
 @each_broker_and_store
 async def test_id_that_returns_after_its_ttl_is_new_and_the_purge_spares_it(shop, monkeypatch):
-    monkeypatch.setattr("semel.runtime.purge._INTERVAL", 600)  # the test says when to purge
+    monkeypatch.setattr("semel.runtime.worker._PURGE_INTERVAL", 600)  # the test purges
     store, order = shop.services.store, Order("a", charges=True)
     async with shop.worker().running():
         await shop.send(order, Order("b"))

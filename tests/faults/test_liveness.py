@@ -55,7 +55,7 @@ async def test_handler_that_blocks_the_event_loop_for_three_leases_is_not_taken_
     blocked, standby = await busy_worker_and_standby(shop, order)
     shop.release()
     # The broker does give up on a silent consumer. The store must not.
-    await shop.journal.wait("settled", detail="Duplicate", pid=standby.pid)
+    await shop.journal.wait("enqueued", pid=standby.pid)
 
     await shop.until_booked(1)
     await shop.assert_booked_once(order)

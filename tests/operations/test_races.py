@@ -83,7 +83,10 @@ async def test_letter_that_changes_while_it_gets_a_handler_stays_as_changed(
 ):
     store = await shop.services.migrated_store()
     await store.letters.add([letter(Parcel("orders", b"1", "m"), "old.queue", "no-handler")])
-    actions = {"edit": lambda: shop.letters.edit("m", 2), "discard": lambda: shop.letters.discard("m")}
+    actions = {
+        "edit": lambda: shop.letters.edit("m", 2),
+        "discard": lambda: shop.letters.discard("m"),
+    }
     just_before(monkeypatch, store.letters, "move", actions[meanwhile])
     assert (await replay.replay(shop.services, Selection())).skipped == {replay.CHANGED: 1}
     await shop.letters.replay(all=True)

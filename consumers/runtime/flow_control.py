@@ -1,4 +1,4 @@
-"""Applying the brakes that all workers share through the store."""
+"""Applying the pause, rate limit and circuit breaker that all workers share through the store."""
 
 import asyncio
 import logging
@@ -15,8 +15,7 @@ from semel.dedupe.contract import Brakes
 from semel.dedupe.model import Brake
 from semel.handler import Handler
 from semel.runtime.batcher import Batcher
-from semel.runtime.floor import Floor
-from semel.runtime.work import Workplace
+from semel.runtime.job import Runtime
 
 T = TypeVar("T")
 Decide = Callable[[Brake, datetime], tuple[Brake, T]]
@@ -26,10 +25,10 @@ log = logging.getLogger("semel")
 _POLL = 0.5
 
 
-async def change_brake(
+async def change_flow_control(
     brakes: Brakes, handler: str, decide: Decide[T]
 ) -> tuple[Brake, datetime, T]:
-    """Decide afresh until nobody else has changed the brake meanwhile."""
+    """Decide afresh until nobody else has changed it meanwhile."""
     while True:
         stored, now = await brakes.read()
         old = stored.get(handler, Brake())
@@ -38,19 +37,18 @@ async def change_brake(
             return new, now, answer
 
 
-class Braking:
-    """This worker's view of one handler's brake."""
+class FlowController:
+    """This worker's view of one handler's flow control."""
 
-    def __init__(self, handler: Handler, place: Workplace) -> None:
+    def __init__(self, handler: Handler, runtime: Runtime) -> None:
         self.handler = handler
         self.brake = Brake()
         self.flow = Flow.FULL
         self.flow_since = 0.0
         self.watchers: list[Callable[[], None]] = []
         """Called when the flow changes."""
-        self._place = place
-        self._turns = Batcher(self._take_turns)
-        self._runs = Batcher(self._count_runs)
+        self._runtime = runtime
+        self._turns = Batcher(self._take_turns, runtime.spawn)
 
     def learn(self, brake: Brake, now: datetime) -> None:
         if 0 < brake.version < self.brake.version:  # a poll that this worker's own change overtook
@@ -64,9 +62,9 @@ class Braking:
             for watcher in self.watchers:
                 watcher()
 
-    async def wait_for_turn(self, floor: Floor) -> None:
+    async def wait_for_turn(self) -> None:
         """Under a rate limit. It also returns once the message will not be admitted anyway."""
-        while self.handler.interval and self.flow and not floor.stopping:
+        while self.handler.interval and self.flow and not self._runtime.limiter.stopping:
             wait = await self._turns.submit(None)
             await asyncio.sleep(wait if wait <= BOOKING_AHEAD else min(wait - BOOKING_AHEAD, _POLL))
             if wait <= BOOKING_AHEAD:
@@ -77,15 +75,11 @@ class Braking:
             return await self._change(partial(take_trial, self.handler.breaker))
         return self.flow is Flow.FULL
 
-    async def count(self, *, failed: bool) -> bool:
-        """Count a run, and say whether the breaker is open after it."""
-        if not self.handler.breaker or not (failed or self.brake.failures or self._runs):
-            return False
-        return await self._runs.submit(failed)
-
-    async def close(self) -> None:
-        await self._turns.close()
-        await self._runs.close()
+    async def count(self, failed: list[bool]) -> list[bool]:
+        """Count runs for the breaker, and say for each whether the breaker is open after it."""
+        if not (self.handler.breaker and failed and (any(failed) or self.brake.failures)):
+            return [False] * len(failed)
+        return await self._change(partial(count_runs, self.handler.breaker, failed))
 
     def _state(self) -> str:
         if self.brake.paused:
@@ -97,24 +91,20 @@ class Braking:
     async def _take_turns(self, waiting: list[None]) -> list[float]:
         return await self._change(partial(take_turns, self.handler.interval, len(waiting)))
 
-    async def _count_runs(self, failed: list[bool]) -> list[bool]:
-        assert self.handler.breaker
-        return await self._change(partial(count_runs, self.handler.breaker, failed))
-
     async def _change(self, decide: Decide[T]) -> T:
-        change = partial(change_brake, self._place.store.brakes, self.handler.name, decide)
-        brake, now, answer = await self._place.link.call(change)
+        change = partial(change_flow_control, self._runtime.store.brakes, self.handler.name, decide)
+        brake, now, answer = await self._runtime.link.call(change)
         self.learn(brake, now)
         return answer
 
 
-async def read_brakes(place: Workplace, brakings: Iterable[Braking]) -> None:
-    stored, now = await place.link.call(place.store.brakes.read)
-    for braking in brakings:
-        braking.learn(stored.get(braking.handler.name, Brake()), now)
+async def read_flow_controls(runtime: Runtime, controllers: Iterable[FlowController]) -> None:
+    stored, now = await runtime.link.call(runtime.store.brakes.read)
+    for controller in controllers:
+        controller.learn(stored.get(controller.handler.name, Brake()), now)
 
 
-async def follow_brakes(place: Workplace, brakings: Iterable[Braking]) -> None:
+async def follow_flow_controls(runtime: Runtime, controllers: Iterable[FlowController]) -> None:
     while True:
         await asyncio.sleep(_POLL)
-        await read_brakes(place, brakings)
+        await read_flow_controls(runtime, controllers)

@@ -25,7 +25,7 @@ LONGEST_INTERVAL = 2.0
 """Seconds between heartbeats. A short lease has them more often."""
 
 
-class Liveness:
+class Heartbeat:
     """Beats on a thread and a connection of its own, so a blocked event loop kills no worker."""
 
     def __init__(self, services: Services, handlers: tuple[str, ...], scorer: Scorer) -> None:
@@ -43,11 +43,13 @@ class Liveness:
 
     async def identity(self) -> str:
         """This worker's id. After a pause longer than the lease, waits to learn if it still is."""
-        while True:
-            worker, live_until = self._proof
-            if time.monotonic() < live_until:
-                return worker
+        while not (worker := self.proven_identity()):
             await asyncio.sleep(0.02)
+        return worker
+
+    def proven_identity(self) -> str | None:
+        worker, live_until = self._proof
+        return worker if time.monotonic() < live_until else None
 
     @asynccontextmanager
     async def beating(self) -> AsyncIterator[None]:

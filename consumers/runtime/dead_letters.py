@@ -1,0 +1,108 @@
+"""Storing the dead letters that own no record, and telling the app of every dead letter."""
+
+import asyncio
+import logging
+from datetime import UTC, datetime
+from functools import partial
+
+from semel.aliases import delivered_content, new_id_of, note_key
+from semel.dedupe.model import Claim, Commit, Record
+from semel.envelope import Envelope, seal, unseal, with_failure
+from semel.errors import seconds
+from semel.events import Subject
+from semel.handler import DEFAULTS
+from semel.identity import loose_key
+from semel.letter import DeadLetter
+from semel.outcomes import Dead
+from semel.runtime import threads
+from semel.runtime.batcher import Batcher
+from semel.runtime.committer import park_of
+from semel.runtime.job import Job, Runtime
+from semel.text import one_line
+
+log = logging.getLogger("semel")
+
+_HOOK_TIMEOUT = 30.0
+
+
+class DeadLetterWriter:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._additions = Batcher(self._add_all, runtime.spawn)
+        self._removals = Batcher(self._remove_all, runtime.spawn)
+
+    async def add(self, job: Job, dead: Dead) -> bytes:
+        """Store an unkeyed dead letter. Returns its key, or nothing if the store already had it."""
+        if job.holder and job.holder.history:  # it was replayed, and dies again in its place
+            is_stored = await self._runtime.claims.park(park_of(job, job.holder, dead))
+            return job.holder.key if is_stored else b""
+        if dead.reason in ("conflict", "no-id") and await self._has_new_id(job):
+            return b""
+        record = loose_letter(self._runtime.app.name, job.envelope, job.ref, dead)
+        return record.key if await self._additions.submit(record, job.size) else b""
+
+    async def remove(self, holder: Claim) -> None:
+        """Delete the record that held an unidentified message, unless that is dead again.
+
+        If an operator changed the message, copies of the original will not find its record. They
+        would come to the holder's key, so that key stays taken.
+        """
+        envelope = unseal(holder.envelope or b"")
+        ttl: float | None = 0
+        if envelope.assigned_id or envelope.original is not None:
+            handler = self._runtime.app.handlers.get(holder.handler)
+            ttl = handler.ttl if handler else seconds(DEFAULTS["ttl"] or 0, "ttl")
+        await self._removals.submit(Commit(holder, ttl))
+        self._runtime.claims.let_go(holder)
+
+    async def announce(self, key: bytes, ref: Subject, dead: Dead) -> None:
+        dead_letter = DeadLetter(
+            id=key.hex(),
+            message_id=ref.message_id,
+            handler=ref.handler,
+            topic=ref.topic,
+            reason=dead.reason,
+            error=dead.error,
+            attempts=ref.attempt,
+            died_at=datetime.now(UTC),
+        )
+        for hook in self._runtime.app.on_dead:
+            call = asyncio.wait_for(threads.call(hook, dead_letter), _HOOK_TIMEOUT)
+            # Gathered, so that even a cancellation within the hook is only its own failure.
+            [result] = await asyncio.gather(call, return_exceptions=True)
+            if isinstance(result, BaseException):
+                log.error("an on_dead hook failed", exc_info=result)
+
+    async def _has_new_id(self, job: Job) -> bool:
+        """Whether an operator has replayed a copy of this message under another id."""
+        app, ref = self._runtime.app, job.ref
+        if not ref.message_id:
+            return False
+        key = note_key(app.name, ref.handler, ref.message_id)
+        notes = await self._runtime.link.call(partial(self._runtime.store.records.find, [key]))
+        content = delivered_content(app, ref.handler, job.envelope) if notes else b""
+        return new_id_of(content, notes) is not None
+
+    async def _add_all(self, records: list[Record]) -> list[bool]:
+        return await self._runtime.link.call(partial(self._runtime.store.letters.add, records))
+
+    async def _remove_all(self, commits: list[Commit]) -> list[Exception | None]:
+        return await self._runtime.link.call(partial(self._runtime.store.effects.commit, commits))
+
+
+def loose_letter(app: str, envelope: Envelope, subject: Subject, dead: Dead) -> Record:
+    parcel = envelope.parcel
+    return Record(
+        key=loose_key(app, subject.handler, subject.message_id, parcel.topic, parcel.body),
+        handler=subject.handler,
+        message_id=subject.message_id,
+        content=None,
+        life=0,
+        state="dead",
+        changed_at=None,
+        topic=one_line(parcel.topic),
+        reason=dead.reason,
+        error=dead.error,
+        envelope=seal(envelope),
+        history=with_failure(None, 0, dead.error, dead.cause),
+    )

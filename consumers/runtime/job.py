@@ -1,0 +1,95 @@
+"""A message in this worker, and what all parts of the worker share."""
+
+import asyncio
+from collections.abc import Callable
+from contextvars import Context
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from semel.brokers.contract import Delivery
+from semel.dedupe.model import Arrival, Claim, Commit
+from semel.definition import Definition
+from semel.envelope import Envelope, seal
+from semel.events import Kind, Subject
+from semel.reading import Reading
+from semel.runtime.claims import Claims
+from semel.runtime.limiter import ConcurrencyLimiter
+from semel.runtime.tasks import Spawn
+from semel.runtime.work import Workplace
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Runtime(Workplace):
+    app: Definition
+    claims: Claims
+    limiter: ConcurrencyLimiter
+    context: Context
+    """As the lifespan left it. Each job gets a copy."""
+    spawn: Spawn
+    """Starts work on messages. The worker is idle when all such work has ended."""
+    wake_poller: Callable[[], None]
+    wake_relay: Callable[[], None]
+
+
+class Source(Protocol):
+    def finish(self, job: "Job") -> None:
+        """The job's outcome is durable, so its source need not keep the message."""
+
+
+class Job:
+    """One message, from its receipt to its acknowledgement."""
+
+    __slots__ = (
+        *("_emit", "_waiter", "claim", "commit", "context", "copies", "decoded", "delivery"),
+        *("envelope", "error", "holder", "ref", "request", "size", "source"),
+    )
+
+    ref: Subject
+    """Set once the message has been identified, or claimed."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        source: Source,
+        envelope: Envelope,
+        delivery: Delivery | None = None,
+    ) -> None:
+        self.source = source
+        self.envelope = envelope
+        self.delivery = delivery
+        self.size = len(envelope.parcel.body)
+        self.context = runtime.context.copy()
+        self.holder: Claim | None = None
+        """The claim to the record that holds it, if it was stored before it was identified."""
+        self.decoded: Reading | None = None
+        self.request: Arrival | None = None
+        self.copies: list[Job] | None = None
+        """Those with its id that have arrived since, and wait for its outcome."""
+        self.claim: Claim | None = None
+        self.commit: Commit | None = None
+        """What its handler has staged, until that is committed."""
+        self.error: Exception | None = None
+        self._emit = runtime.events.emit
+        self._waiter: asyncio.Future[None] | None = None
+
+    @property
+    def has_come_back(self) -> bool:
+        """Whether an earlier worker may have died of it."""
+        return not self.delivery or self.delivery.redelivered
+
+    def encoded(self) -> bytes:
+        """The whole message, as the store keeps it."""
+        return (self.claim and self.claim.envelope) or seal(self.envelope)
+
+    def emit(self, kind: Kind, detail: Any = None) -> None:
+        """Tell the listeners, in the job's context. Not for use from within that context."""
+        self.context.run(self._emit, kind, self.ref, detail)
+
+    def turn_ended(self) -> asyncio.Future[None]:
+        """Done once the store has its outcome, or its claim is lost."""
+        self._waiter = asyncio.get_running_loop().create_future()
+        return self._waiter
+
+    def end_turn(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)

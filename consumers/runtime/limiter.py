@@ -1,0 +1,63 @@
+"""Whether handlers may start now: not while a suspected poison message runs alone, or at a stop."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from semel.runtime.deadlines import Deadlines
+
+
+class ConcurrencyLimiter:
+    def __init__(self) -> None:
+        self.deadlines = Deadlines()
+        """Those of the handlers that are running."""
+        self.watchers: list[Callable[[], None]] = []
+        """Called when handlers may start again, or must give their claims back."""
+        self.stopping = False
+        self.out_of_grace = False
+        self.abandoned = False
+        """Whether a cancellation is the worker's own. `Task.cancelling` also counts a handler's."""
+        self.suspects = 0
+        """How many messages run alone, or wait to. Meanwhile no other starts."""
+        self._runners = 0
+        self._turn = asyncio.Lock()
+        self._quiet = asyncio.Event()
+
+    def runner_started(self) -> None:
+        self._runners += 1
+
+    def runner_ended(self) -> None:
+        self._runners -= 1
+        if not self._runners:
+            self._quiet.set()
+
+    @asynccontextmanager
+    async def alone(self) -> AsyncIterator[None]:
+        """Enter once no handler runs, or once the worker is stopping."""
+        self.suspects += 1
+        try:
+            async with self._turn:
+                while self._runners and not self.stopping:
+                    self._quiet.clear()
+                    await self._quiet.wait()
+                yield
+        finally:
+            self.suspects -= 1
+            self._tell_watchers()
+
+    def stop(self) -> None:
+        self.stopping = True
+        self._quiet.set()
+        self._tell_watchers()
+
+    def end_grace(self) -> None:
+        """Cancel the handlers that are still running."""
+        self.out_of_grace = True
+        self.deadlines.expire_all()
+
+    def abandon(self) -> None:
+        self.abandoned = True
+
+    def _tell_watchers(self) -> None:
+        for watcher in self.watchers:
+            watcher()
