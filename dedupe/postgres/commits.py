@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from operator import itemgetter
 
-from semel.dedupe.model import Commit, Fenced, Outgoing, Write
+from semel.dedupe.model import Commit, Fenced, Write
 from semel.dedupe.postgres.database import Connection, Database
 from semel.dedupe.postgres.faults import Kind, kind_of
 from semel.dedupe.postgres.lanes import PostgresLanes
@@ -12,6 +12,9 @@ from semel.dedupe.postgres.rows import columns
 from semel.dedupe.statements import refuse_transaction_control
 from semel.dedupe.texts import id_bytes
 from semel.errors import UsageError
+
+RESET_ROLE = "reset role"
+"""A role that a handler has taken may have no right to semel's tables."""
 
 
 class Committer:
@@ -32,25 +35,24 @@ class Committer:
             # Always `executemany`: it takes one statement only, so none can hide a COMMIT.
             await connection.executemany(statement, [args for _, args in run])
 
-    async def publish(self, connection: Connection, outgoing: Iterable[Outgoing]) -> None:
-        rows = ((one.topic, id_bytes(one.message_id), one.envelope, one.delay) for one in outgoing)
-        if arrays := columns(rows):
-            await connection.execute(self._sql["publish"], self._app, *arrays)
+    def publishing(self, commits: Sequence[Commit]) -> list[Write]:
+        """The statement that fills the outbox, if there is anything to put there."""
+        arrays = columns(
+            (one.topic, id_bytes(one.message_id), one.envelope, one.delay)
+            for commit in commits
+            for one in commit.outgoing
+        )
+        return [(self._sql["publish"], (self._app, *arrays))] if arrays else []
 
-    async def finish(
-        self, connection: Connection, commits: Sequence[Commit], left_trace: bool
-    ) -> list[bool]:
-        """Fill the outbox and make the records done: False for each that was fenced out."""
-        if left_trace:
-            await connection.execute("reset role")  # a handler's may have no right to these tables
-        await self.publish(connection, (one for commit in commits for one in commit.outgoing))
+    def fence(self, commits: Sequence[Commit]) -> list[Write]:
+        """The statements that make the records done, or raise FENCED if any claim has been lost."""
+        lock = self._lanes.lock_to_leave([commit.claim for commit in commits])
+        if len(commits) == 1 and not lock:
+            return [(self._finish_one(commits[0]), ())]
         fences = [(one.claim.key, one.claim.token, one.ttl) for one in commits]
         fences.sort(key=itemgetter(0))  # locks in key order cannot deadlock
-        claims = [commit.claim for commit in commits]
-        rows = await self._lanes.leave_in(connection, claims, self._sql["finish"], *columns(fences))
-        # Each row answers once, since a token is used up by the first commit that carries it.
-        done = dict.fromkeys(map(tuple, rows), True)
-        return [done.pop((one.claim.key, one.claim.token), False) for one in commits]
+        finish, arrays = self._sql["finish_all"], tuple(columns(fences))
+        return [lock, (self._lanes.with_successors(finish), arrays)] if lock else [(finish, arrays)]
 
     async def check_configuration(self, commit: Commit, error: Exception) -> None:
         """Raise `UsageError` if the table or right that a commit lacked is one that semel needs."""
@@ -64,12 +66,23 @@ class Committer:
                 raise
 
     async def finish_one(self, connection: Connection, commit: Commit, left_trace: bool) -> str:
-        """As `finish`, raising `Fenced`. Returns what is left of it, to be sent with the COMMIT."""
+        """Fill the outbox and make the record done, or raise `Fenced`.
+
+        Returns what is left of that, to be sent with the COMMIT.
+        """
         claim = commit.claim
-        if left_trace or claim.lane is not None:
-            if await self.finish(connection, [commit], left_trace) == [False]:
-                raise Fenced
-            return ""
-        await self.publish(connection, commit.outgoing)
+        if left_trace:
+            await connection.execute(RESET_ROLE)
+        if commit.outgoing:
+            await self.send(connection, self.publishing([commit]))
+        if claim.lane is None:
+            return self._finish_one(commit)
+        fence = [claim.key], [claim.token], [commit.ttl]
+        if not await self._lanes.leave_in(connection, [claim], self._sql["finish"], *fence):
+            raise Fenced
+        return ""
+
+    def _finish_one(self, commit: Commit) -> str:
+        claim = commit.claim
         ttl = "null" if commit.ttl is None else float(commit.ttl)
         return self._sql["finish_one"].format(key=claim.key.hex(), token=int(claim.token), ttl=ttl)

@@ -9,6 +9,15 @@ from unnest($2::text[], $3::bytea[], $4::bytea[], $5::double precision[])
 -- while its commit is flushed.
 select key, token from semel.finish($1, $2, $3, insist => false)
 
+-- name: finish_all
+-- Raises unless every claim holds, as `finish` does when it is given none. So COMMIT can follow.
+select key
+from (select key, count(*) over () as held from semel.finish($1, $2, $3, insist => true)) done
+where case
+    when held = cardinality($1) then true
+    else exists (select from semel.finish(null, null, null, insist => true))
+end
+
 -- name: finish_one
 -- With its values written in, since a text of several statements can have no parameters.
 select from semel.finish(

@@ -1,4 +1,4 @@
-"""asyncpg's connection, with what it lacks. Every use of its private parts is here."""
+"""asyncpg's connection, with what it lacks. Its private parts are used here and in `pipeline`."""
 
 import asyncio
 import re
@@ -31,6 +31,8 @@ class Session(asyncio.Protocol):
         self._fatal: re.Match[bytes] | None = None
         self.guard: Callable[[str], None] | None = None
         """Is shown each statement before it is sent, and may raise."""
+        self.listener: Callable[[bytes], None] | None = None
+        """Is shown all that the server sends."""
 
     @property
     def last_words(self) -> Exception | None:
@@ -46,6 +48,8 @@ class Session(asyncio.Protocol):
         # Any reply ends with ReadyForQuery, so what only looks like an error in a row is forgotten.
         # The first error is the server's, and a second one a pooler's.
         self._fatal = (self._fatal or _FATAL.search(data)) if data[-2:] == b"\0\0" else None
+        if self.listener:
+            self.listener(data)
         self._protocol.data_received(data)
 
     def connection_lost(self, exc: Exception | None) -> None:

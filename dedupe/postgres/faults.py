@@ -17,6 +17,10 @@ class Kind(Enum):
     """The message's if its handler exceeds it, and an outage if a statement of semel does."""
 
 
+# The SQLSTATEs of semel's own functions.
+COMMIT_REFUSED = "SE001"
+FENCED = "SE002"
+
 _LIMITS = {
     "25P03": "idle_in_transaction_session_timeout",
     "25P04": "transaction_timeout",

@@ -11,7 +11,7 @@ from typing import Any
 import asyncpg
 
 from semel.dedupe.decisions import refusal
-from semel.dedupe.model import Arrival, Claim, Hold, Record, Seen
+from semel.dedupe.model import Arrival, Claim, Hold, Record, Seen, Write
 from semel.dedupe.postgres.database import Connection, Database, lock_id
 from semel.dedupe.postgres.rows import columns, value_of
 from semel.dedupe.texts import id_bytes
@@ -30,9 +30,9 @@ class PostgresLanes:
             return []
         try:
             async with self._db.transaction() as connection:
-                await self._lock(connection, [arrivals[0].handler], outright=True)
+                await self.lock_to_append(connection, [arrivals[0].handler])
                 seen = await self._judge(connection, {each.key: each for each in arrivals})
-                await self._append(connection, [each for each in arrivals if each.key not in seen])
+                await self.append(connection, [each for each in arrivals if each.key not in seen])
         except asyncpg.UniqueViolationError:
             if len({each.key for each in arrivals}) < len(arrivals):
                 raise
@@ -55,7 +55,7 @@ class PostgresLanes:
             await connection.execute(self._sql["hand_over"], *columns(running))
         return seen
 
-    async def _append(self, connection: Connection, new: Sequence[Arrival]) -> None:
+    async def append(self, connection: Connection, new: Sequence[Arrival]) -> None:
         rows = (
             (one.key, id_bytes(one.message_id), one.content, one.envelope, one.lane) for one in new
         )
@@ -73,16 +73,29 @@ class PostgresLanes:
         self, connection: Connection, leaving: Leaving, update: str, *args: Any
     ) -> list[asyncpg.Record]:
         """Run an update that clears `lane` and returns `key`, and make each successor due."""
-        if handlers := {one.handler for one in leaving if one.lane is not None}:
-            await self._lock(connection, handlers, outright=False)
-            update = self._sql["leave"].replace("{update}", update)
+        if lock := self.lock_to_leave(leaving):
+            await self._lock(connection, lock)
+            update = self.with_successors(update)
         return await connection.fetch(update, *args)
 
-    async def _lock(self, connection: Connection, handlers: Iterable[str], outright: bool) -> None:
+    async def lock_to_append(self, connection: Connection, handlers: Iterable[str]) -> None:
+        await self._lock(connection, self._lock_of(handlers, outright=True))
+
+    def lock_to_leave(self, leaving: Leaving) -> Write | None:
+        """What must run before `with_successors`, or None if none of them is ordered."""
+        handlers = {one.handler for one in leaving if one.lane is not None}
+        return self._lock_of(handlers, outright=False) if handlers else None
+
+    def with_successors(self, update: str) -> str:
+        return self._sql["leave"].replace("{update}", update)
+
+    def _lock_of(self, handlers: Iterable[str], outright: bool) -> Write:
         options = self._db.options
         ids = sorted(lock_id(f"{options.schema} lanes {options.app} {one}") for one in handlers)
-        patience = str(round(options.lease * 1000))
-        isolation = await connection.fetchval(self._sql["lock"], ids, outright, patience)
+        return self._sql["lock"], (ids, outright, str(round(options.lease * 1000)))
+
+    async def _lock(self, connection: Connection, lock: Write) -> None:
+        isolation = await connection.fetchval(lock[0], *lock[1])
         if isolation in ("repeatable read", "serializable"):
             raise UsageError(
                 f"{self._db.name}: ctx.db runs at {isolation}, which would hide the next message "

@@ -65,11 +65,11 @@ class PostgresLetters:
         try:
             async with self._db.transaction() as connection:
                 # The lanes' lock also makes the writers of a handler's notes take turns.
-                await self._lanes._lock(connection, {a.handler for a in arrivals}, outright=True)
+                await self._lanes.lock_to_append(connection, {one.handler for one in arrivals})
                 if refusal := await self._refusal(connection, letter, arrivals, note):
                     return refusal
                 for arrival in arrivals:
-                    await self._lanes._append(connection, [arrival])
+                    await self._lanes.append(connection, [arrival])
                 await connection.execute(self._sql["mark_moved"], letter.key, ttl)
                 if note:
                     row = note.key, self._db.app, note.handler, id_bytes(note.message_id)

@@ -12,14 +12,11 @@ from semel.dedupe.model import Commit, Fenced, Reply, TransactionEnded, Write
 from semel.dedupe.postgres.commits import Committer
 from semel.dedupe.postgres.database import Connection, Database, cause_of
 from semel.dedupe.postgres.driver import drop, is_lost, nest_transactions, session_of
-from semel.dedupe.postgres.faults import Kind, exceeded, kind_of, sqlstate
+from semel.dedupe.postgres.faults import COMMIT_REFUSED, FENCED, Kind, exceeded, kind_of, sqlstate
 from semel.dedupe.postgres.live import LiveConnections
 from semel.dedupe.statements import ends_transaction, leaves_trace, verb
 from semel.errors import SemelError, Unavailable, UsageError
 
-# By SQLSTATE: a COMMIT met the guard; the claim was lost.
-_ENDED = "SE001"
-_FENCED = "SE002"
 # Comments, strings, quoted names and function bodies: a semicolon in these ends no statement.
 _QUOTED = re.compile(
     r"""--[^\n]*|/\*.*?\*/|\be'(?:[^'\\]|\\.|'')*+'|'[^']*'|"[^"]*\""""
@@ -119,7 +116,7 @@ class PostgresTransaction:
             self._fault = TransactionEnded()
             raise self._fault from None
         except asyncpg.PostgresError as error:
-            if error.sqlstate == _FENCED:
+            if error.sqlstate == FENCED:
                 raise Fenced from None
             await self._committer.check_configuration(commit, error)
             raise
@@ -185,7 +182,7 @@ class PostgresTransaction:
 
     def _judge(self, error: Exception, *, own: bool = False) -> SemelError | None:
         """The fault that has ended the transaction, or None if only a statement has failed."""
-        if isinstance(error, TransactionEnded) or sqlstate(error) == _ENDED:
+        if isinstance(error, TransactionEnded) or sqlstate(error) == COMMIT_REFUSED:
             return TransactionEnded()
         if isinstance(error, asyncpg.ReadOnlySQLTransactionError):
             return None  # it began as READ WRITE, so this is the handler's doing

@@ -130,7 +130,8 @@ async def test_commit_sent_again_after_a_lost_reply_has_one_effect(
     remote = connect(network.url)
     assert await send(Commit(await worker.claim("warm-up"), HOUR)) is None
     commit = Commit(await worker.claim("m"), HOUR, [ledger.add("a")], [outgoing("out")])
-    lost = network.lose_reply(b"ledger" if store_url.startswith("redis") else b"commit;")
+    marker = b"commit;" if live else b"commit\0"
+    lost = network.lose_reply(b"ledger" if store_url.startswith("redis") else marker)
     with pytest.raises(Unavailable):
         await send(commit)
     assert lost.is_set()

@@ -5,7 +5,8 @@ from functools import partial
 import asyncpg
 import pytest
 
-from semel.dedupe.model import Claim, Commit, Fenced, Seen, TransactionEnded
+from semel.dedupe.model import Commit, Fenced, Seen, TransactionEnded
+from semel.dedupe.postgres.pipeline import Pipeline
 from semel.errors import Unavailable, UsageError
 from tests.dedupe.cast import HOUR, Worker, cancel, fetch, find, outgoing
 from tests.servers.server import PASSWORD
@@ -219,25 +220,27 @@ async def test_reaped_workers_open_transaction_blocks_no_more(connect, worker, l
     assert await ledger.balances() == {"a": 1}
 
 
-async def test_worker_stalled_before_its_shared_commit_loses_it_after_a_lease(
-    connect, worker, commit, monkeypatch
+async def test_worker_stalled_within_its_shared_commit_loses_its_locks_after_a_lease(
+    connect, store, commit, ledger, monkeypatch
 ):
-    execute, stalled = asyncpg.Connection.execute, asyncio.Event()
+    flush, stalled = Pipeline._flush, asyncio.Event()
 
-    async def stall_once(connection, sql, *args, **options):
-        if sql.strip() == "commit;" and not stalled.is_set():
+    async def stall_after_the_write(pipeline):
+        has_write = any(b"locked" in request for request in pipeline._requests)
+        await flush(pipeline)
+        if has_write:
             stalled.set()
             await asyncio.Event().wait()
-        return await execute(connection, sql, *args, **options)
 
-    monkeypatch.setattr(asyncpg.Connection, "execute", stall_once)
-    # Two, since a lone message's fence travels with its COMMIT, and leaves no gap to stall in.
-    group = [commit, Commit(await worker.claim("other"), ttl=None)]
-    committing = asyncio.create_task(connect(lease=2).effects.commit(group))
+    monkeypatch.setattr(Pipeline, "_flush", stall_after_the_write)
+    # A statement that must first be prepared makes a gap before the fence.
+    writes = [ledger.add("locked"), ("select $1::integer", (1,))]
+    committing = asyncio.create_task(
+        connect(lease=2).effects.commit([Commit(commit.claim, None, writes)])
+    )
     await stalled.wait()
-    await worker.die()
-    heir = await Worker(worker.store).join()
-    assert isinstance(await heir.claim("m"), Claim)
+    await store.effects.execute(*ledger.add("locked"))
+    assert await ledger.balances() == {"locked": 1}
     await cancel(committing)
 
 
