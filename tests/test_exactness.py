@@ -326,7 +326,10 @@ def test_a_cloud_event_may_have_null_members_and_cut_text(members, payload):
     assert (reading.identify().message_id, reading.argument()) == ('["/shop","e-1"]', payload)
 
 
-async def test_a_cut_emoji_survives_as_an_id_an_ordering_key_and_a_dead_letter(store_url, tmp_path):
+async def test_a_cut_emoji_survives_as_an_id_an_ordering_key_and_a_dead_letter(
+    store_url, tmp_path, caplog
+):
+    caplog.set_level("CRITICAL", "semel")  # pytest-xdist cannot report a lone surrogate
     seen = []
     async with (trial := Trial(f"sqlite:///{tmp_path}/queue.db", store_url)).services, trial.app:
 

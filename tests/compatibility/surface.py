@@ -77,7 +77,7 @@ def of_annotation(path, annotation, way):
     for argument in typing.get_args(annotation):
         yield from of_annotation(path, argument, way)
     is_ours = inspect.isclass(annotation) and annotation.__module__.startswith("semel.")
-    if is_ours and annotation not in (*way, *EXPORTED.values()):
+    if is_ours and annotation not in way:
         yield from of_class(path, annotation, way or (None,))
 
 

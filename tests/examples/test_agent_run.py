@@ -71,4 +71,4 @@ def test_killed_at_every_boundary_it_ends_the_same(agent, bill, example, scratch
 
     acted = [one.boundary.step for one in report.trials if one.boundary.kind == "step-acted"]
     assert acted == ["plan", "search", "write"]
-    assert seen[1:] == [BILL] * (2 + len(report.trials))
+    assert seen[2:] == [BILL] * (2 + len(report.trials))

@@ -57,4 +57,4 @@ def test_killed_at_every_boundary_it_ends_the_same(app, statement, example, scra
 
     acted = [one.boundary.step for one in report.trials if one.boundary.kind == "step-acted"]
     assert acted == ["charge", "mail"]
-    assert seen[1:] == [PAID] * (2 + len(report.trials))
+    assert seen[2:] == [PAID] * (2 + len(report.trials))
