@@ -17,11 +17,11 @@ from benchmarks.bench import Rate, Run
 from benchmarks.contenders import STAGE, semel
 from benchmarks.work import TOPIC, backlog, line
 from semel import App
+from semel.api.events import Subject
 from semel.app import definition_of
 from semel.brokers.contract import Parcel
-from semel.envelope import Envelope
-from semel.events import Subject
-from semel.outcomes import Dead
+from semel.messages.envelope import Envelope
+from semel.messages.outcomes import Dead
 from semel.runtime.dead_letters import loose_letter
 from semel.runtime.services import Services
 

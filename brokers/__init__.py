@@ -1,7 +1,7 @@
 """Brokers move bytes and headers. `contract` says what each of them guarantees."""
 
 from semel.brokers.contract import Broker, BrokerOptions
-from semel.urls import adapter
+from semel.drivers.urls import adapter
 
 _ADAPTERS = {
     "amqp": "semel.brokers.rabbitmq",

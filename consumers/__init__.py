@@ -1,9 +1,11 @@
 """Consumers for RabbitMQ and Redis Streams in which each message takes effect once."""
 
+from semel.api.context import Context, SyncContext
+from semel.api.dead_letter import DeadLetter, DeadLetterDetail, DeadLetterGroup, LoggedStep, Tally
+from semel.api.flow import Breaker
+from semel.api.retry import Retry
 from semel.app import App
-from semel.brakes import Breaker
-from semel.context import Context, SyncContext
-from semel.envelope import Failure
+from semel.drivers.version import VERSION as __version__
 from semel.errors import (
     NotApplied,
     PublishError,
@@ -13,12 +15,10 @@ from semel.errors import (
     Unavailable,
     UsageError,
 )
-from semel.identity import by_content
-from semel.letter import DeadLetter, DeadLetterDetail, DeadLetterGroup, LoggedStep, Tally
-from semel.message import Message
+from semel.messages.envelope import Failure
+from semel.messages.identity import by_content
+from semel.messages.message import Message
 from semel.operations.dead_letters import DeadLetters
-from semel.retry import Retry
-from semel.version import VERSION as __version__
 
 __all__ = [
     "App",

@@ -12,18 +12,18 @@ from functools import partial
 from typing import Any, Self, TypeVar, Unpack
 from uuid import uuid4
 
-from semel.definition import Definition
-from semel.envelope import Envelope
+from semel.api.dead_letter import DeadLetter
+from semel.api.definition import Definition
+from semel.api.events import handling
+from semel.api.handler import DEFAULTS, Options, build_handler, check_name, check_options, is_count
 from semel.errors import Duration, PublishError, UsageError, seconds
-from semel.events import handling
-from semel.handler import DEFAULTS, Options, build_handler, check_name, check_options, is_count
 from semel.integrations import background
 from semel.integrations.transactions import Addition
-from semel.letter import DeadLetter
-from semel.limits import Limits
+from semel.messages.envelope import Envelope
+from semel.messages.limits import Limits
+from semel.messages.outgoing import IfUnrouted, MessageId, check_topic, envelope_for, for_outbox
 from semel.monitoring.tracing import publishing
 from semel.operations.dead_letters import DeadLetters
-from semel.outgoing import IfUnrouted, MessageId, check_topic, envelope_for, for_outbox
 from semel.runtime.services import DEFAULT_LEASE, Services
 from semel.runtime.worker import RunOptions, Worker
 

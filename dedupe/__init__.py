@@ -2,7 +2,7 @@
 
 from semel.dedupe.contract import Store
 from semel.dedupe.model import StoreOptions
-from semel.urls import adapter
+from semel.drivers.urls import adapter
 
 _ADAPTERS = {
     "postgresql": "semel.dedupe.postgres",

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from semel.drivers.version import VERSION
 from semel.errors import UsageError
-from semel.version import VERSION
 
 
 def scripts_in(folder: Path) -> dict[int, str]:

@@ -22,9 +22,9 @@ import pytest
 
 import semel
 import semel.testing
+from semel.api.handler import DEFAULTS
+from semel.api.steps import StepCall
 from semel.errors import Reason
-from semel.handler import DEFAULTS
-from semel.steps import StepCall
 from tests.cli.test_manual import COMMANDS, names_of
 
 ROOT = Path(__file__).parents[1]

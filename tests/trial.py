@@ -9,7 +9,7 @@ import pytest
 from semel import App, Retry
 from semel.app import definition_of
 from semel.dedupe.model import Filter
-from semel.outcomes import Dead
+from semel.messages.outcomes import Dead
 from semel.runtime.services import Services
 from semel.runtime.worker import RunOptions, Worker
 from tests.waiting import eventually

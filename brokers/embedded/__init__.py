@@ -23,7 +23,7 @@ from semel.brokers.embedded.file import SQL, QueueFile
 from semel.brokers.embedded.reader import Reader, Salvager, SoleReader
 from semel.brokers.leasing import LeasingConsumer
 from semel.brokers.open_consumers import OpenConsumers
-from semel.brokers.parcels import flaw, unrouted
+from semel.brokers.raw_messages import flaw, unrouted
 from semel.brokers.topics import matches
 from semel.drivers.sqlite import path_of
 

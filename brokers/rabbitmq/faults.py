@@ -19,8 +19,8 @@ from aiormq.exceptions import (
 )
 from pamqp.commands import Connection
 
+from semel.drivers.text import describe
 from semel.errors import Unavailable, UnknownError, UsageError
-from semel.text import describe
 
 LOST = "the connection was lost"
 

@@ -18,8 +18,8 @@ from pamqp.header import ContentHeader
 from yarl import URL
 
 from semel.brokers.contract import Parcel
-from semel.brokers.parcels import text
 from semel.brokers.rabbitmq.messages import parcel_of
+from semel.brokers.raw_messages import text
 
 _METHOD, _HEADER, _BODY, _ = _KINDS = 1, 2, 3, 8
 _DELIVER = struct.pack(">I", Basic.Deliver.index)

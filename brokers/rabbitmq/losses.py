@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from semel.text import counted
+from semel.drivers.text import counted
 
 _DEAD_LETTERING = "or with x-dead-letter-exchange"
 

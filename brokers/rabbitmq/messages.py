@@ -11,7 +11,7 @@ from pamqp.commands import Basic
 from pamqp.header import ContentHeader
 
 from semel.brokers.contract import Parcel
-from semel.brokers.parcels import HEADER_DEPTH
+from semel.brokers.raw_messages import HEADER_DEPTH
 
 _AS_HEADERS = (
     *("priority", "correlation_id", "reply_to", "expiration", "timestamp"),

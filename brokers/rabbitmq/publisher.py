@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from aiormq.exceptions import DeliveryError, PublishError
 
 from semel.brokers.contract import Parcel, Refusal
-from semel.brokers.parcels import flaw, unrouted
 from semel.brokers.rabbitmq.connection import REPLY_TIMEOUT, AmqpConnection
 from semel.brokers.rabbitmq.faults import Closed, Kind, closed_by, faults
 from semel.brokers.rabbitmq.messages import Unsendable, properties_of
 from semel.brokers.rabbitmq.topology import Topology
+from semel.brokers.raw_messages import flaw, unrouted
 from semel.errors import Unavailable
 
 _ALARM_POLL = 0.25

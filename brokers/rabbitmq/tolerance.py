@@ -9,7 +9,7 @@ from typing import Any
 
 from pamqp import decode
 
-from semel.brokers.parcels import text
+from semel.brokers.raw_messages import text
 
 
 def install() -> None:

@@ -14,8 +14,8 @@ from semel.brokers.rabbitmq.faults import Closed, Kind
 from semel.brokers.rabbitmq.losses import lossy_settings, unread_delay_queue
 from semel.brokers.rabbitmq.probes import SINGLE, exchange_type, is_stream, queue_settings
 from semel.brokers.topics import has_wildcard
+from semel.drivers.urls import redacted
 from semel.errors import UsageError
-from semel.urls import redacted
 
 T = TypeVar("T")
 

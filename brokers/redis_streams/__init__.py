@@ -17,7 +17,7 @@ from semel.brokers.contract import (
 )
 from semel.brokers.leasing import LeasingConsumer
 from semel.brokers.open_consumers import OpenConsumers
-from semel.brokers.parcels import flaw, text
+from semel.brokers.raw_messages import flaw, text
 from semel.brokers.redis_streams.entries import pack
 from semel.brokers.redis_streams.reader import GroupReader, Salvager, SoleReader
 from semel.brokers.redis_streams.streams import Streams

@@ -10,7 +10,7 @@ import orjson
 from msgspec.structs import replace
 
 from semel.brokers.contract import Parcel
-from semel.brokers.parcels import is_plain, text
+from semel.brokers.raw_messages import is_plain, text
 
 Fields = dict[bytes, bytes]
 

@@ -24,11 +24,11 @@ from semel.cli.status import status
 from semel.cli.steps import steps
 from semel.cli.target import AppOption, BrokerOption, StoreOption, Target
 from semel.cli.ui import ui
+from semel.drivers.text import describe
+from semel.drivers.urls import redacted
+from semel.drivers.version import VERSION
 from semel.errors import SemelError, UsageError
 from semel.monitoring.logs import quieten_libraries, report_end
-from semel.text import describe
-from semel.urls import redacted
-from semel.version import VERSION
 
 cli = typer.Typer(
     no_args_is_help=True,

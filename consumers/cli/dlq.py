@@ -11,12 +11,12 @@ from semel.cli.dlq_transfer import export, import_letters
 from semel.cli.options import AllOption, YesOption
 from semel.cli.output import confirm, note_skipped, progress, say
 from semel.cli.target import group
+from semel.drivers.text import counted
 from semel.errors import UsageError
 from semel.operations import letters
 from semel.operations.replay import replay as replay_letters
 from semel.operations.selection import Selection, check_ids, count
 from semel.runtime.services import Services
-from semel.text import counted
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say how many, and change nothing.")]
 Rate = Annotated[str | None, typer.Option(metavar="N[/s|/m|/h]", help="At most this fast.")]

@@ -5,6 +5,7 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
+from semel.api.dead_letter import LoggedStep
 from semel.cli.dlq_options import IdArgument, filtering, selecting
 from semel.cli.options import AllRowsOption, HandlerOption, JsonOption, row_limit
 from semel.cli.output import (
@@ -20,14 +21,13 @@ from semel.cli.output import (
     when,
 )
 from semel.cli.target import connected
-from semel.envelope import Failure
-from semel.letter import LoggedStep
+from semel.drivers.text import counted, one_line
+from semel.messages.envelope import Failure
 from semel.operations import letters
 from semel.operations.bodies import payload_lines
 from semel.operations.jsonable import as_json
 from semel.operations.selection import Selection, only_letter
 from semel.runtime.services import Services
-from semel.text import counted, one_line
 
 _PAYLOAD_LINES = 200
 

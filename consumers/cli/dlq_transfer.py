@@ -15,11 +15,11 @@ from semel.cli.dlq_options import progress_through, selecting
 from semel.cli.files import opened
 from semel.cli.output import note, note_skipped, progress, say
 from semel.cli.target import connected
+from semel.drivers.text import counted
 from semel.errors import SemelError, UsageError
-from semel.operations import salvage, transfer
+from semel.operations import transfer
 from semel.operations.selection import Selection, check_ids
 from semel.runtime.services import Services
-from semel.text import counted
 
 Output = Annotated[
     str,
@@ -111,7 +111,7 @@ async def import_letters(
     """Add dead letters from an export, or from a broker's queue."""
     with progress("Importing") as advance:
         if from_queue and file is None:
-            tally = await salvage.take_over(
+            tally = await queue_import.take_over(
                 services, from_queue, handler=handler, topic=topic, progress=advance
             )
         elif file and (from_queue, handler, topic) == (None, None, None):

@@ -15,10 +15,10 @@ from semel.cli.options import (
 )
 from semel.cli.output import confirm, note, print_list, relative, say
 from semel.cli.target import connected, group
+from semel.drivers.text import counted
 from semel.errors import UsageError
 from semel.operations import outbox as operations
 from semel.runtime.services import Services
-from semel.text import counted
 
 RefusedOption = Annotated[
     bool, typer.Option("--refused", help="Only those that the broker has refused.")

@@ -25,9 +25,9 @@ from typing import Any, TypeVar
 
 import orjson
 
+from semel.drivers.text import printable
 from semel.errors import SemelError, UsageError
 from semel.operations.jsonable import jsonable
-from semel.text import printable
 
 T = TypeVar("T")
 

@@ -10,22 +10,22 @@ from uuid import uuid4
 import msgspec
 import typer
 
-from semel import codecs
 from semel.app import App, definition_of
 from semel.brokers.contract import Parcel
 from semel.cli.files import opened
 from semel.cli.output import note, progress, say
 from semel.cli.target import Target, targeted
 from semel.cli.upload import Upload
+from semel.drivers.text import one_line
 from semel.errors import PublishError, SemelError, UsageError
-from semel.json_file import Layout
-from semel.limits import Limits
-from semel.outgoing import check_topic
+from semel.messages import codecs
+from semel.messages.json_file import Layout
+from semel.messages.limits import Limits
+from semel.messages.outgoing import check_topic
+from semel.messages.producers import id_text
+from semel.messages.selectors import Missing, follow
 from semel.processes.program import cancel_on_sigterm, run_loop
-from semel.producers import id_text
 from semel.runtime.services import Services
-from semel.selectors import Missing, follow
-from semel.text import one_line
 
 _FILE_NAME = re.compile(r"-|.*\.(json|jsonl|ndjson)", re.IGNORECASE)
 

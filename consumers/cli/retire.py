@@ -7,9 +7,9 @@ import typer
 from semel.cli.options import HandlerArgument
 from semel.cli.output import say
 from semel.cli.target import connected
+from semel.drivers.text import counted
 from semel.operations import retirement
 from semel.runtime.services import Services
-from semel.text import counted
 
 
 @connected

@@ -6,15 +6,15 @@ from typing import Annotated, Any
 
 import typer
 
+from semel.api.definition import Definition
 from semel.app import definition_of
 from semel.cli.target import Target, targeted
-from semel.definition import Definition
 from semel.errors import UsageError, seconds
 from semel.monitoring.logs import LogFormat, configure_logging, report_end
-from semel.monitoring.serving import Address, address_of, require_extra
 from semel.monitoring.totals import Meter
 from semel.processes.child import Assignment
 from semel.processes.program import TO_CLOSE, Process, Program
+from semel.processes.serving import Address, address_of, require_extra
 from semel.processes.supervisor import TO_CLOSE_ALL, Supervisor
 from semel.runtime.worker import RunOptions, Worker
 
@@ -113,7 +113,7 @@ def run(
 
 def _monitored(program: Worker | Supervisor, app: Definition, address: Address) -> Program:
     require_extra("--http", "prometheus", "aiohttp", "prometheus_client")
-    from semel.monitoring.endpoints import Monitored
+    from semel.processes.endpoints import Monitored
 
     totals = program.totals if isinstance(program, Supervisor) else Meter(program.events).totals
     return Monitored(program, totals, app, address)

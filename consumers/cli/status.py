@@ -21,12 +21,12 @@ from semel.cli.output import (
     table,
 )
 from semel.cli.target import connected
+from semel.drivers.text import counted
 from semel.operations.status import HELD_KEYS, HandlerStatus, HeldKey, Holder, Status, WorkerStatus
 from semel.operations.status import status as status_of
 from semel.operations.watching import INTERVAL, Rates, Sighting, Throughput, Watch
 from semel.processes.program import cancel_on_sigterm
 from semel.runtime.services import Services
-from semel.text import counted
 
 WatchOption = Annotated[
     bool, typer.Option("--watch", "-w", help="Show it every 2 s, with the throughput.")

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Concatenate, ParamSpec
 
 import typer
 
+from semel.api.definition import Definition
 from semel.app import App, definition_of
-from semel.definition import Definition
 from semel.drivers.sqlite import path_of
 from semel.errors import UsageError
 from semel.processes.loading import load_app

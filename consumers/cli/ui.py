@@ -10,8 +10,8 @@ from semel.cli.output import note
 from semel.cli.target import connected
 from semel.dashboard.access import Access
 from semel.dashboard.monitor import Monitor
-from semel.monitoring.serving import address_of, listening, require_extra
 from semel.processes.program import cancel_on_sigterm
+from semel.processes.serving import address_of, listening, require_extra
 from semel.runtime.services import Services
 
 Http = Annotated[

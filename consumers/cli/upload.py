@@ -9,10 +9,10 @@ from concurrent.futures import Future
 from typing import Any
 
 from semel.brokers.contract import Parcel
+from semel.drivers.text import counted, one_line
 from semel.errors import PublishError, SemelError
-from semel.json_file import JsonFile, Layout
+from semel.messages.json_file import JsonFile, Layout
 from semel.runtime.services import Services
-from semel.text import counted, one_line
 
 _BATCH = 1000
 _BATCH_BYTES = 4 * 2**20

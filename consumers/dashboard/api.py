@@ -10,9 +10,9 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from msgspec import Meta, Struct
 
+from semel.api.dead_letter import DeadLetterDetail, LoggedStep
 from semel.dashboard.monitor import Monitor
 from semel.errors import Reason, UsageError
-from semel.letter import DeadLetterDetail, LoggedStep
 from semel.operations import inspection, letters, outbox, pausing, steps
 from semel.operations.bodies import Body, payload_lines
 from semel.operations.jsonable import as_json

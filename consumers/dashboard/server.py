@@ -12,11 +12,11 @@ from aiohttp.typedefs import Handler, Middleware
 from semel.dashboard import api
 from semel.dashboard.access import Access
 from semel.dashboard.monitor import Monitor
+from semel.drivers.text import one_line
 from semel.errors import SemelError, Unavailable, UsageError
 from semel.monitoring.logs import log_uncaught
 from semel.operations.jsonable import jsonable
 from semel.runtime.services import Services
-from semel.text import one_line
 
 _PAGE = Path(__file__).with_name("page")
 _TYPES = {

@@ -1,1 +1,1 @@
-"""How semel talks to a driver, where a broker and a store talk to the same one."""
+"""What brokers, stores and the runtime share for talking to a server."""

@@ -15,8 +15,8 @@ from redis.exceptions import RedisError, ResponseError
 
 from semel.drivers.redis_errors import OUTAGE, TLS, kind_of, words_of
 from semel.drivers.redis_options import options_of
+from semel.drivers.urls import redacted
 from semel.errors import SemelError, Unavailable, UnknownError, UsageError
-from semel.urls import redacted
 
 _DEFAULTS = {
     "max_connections": 64,

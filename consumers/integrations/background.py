@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from semel.definition import Definition
+from semel.api.definition import Definition
 from semel.errors import Unavailable
 from semel.runtime.services import Services
 

@@ -16,7 +16,7 @@ from prometheus_client.core import (
     Metric,
 )
 
-from semel.definition import Definition
+from semel.api.definition import Definition
 from semel.errors import Reason
 from semel.monitoring.totals import BOUNDS, HandlerTotals, Times, Totals
 from semel.operations.status import HandlerStatus, Status

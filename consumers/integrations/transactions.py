@@ -6,12 +6,12 @@ from contextlib import closing, contextmanager
 from functools import lru_cache, partial
 from typing import Any
 
+from semel.api.definition import Definition
 from semel.dedupe import store_for
 from semel.dedupe.contract import Store
 from semel.dedupe.model import Outgoing, StoreOptions
-from semel.definition import Definition
+from semel.drivers.urls import redacted
 from semel.errors import UsageError
-from semel.urls import redacted
 
 _NUMBERED = re.compile(r"\$(\d+)")
 _UNDEFINED_TABLE = "42P01"

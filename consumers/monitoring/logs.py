@@ -9,10 +9,10 @@ from typing import Any, Literal, TypeAlias
 
 import orjson
 
+from semel.api.events import Events, Kind, Subject, handling
+from semel.drivers.text import describe, frames_of, one_line, printable
 from semel.errors import SemelError, UsageError
-from semel.events import Events, Kind, Subject, handling
-from semel.outcomes import Dead, Outcome, Waiting
-from semel.text import describe, frames_of, one_line, printable
+from semel.messages.outcomes import Dead, Outcome, Waiting
 
 LogFormat: TypeAlias = Literal["text", "json"]
 

@@ -11,8 +11,8 @@ from typing import get_args
 import msgspec
 from msgspec import Struct
 
-from semel.events import Events, Kind, Subject
-from semel.outcomes import Outcome, OutcomeName
+from semel.api.events import Events, Kind, Subject
+from semel.messages.outcomes import Outcome, OutcomeName
 
 OUTCOMES: tuple[str, ...] = get_args(OutcomeName)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from semel.events import Events, Kind, Subject
-from semel.outcomes import Dead, Done, Outcome
+from semel.api.events import Events, Kind, Subject
+from semel.messages.outcomes import Dead, Done, Outcome
 
 BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 """The upper bounds of a histogram's buckets, in seconds. One more bucket takes the rest."""

@@ -3,16 +3,16 @@
 import sys
 from contextlib import AbstractContextManager, nullcontext
 
+from semel.api.definition import Definition
+from semel.api.events import Events, unfailing
 from semel.brokers.contract import Parcel
-from semel.definition import Definition
-from semel.events import Events, unfailing
 
 _UNTRACED = nullcontext()
 
 
 def trace_events(events: Events, app: Definition) -> None:
     if _has_provider():
-        from semel.integrations.opentelemetry import WorkerSpans
+        from semel.monitoring.opentelemetry import WorkerSpans
 
         WorkerSpans(events, app)
 
@@ -21,7 +21,7 @@ def publishing(app: Definition, parcel: Parcel, *, direct: bool) -> AbstractCont
     """Around a producer's call, which has no worker and so no events. Adds to the headers."""
     if not _has_provider():
         return _UNTRACED
-    from semel.integrations.opentelemetry import producer_span
+    from semel.monitoring.opentelemetry import producer_span
 
     return producer_span(app, parcel, "send" if direct else "create")
 

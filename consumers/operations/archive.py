@@ -15,13 +15,13 @@ import orjson
 from msgspec import Meta, Struct
 
 from semel.brokers.contract import Parcel
-from semel.codecs import text_of
 from semel.dedupe.model import UNSTORABLE, Record, Step
-from semel.envelope import Envelope, Failure, failures_in, seal, unseal
+from semel.drivers.text import one_line
 from semel.errors import Reason
-from semel.identity import record_key
+from semel.messages.codecs import text_of
+from semel.messages.envelope import Envelope, Failure, failures_in, seal, unseal
+from semel.messages.identity import record_key
 from semel.operations.jsonable import jsonable, readable, restored
-from semel.text import one_line
 
 VERSION = 1
 _LATER = ("original", "changed_step")

@@ -11,17 +11,17 @@ import msgspec
 import orjson
 from msgspec.structs import replace
 
-from semel import codecs
+from semel.api.definition import Definition
+from semel.api.handler import Handler
 from semel.brokers.contract import Parcel
 from semel.dedupe.model import Record
-from semel.definition import Definition
-from semel.envelope import Envelope, unseal
+from semel.drivers.text import describe
 from semel.errors import Unfit, UsageError
-from semel.handler import Handler
-from semel.limits import Limits
+from semel.messages import codecs
+from semel.messages.envelope import Envelope, unseal
+from semel.messages.limits import Limits
 from semel.operations.jsonable import as_json, decode_exactly, readable
-from semel.reading import Reading
-from semel.text import describe
+from semel.runtime.decoding import Reading
 
 _STRUCTURED = ("json", "msgpack", "fields")
 _HEX_ROW = 16

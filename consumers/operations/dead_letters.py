@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractAsyncContextManager
 from typing import IO, Any, Unpack
 
+from semel.api.dead_letter import DeadLetter, DeadLetterDetail, DeadLetterGroup, Tally
 from semel.errors import UsageError
-from semel.letter import DeadLetter, DeadLetterDetail, DeadLetterGroup, Tally
-from semel.operations import letters, replay, salvage, transfer
+from semel.operations import letters, replay, transfer
 from semel.operations.bodies import Body
 from semel.operations.selection import Filters, Selection, count, only_letter
 from semel.runtime.services import Services
@@ -88,7 +88,7 @@ class DeadLetters:
     ) -> Tally:
         """Move the messages of a broker's dead-letter queue or stream into the store."""
         async with self._connect() as services:
-            return await salvage.take_over(services, name, handler=handler, topic=topic)
+            return await queue_import.take_over(services, name, handler=handler, topic=topic)
 
 
 def _deliberate(verb: str, selection: Selection, all: bool) -> Selection:

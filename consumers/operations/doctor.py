@@ -4,14 +4,14 @@ import math
 from collections.abc import Awaitable, Callable, Iterator
 from datetime import timedelta
 
-from semel.definition import Definition
+from semel.api.definition import Definition
+from semel.api.retry import span_of
+from semel.drivers.text import counted
 from semel.errors import SemelError
 from semel.operations.status import Status, promptly, status
-from semel.retry import span_of
 from semel.runtime.deploys import Deploy
 from semel.runtime.services import Services
 from semel.runtime.startup import queue_warnings
-from semel.text import counted
 
 
 async def examine(services: Services) -> list[str]:

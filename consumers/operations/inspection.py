@@ -6,16 +6,16 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from semel.aliases import aliases_in, note_key
+from semel.api.dead_letter import LoggedStep
 from semel.brokers.topics import has_wildcard
 from semel.dedupe.model import Record, State
-from semel.envelope import Failure, failures_in
-from semel.identity import record_key
-from semel.letter import LoggedStep
+from semel.messages.envelope import Failure, failures_in
+from semel.messages.identity import record_key
+from semel.messages.producers import id_text
 from semel.operations.selection import Selection, by_letter_id, pages, whole
 from semel.operations.status import Holder, holder_of, registrations
 from semel.operations.step_log import logged_steps
-from semel.producers import id_text
+from semel.runtime.aliases import aliases_in, note_key
 from semel.runtime.services import Services
 
 

@@ -7,13 +7,12 @@ from datetime import UTC, datetime
 
 from msgspec import structs
 
-from semel.aliases import delivered_content
+from semel.api.dead_letter import DeadLetter, DeadLetterDetail, DeadLetterGroup
+from semel.api.definition import Definition
+from semel.api.handler import DEFAULTS
 from semel.dedupe.model import Record
-from semel.definition import Definition
-from semel.envelope import Envelope, failures_in, seal, unseal
 from semel.errors import SemelError, seconds
-from semel.handler import DEFAULTS
-from semel.letter import DeadLetter, DeadLetterDetail, DeadLetterGroup
+from semel.messages.envelope import Envelope, failures_in, seal, unseal
 from semel.operations.bodies import Body
 from semel.operations.selection import (
     Progress,
@@ -24,6 +23,7 @@ from semel.operations.selection import (
 )
 from semel.operations.status import registrations
 from semel.operations.step_log import logged_steps
+from semel.runtime.aliases import delivered_content
 from semel.runtime.services import Services
 
 

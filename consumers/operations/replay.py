@@ -9,14 +9,14 @@ from typing import cast
 
 from msgspec.structs import replace
 
-from semel.aliases import Alias, aliases_in, delivered_content, handler_of, new_id_of, note_key
-from semel.brakes import interval_of
+from semel.api.dead_letter import Tally
+from semel.api.flow import interval_of
 from semel.dedupe.decisions import refusal
 from semel.dedupe.model import Arrival, Filter, Move, Note, Record, Seen
-from semel.envelope import Envelope, seal, unseal
 from semel.errors import Unfit, UsageError
-from semel.letter import Tally
-from semel.operations.salvage import handlers_of, refiled
+from semel.messages.envelope import Envelope, seal, unseal
+from semel.messages.producers import id_text
+from semel.operations.queue_import import handlers_of, refiled
 from semel.operations.selection import (
     PAGE,
     Progress,
@@ -29,8 +29,15 @@ from semel.operations.selection import (
     whole,
 )
 from semel.operations.status import workers
-from semel.producers import id_text
-from semel.reading import Reading
+from semel.runtime.aliases import (
+    Alias,
+    aliases_in,
+    delivered_content,
+    handler_of,
+    new_id_of,
+    note_key,
+)
+from semel.runtime.decoding import Reading
 from semel.runtime.services import Services
 
 CONFLICT = "it would conflict again. Replay it with --as-id, edit it, or discard it."

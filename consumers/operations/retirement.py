@@ -11,12 +11,12 @@ from msgspec.structs import replace
 from semel.brokers.contract import Backlog, Subscription
 from semel.dedupe.contract import Store
 from semel.dedupe.model import Claim, Counts, Park, Ticket
-from semel.envelope import unseal
+from semel.drivers.text import counted, one_line
 from semel.errors import SemelError, UsageError
+from semel.messages.envelope import unseal
 from semel.operations.status import registrations, subscription_of, workers
 from semel.runtime.deploys import Binding, Deploy, details_of, with_details
 from semel.runtime.services import Services
-from semel.text import counted, one_line
 
 _RETIRED = "its handler was retired while this was unfinished. Export or discard it."
 _FOR_EVER = 101 * 365 * 86400.0

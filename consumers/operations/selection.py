@@ -8,12 +8,12 @@ from typing import Self, TypeAlias, TypedDict, get_args
 
 from msgspec import structs
 
+from semel.api.handler import is_count
 from semel.dedupe.contract import Store
 from semel.dedupe.model import Filter, Record
+from semel.drivers.text import one_line
 from semel.errors import Reason, SemelError, UsageError
-from semel.handler import is_count
-from semel.producers import id_text
-from semel.text import one_line
+from semel.messages.producers import id_text
 
 Moment: TypeAlias = datetime | timedelta | str
 """A time, an age, or either as text: `2025-01-31T09:00`, `2h`. A time with no zone is local."""

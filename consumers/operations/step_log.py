@@ -2,10 +2,10 @@
 
 import msgspec
 
+from semel.api.dead_letter import LoggedStep
 from semel.dedupe.model import UNSTORABLE, Record, Step
-from semel.envelope import ChangedStep, failures_in
 from semel.errors import Mismatch
-from semel.letter import LoggedStep
+from semel.messages.envelope import ChangedStep, failures_in
 from semel.operations.jsonable import decode_exactly
 
 _SENTENCES_OF_0_1: dict[Mismatch, str] = {

@@ -7,11 +7,11 @@ from typing import TypeAlias
 
 from msgspec.structs import replace
 
-from semel import codecs
+from semel.api.dead_letter import LoggedStep, Tally
 from semel.dedupe.model import Record, Step
 from semel.errors import SemelError, Unfit, UsageError
-from semel.letter import LoggedStep, Tally
-from semel.limits import Limits
+from semel.messages import codecs
+from semel.messages.limits import Limits
 from semel.operations.inspection import records_of
 from semel.operations.replay import replay
 from semel.operations.selection import Selection, ambiguous, scan, whole

@@ -5,11 +5,11 @@ from typing import IO
 
 from msgspec.structs import replace
 
+from semel.api.dead_letter import Tally
 from semel.dedupe.model import Record
 from semel.errors import SemelError
-from semel.letter import Tally
 from semel.operations.archive import letter_in, line_of
-from semel.operations.salvage import HELD
+from semel.operations.queue_import import HELD
 from semel.operations.selection import (
     CHUNK_BYTES,
     PAGE,

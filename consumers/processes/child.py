@@ -20,6 +20,7 @@ from typing import Literal, TypeAlias
 import msgspec
 
 from semel.app import definition_of
+from semel.drivers.text import describe
 from semel.errors import SemelError, Unavailable, UsageError
 from semel.monitoring.logs import LogFormat, configure_logging, log_uncaught
 from semel.monitoring.totals import Meter, Totals
@@ -27,7 +28,6 @@ from semel.processes.loading import load_app
 from semel.processes.program import STOP_SIGNALS, Process
 from semel.runtime.drain import Stuck
 from semel.runtime.worker import RunOptions, Worker
-from semel.text import describe
 
 Order: TypeAlias = Literal["stop", "hurry"]
 News: TypeAlias = Literal["started", "drained", "stopped", "stuck", "misused", "outage", "failed"]

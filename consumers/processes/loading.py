@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from semel.app import App
+from semel.drivers.text import describe
 from semel.errors import SemelError, UsageError
-from semel.text import describe
 
 
 def load_app(reference: str) -> App:

@@ -11,14 +11,14 @@ from pathlib import Path
 
 import msgspec
 
-from semel.definition import Definition
+from semel.api.definition import Definition
+from semel.drivers.reconnect import Link
 from semel.errors import SemelError, UsageError
 from semel.monitoring.totals import Totals
 from semel.processes.child import PULSE_INTERVAL, Assignment, Child, Order, Report
 from semel.processes.program import TO_CLOSE
 from semel.processes.reload import source_changes
 from semel.runtime.drain import Stuck
-from semel.runtime.reconnect import Link
 from semel.runtime.services import Services
 from semel.runtime.startup import set_up
 from semel.runtime.tasks import Tasks

@@ -6,12 +6,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-from semel.context import Context, SyncContext
+from semel.api import threads
+from semel.api.context import Context, SyncContext
+from semel.api.guards import Reruns, reruns
+from semel.api.handler import Handler
+from semel.api.unit_of_work import Work
 from semel.errors import UsageError
-from semel.handler import Handler
-from semel.runtime import threads
-from semel.runtime.guards import Reruns, reruns
-from semel.runtime.work import Work
 
 Middleware: TypeAlias = Callable[..., Awaitable[Any]]
 

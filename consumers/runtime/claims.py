@@ -12,10 +12,10 @@ from msgspec.structs import replace
 
 from semel.dedupe.contract import Records
 from semel.dedupe.model import Arrival, Claim, Park, Seen, Ticket
+from semel.drivers.reconnect import BatchRequest, Link
 from semel.errors import UnknownError
 from semel.runtime.batcher import Batcher
 from semel.runtime.heartbeat import Heartbeat
-from semel.runtime.reconnect import BatchRequest, Link
 from semel.runtime.tasks import Spawn
 
 Answers = TypeVar("Answers", bound=Sequence[Claim | Seen])

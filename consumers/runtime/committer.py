@@ -6,10 +6,14 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from semel.api.retry import after_failure, behind_breaker, trips_breaker
+from semel.api.unit_of_work import Work
 from semel.dedupe.model import Claim, Commit, Fenced, Park, PartialCommit
-from semel.envelope import with_failure
+from semel.drivers.reconnect import BatchRequest
+from semel.drivers.text import one_line
 from semel.errors import SemelError, UnknownError
-from semel.outcomes import (
+from semel.messages.envelope import with_failure
+from semel.messages.outcomes import (
     DONE,
     KILLS_ITS_WORKER,
     RELEASED,
@@ -17,16 +21,10 @@ from semel.outcomes import (
     Done,
     Outcome,
     Waiting,
-    after_failure,
-    behind_breaker,
-    trips_breaker,
 )
 from semel.runtime.batcher import Batcher
 from semel.runtime.flow_control import FlowController
 from semel.runtime.job import Job, Runtime
-from semel.runtime.reconnect import BatchRequest
-from semel.runtime.work import Work
-from semel.text import one_line
 
 _WORTH_A_TIMER = 5.0
 """Polling finds a longer wait's end soon enough."""

@@ -5,20 +5,20 @@ import logging
 from datetime import UTC, datetime
 from functools import partial
 
-from semel.aliases import delivered_content, new_id_of, note_key
+from semel.api import threads
+from semel.api.dead_letter import DeadLetter
+from semel.api.events import Subject
+from semel.api.handler import DEFAULTS
 from semel.dedupe.model import Claim, Commit, Record
-from semel.envelope import Envelope, seal, unseal, with_failure
+from semel.drivers.text import one_line
 from semel.errors import seconds
-from semel.events import Subject
-from semel.handler import DEFAULTS
-from semel.identity import loose_key
-from semel.letter import DeadLetter
-from semel.outcomes import Dead
-from semel.runtime import threads
+from semel.messages.envelope import Envelope, seal, unseal, with_failure
+from semel.messages.identity import loose_key
+from semel.messages.outcomes import Dead
+from semel.runtime.aliases import delivered_content, new_id_of, note_key
 from semel.runtime.batcher import Batcher
 from semel.runtime.committer import park_of
 from semel.runtime.job import Job, Runtime
-from semel.text import one_line
 
 log = logging.getLogger("semel")
 

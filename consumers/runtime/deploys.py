@@ -10,9 +10,9 @@ from itertools import product
 import msgspec
 from msgspec import Struct
 
+from semel.api.handler import A_FUNCTION, Handler
 from semel.brokers.topics import overlap
 from semel.dedupe.model import Registration
-from semel.handler import A_FUNCTION, Handler
 
 Binding = tuple[str, str]
 """A queue that semel declared, and a topic that feeds it."""

@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
+from semel.api.handler import Queue
 from semel.dedupe.model import Counts
+from semel.drivers.reconnect import Link
+from semel.drivers.text import counted, one_line
 from semel.errors import SemelError
-from semel.handler import Queue
-from semel.runtime.reconnect import Link
 from semel.runtime.services import Services
-from semel.text import counted, one_line
 
 _PAUSE = 0.1
 

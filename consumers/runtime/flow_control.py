@@ -10,10 +10,10 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from semel.brakes import BOOKING_AHEAD, Flow, count_runs, flow_of, take_trial, take_turns
+from semel.api.flow import BOOKING_AHEAD, Flow, count_runs, flow_of, take_trial, take_turns
+from semel.api.handler import Handler
 from semel.dedupe.contract import Brakes
 from semel.dedupe.model import Brake
-from semel.handler import Handler
 from semel.runtime.batcher import Batcher
 from semel.runtime.job import Runtime
 

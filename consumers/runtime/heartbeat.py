@@ -14,9 +14,9 @@ from itertools import count
 
 from semel.dedupe.contract import Workers
 from semel.dedupe.model import Member
+from semel.drivers.reconnect import Link
 from semel.errors import Unavailable
 from semel.monitoring.score import Scorer
-from semel.runtime.reconnect import Link
 from semel.runtime.services import Services
 
 log = logging.getLogger("semel")

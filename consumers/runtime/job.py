@@ -6,16 +6,16 @@ from contextvars import Context
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from semel.api.definition import Definition
+from semel.api.events import Kind, Subject
+from semel.api.unit_of_work import Workplace
 from semel.brokers.contract import Delivery
 from semel.dedupe.model import Arrival, Claim, Commit
-from semel.definition import Definition
-from semel.envelope import Envelope, seal
-from semel.events import Kind, Subject
-from semel.reading import Reading
+from semel.messages.envelope import Envelope, seal
 from semel.runtime.claims import Claims
+from semel.runtime.decoding import Reading
 from semel.runtime.limiter import ConcurrencyLimiter
 from semel.runtime.tasks import Spawn
-from semel.runtime.work import Workplace
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

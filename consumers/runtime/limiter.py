@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
-from semel.runtime.deadlines import Deadlines
+from semel.api.deadlines import Deadlines
 
 
 class ConcurrencyLimiter:

@@ -12,23 +12,23 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from semel.api.events import Subject
+from semel.api.handler import Queue
 from semel.dedupe.model import Arrival, Claim, Seen
-from semel.envelope import unseal
+from semel.drivers.reconnect import BatchRequest
+from semel.drivers.text import describe
 from semel.errors import Unfit, UnknownError
-from semel.events import Subject
-from semel.handler import Queue
-from semel.outcomes import CRASHED, DUPLICATE, SKIPPED, Dead, Outcome
-from semel.producers import producer_id
-from semel.reading import Reading
+from semel.messages.envelope import unseal
+from semel.messages.outcomes import CRASHED, DUPLICATE, SKIPPED, Dead, Outcome
+from semel.messages.producers import producer_id
 from semel.runtime.batcher import Batcher
 from semel.runtime.committer import Committer
 from semel.runtime.dead_letters import DeadLetterWriter
+from semel.runtime.decoding import Reading
 from semel.runtime.flow_control import FlowController
 from semel.runtime.job import Job, Runtime
 from semel.runtime.quarantine import CRASHES_WHEN_READ, Quarantine
-from semel.runtime.reconnect import BatchRequest
 from semel.runtime.runner import Runners
-from semel.text import describe
 
 _POLL = 0.25
 _KEPT_INFLATED = 2**16

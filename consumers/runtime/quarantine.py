@@ -12,12 +12,12 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
+from semel.api.events import Subject
+from semel.api.handler import Queue
 from semel.dedupe.model import Arrival, Claim
-from semel.events import Subject
-from semel.handler import Queue
-from semel.identity import unread_key
-from semel.outcomes import SUSPECT, Dead
-from semel.producers import producer_id
+from semel.messages.identity import unread_key
+from semel.messages.outcomes import SUSPECT, Dead
+from semel.messages.producers import producer_id
 from semel.runtime.job import Job, Runtime
 
 CRASHES_WHEN_READ = Dead(

@@ -4,17 +4,17 @@ from functools import partial
 
 import msgspec
 
+from semel.api.events import Kind, Subject
+from semel.api.retry import Retry, pause_after
+from semel.api.unit_of_work import Workplace
 from semel.brokers.contract import Refusal
 from semel.dedupe.model import Queued
-from semel.envelope import Envelope, unseal
+from semel.drivers.reconnect import BatchRequest, Link
+from semel.drivers.text import one_line
 from semel.errors import UnknownError
-from semel.events import Kind, Subject
-from semel.retry import Retry, pause_after
-from semel.runtime.reconnect import BatchRequest, Link
+from semel.messages.envelope import Envelope, unseal
 from semel.runtime.services import Services
 from semel.runtime.tasks import Sleeper
-from semel.runtime.work import Workplace
-from semel.text import one_line
 
 _POLL = 0.5
 _BATCH = 256

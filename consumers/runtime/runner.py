@@ -8,18 +8,18 @@ from collections.abc import Coroutine, Generator
 from contextvars import Context
 from typing import Any
 
-from semel.brakes import Flow
+from semel.api.deadlines import Deadline
+from semel.api.events import handling
+from semel.api.flow import Flow
+from semel.api.unit_of_work import Work
 from semel.dedupe.model import Claim, Fenced
 from semel.errors import Unavailable
-from semel.events import handling
-from semel.outcomes import CRASHED, SUSPECT
-from semel.reading import Reading
+from semel.messages.outcomes import CRASHED, SUSPECT
 from semel.runtime.calling import call
 from semel.runtime.committer import Committer, Crashed, Released
-from semel.runtime.deadlines import Deadline
+from semel.runtime.decoding import Reading
 from semel.runtime.flow_control import FlowController
 from semel.runtime.job import Job, Runtime
-from semel.runtime.work import Work
 
 _SLICE = 0.005
 """Seconds for which a runner takes job after job, before commits and other handlers get a turn."""

@@ -4,12 +4,12 @@ import secrets
 from collections.abc import Sequence
 from typing import Self
 
+from semel.api.definition import Definition
 from semel.brokers import broker_for
 from semel.brokers.contract import Broker, BrokerOptions, Parcel, Refusal
 from semel.dedupe import store_for
 from semel.dedupe.contract import Store
 from semel.dedupe.model import StoreOptions
-from semel.definition import Definition
 from semel.drivers.creation import SelfCreating
 from semel.runtime.batcher import Batcher
 from semel.runtime.tasks import Tasks

@@ -6,15 +6,15 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from semel.brakes import Flow
+from semel.api.flow import Flow
 from semel.brokers.contract import Broker
 from semel.dedupe.model import Claim
-from semel.envelope import Envelope, unseal
+from semel.drivers.reconnect import Link
+from semel.messages.envelope import Envelope, unseal
 from semel.runtime.batcher import Batcher
 from semel.runtime.flow_control import FlowController
 from semel.runtime.job import Job, Runtime
 from semel.runtime.pipeline import Pipeline
-from semel.runtime.reconnect import Link
 from semel.runtime.tasks import Sleeper
 from semel.runtime.window import Window
 

@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Collection, Iterable
 
+from semel.api.handler import Handler
 from semel.errors import UsageError
-from semel.handler import Handler
 from semel.runtime.deploys import Deploy
 from semel.runtime.services import Services
 

@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from semel.definition import Definition
-from semel.events import Events
-from semel.handler import Queue
+from semel.api.definition import Definition
+from semel.api.events import Events
+from semel.api.handler import Queue
+from semel.drivers.reconnect import Link
 from semel.monitoring.logs import log_events
 from semel.monitoring.score import Scorer
 from semel.monitoring.tracing import trace_events
@@ -23,7 +24,6 @@ from semel.runtime.heartbeat import Heartbeat
 from semel.runtime.job import Runtime
 from semel.runtime.limiter import ConcurrencyLimiter
 from semel.runtime.pipeline import Pipeline
-from semel.runtime.reconnect import Link
 from semel.runtime.relay import Relay
 from semel.runtime.services import DEFAULT_LEASE, Services
 from semel.runtime.sources import BrokerSource, StorePoller

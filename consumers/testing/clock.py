@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, cast
 
 from msgspec.structs import replace
 
+from semel.api.events import Kind, Subject
 from semel.dedupe.contract import Store
 from semel.dedupe.model import Claim, Outgoing, Park, Queued, Ticket
-from semel.events import Kind, Subject
 
 _ROUNDING = 1e-6
 

@@ -11,20 +11,20 @@ from types import EllipsisType
 from typing import Any, Self
 from uuid import uuid4
 
+from semel.api.dead_letter import DeadLetter
+from semel.api.definition import Definition
+from semel.api.events import Kind, Subject
 from semel.app import App, definition_of, redirected
 from semel.brokers.contract import Parcel
 from semel.brokers.topics import matches
 from semel.dedupe.contract import Transaction
-from semel.definition import Definition
-from semel.envelope import seal
 from semel.errors import Duration, UsageError, seconds
-from semel.events import Kind, Subject
-from semel.letter import DeadLetter
-from semel.message import Message
-from semel.outcomes import Outcome
-from semel.outgoing import MessageId
+from semel.messages.envelope import seal
+from semel.messages.message import Message
+from semel.messages.outcomes import Outcome
+from semel.messages.outgoing import MessageId
 from semel.testing.results import Result, Row, first_turn, message_of, result_of, worst_of
-from semel.testing.rig import Rig, check_routed, in_environment, parcel_for
+from semel.testing.scratch_worker import Rig, check_routed, in_environment, parcel_for
 
 _settled: ContextVar[Result] = ContextVar("semel.testing.settled")
 """Within a delivery's task: how it ended."""

@@ -6,12 +6,12 @@ from functools import partial
 from operator import attrgetter
 from typing import Any, Self
 
-from semel import codecs
+from semel.api.events import Subject
 from semel.brokers.contract import Parcel
-from semel.events import Subject
-from semel.limits import Limits
-from semel.message import Message
-from semel.outcomes import Dead, Outcome, OutcomeName, Waiting
+from semel.messages import codecs
+from semel.messages.limits import Limits
+from semel.messages.message import Message
+from semel.messages.outcomes import Dead, Outcome, OutcomeName, Waiting
 
 _WORST_FIRST: tuple[OutcomeName, ...] = ("dead", "waiting", "done", "duplicate", "skipped")
 

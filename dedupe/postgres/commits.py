@@ -7,7 +7,7 @@ from operator import itemgetter
 from semel.dedupe.model import Commit, Fenced, Write
 from semel.dedupe.postgres.database import Connection, Database
 from semel.dedupe.postgres.faults import Kind, kind_of
-from semel.dedupe.postgres.lanes import PostgresLanes
+from semel.dedupe.postgres.ordering import PostgresLanes
 from semel.dedupe.postgres.rows import columns
 from semel.dedupe.statements import refuse_transaction_control
 from semel.dedupe.texts import id_bytes

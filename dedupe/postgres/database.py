@@ -17,8 +17,8 @@ from semel.dedupe.postgres.driver import Session, Unpooled, drop, is_lost, sessi
 from semel.dedupe.postgres.faults import Kind, kind_of, login_fault, own_fault
 from semel.dedupe.postgres.url import address_of
 from semel.drivers.scripts import sql_beside
+from semel.drivers.urls import redacted
 from semel.errors import SemelError, Unavailable, UsageError
-from semel.urls import redacted
 
 Use: TypeAlias = Literal["control", "commits", "live", "setup"]
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from semel.dedupe.decisions import conflicts, new_life, refusal
 from semel.dedupe.model import Arrival, Claim, Park, Record, Seen, Step, Ticket
 from semel.dedupe.postgres.database import Connection, Database
-from semel.dedupe.postgres.lanes import PostgresLanes
+from semel.dedupe.postgres.ordering import PostgresLanes
 from semel.dedupe.postgres.rows import columns, value_of
 from semel.dedupe.texts import id_bytes, storable
 

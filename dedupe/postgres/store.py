@@ -5,12 +5,12 @@ from pathlib import Path
 
 from semel.dedupe.migrations import listing, pending, scripts_in
 from semel.dedupe.model import StoreOptions
-from semel.dedupe.postgres.brakes import PostgresBrakes
 from semel.dedupe.postgres.database import Connection, Database, ddl_lock
+from semel.dedupe.postgres.dead_letters import PostgresLetters
 from semel.dedupe.postgres.effects import PostgresEffects
+from semel.dedupe.postgres.flow_control import PostgresBrakes
 from semel.dedupe.postgres.handlers import PostgresHandlers
-from semel.dedupe.postgres.lanes import PostgresLanes
-from semel.dedupe.postgres.letters import PostgresLetters
+from semel.dedupe.postgres.ordering import PostgresLanes
 from semel.dedupe.postgres.outbox import PostgresOutbox
 from semel.dedupe.postgres.records import PostgresRecords
 from semel.dedupe.postgres.steps import PostgresSteps

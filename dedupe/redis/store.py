@@ -9,12 +9,12 @@ from redis.exceptions import ResponseError
 
 from semel.dedupe.migrations import pending, scripts_in
 from semel.dedupe.model import StoreOptions
-from semel.dedupe.redis.brakes import RedisBrakes
 from semel.dedupe.redis.database import Database
+from semel.dedupe.redis.dead_letters import RedisLetters
 from semel.dedupe.redis.effects import RedisEffects
+from semel.dedupe.redis.flow_control import RedisBrakes
 from semel.dedupe.redis.handlers import RedisHandlers
-from semel.dedupe.redis.lanes import RedisLanes
-from semel.dedupe.redis.letters import RedisLetters
+from semel.dedupe.redis.ordering import RedisLanes
 from semel.dedupe.redis.outbox import RedisOutbox
 from semel.dedupe.redis.records import RedisRecords
 from semel.dedupe.redis.settings import risks, unfitness

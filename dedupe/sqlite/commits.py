@@ -5,7 +5,7 @@ from sqlite3 import Connection
 
 from semel.dedupe.model import Commit, Outgoing, Write
 from semel.dedupe.sqlite.database import Database
-from semel.dedupe.sqlite.lanes import SqliteLanes
+from semel.dedupe.sqlite.ordering import SqliteLanes
 from semel.dedupe.sqlite.rows import later, now
 from semel.dedupe.sqlite.statements import bound
 from semel.dedupe.statements import refuse_transaction_control, verb

@@ -10,7 +10,7 @@ import orjson
 from semel.dedupe.decisions import conflicts, new_life, refusal
 from semel.dedupe.model import Arrival, Claim, Park, Record, Seen, Step, Ticket
 from semel.dedupe.sqlite.database import Database
-from semel.dedupe.sqlite.lanes import SqliteLanes
+from semel.dedupe.sqlite.ordering import SqliteLanes
 from semel.dedupe.sqlite.rows import later, now, row_of, value_of
 from semel.dedupe.texts import id_bytes, id_text
 

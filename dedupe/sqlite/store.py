@@ -7,12 +7,12 @@ from sqlite3 import Connection
 
 from semel.dedupe.migrations import listing, pending, scripts_in
 from semel.dedupe.model import StoreOptions
-from semel.dedupe.sqlite.brakes import SqliteBrakes
 from semel.dedupe.sqlite.database import Database, File
+from semel.dedupe.sqlite.dead_letters import SqliteLetters
 from semel.dedupe.sqlite.effects import SqliteEffects
+from semel.dedupe.sqlite.flow_control import SqliteBrakes
 from semel.dedupe.sqlite.handlers import SqliteHandlers
-from semel.dedupe.sqlite.lanes import SqliteLanes
-from semel.dedupe.sqlite.letters import SqliteLetters
+from semel.dedupe.sqlite.ordering import SqliteLanes
 from semel.dedupe.sqlite.outbox import SqliteOutbox
 from semel.dedupe.sqlite.records import SqliteRecords
 from semel.dedupe.sqlite.rows import now

@@ -14,9 +14,9 @@ from msgspec.structs import replace
 from yarl import URL
 
 from semel.brokers.contract import Parcel, Subscription
-from semel.brokers.parcels import is_plain
 from semel.brokers.rabbitmq.connection import AmqpConnection
 from semel.brokers.rabbitmq.probes import queue_settings
+from semel.brokers.raw_messages import is_plain
 from semel.errors import Unavailable, UsageError
 from tests.brokers.test_topics import CASES
 from tests.brokers.traffic import (

@@ -9,7 +9,7 @@ from functools import partial
 
 from semel.app import definition_of
 from semel.dedupe.model import Filter
-from semel.runtime.reconnect import Link
+from semel.drivers.reconnect import Link
 from semel.runtime.services import Services
 from semel.runtime.startup import set_up
 from tests.chaos import books, faults

@@ -7,7 +7,7 @@ from aiohttp import ClientSession
 from semel.dashboard.access import Access
 from semel.dashboard.monitor import Monitor
 from semel.dashboard.server import application
-from semel.monitoring.serving import Address, listening
+from semel.processes.serving import Address, listening
 from semel.runtime.services import Services
 from tests.operations.shop import Shop
 from tests.servers.ports import LOOPBACK

@@ -6,8 +6,8 @@ from urllib.parse import quote, urlsplit
 
 import pytest
 
+from semel.drivers.urls import redacted
 from semel.errors import Unavailable, UsageError
-from semel.urls import redacted
 from tests.dedupe.cast import fetch
 from tests.servers import Postgres
 from tests.servers.ports import LOOPBACK

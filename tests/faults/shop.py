@@ -10,8 +10,8 @@ import pytest
 
 from semel.app import definition_of
 from semel.dedupe.model import Filter
-from semel.identity import record_key
-from semel.runtime.reconnect import Link
+from semel.drivers.reconnect import Link
+from semel.messages.identity import record_key
 from semel.runtime.services import Services
 from semel.runtime.startup import set_up
 from semel.runtime.worker import RunOptions, Worker

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from semel import Reject, Retry, RetryLater
 from semel.brokers.contract import Parcel
 from semel.dedupe.model import Filter
-from semel.envelope import unseal
-from semel.identity import record_key, unread_key
+from semel.messages.envelope import unseal
+from semel.messages.identity import record_key, unread_key
 from tests.waiting import eventually
 
 

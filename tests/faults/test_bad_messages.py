@@ -8,7 +8,7 @@ import pika
 import redis
 
 from semel.brokers.contract import Parcel
-from semel.envelope import unseal
+from semel.messages.envelope import unseal
 from tests.faults.app import Order
 from tests.faults.shop import each_broker_and_store, on
 

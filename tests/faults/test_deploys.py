@@ -2,7 +2,7 @@
 
 import signal
 
-from semel.envelope import unseal
+from semel.messages.envelope import unseal
 from tests.faults.app import Order
 from tests.faults.shop import each_broker_and_store, on
 from tests.waiting import eventually

@@ -1,7 +1,7 @@
 import pytest
 
 from semel.errors import UsageError
-from semel.monitoring.serving import address_of
+from semel.processes.serving import address_of
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,10 @@
 import io
 
 from semel import Context, Message, Reject
+from semel.api.events import Subject
 from semel.brokers.contract import Parcel
-from semel.envelope import Envelope
-from semel.events import Subject
-from semel.outcomes import Dead
+from semel.messages.envelope import Envelope
+from semel.messages.outcomes import Dead
 from semel.runtime.dead_letters import loose_letter
 
 

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from semel import SemelError, UsageError
 from semel.brokers.contract import Parcel
 from semel.dedupe.model import Ticket
-from semel.envelope import Envelope, seal, unseal
+from semel.messages.envelope import Envelope, seal, unseal
 from semel.operations import inspection
-from semel.reading import Reading
+from semel.runtime.decoding import Reading
 from tests.operations.shop import Shop, letter
 
 

@@ -5,8 +5,8 @@ import pytest
 from msgspec.structs import replace
 
 from semel import Context, Message, Reject, UsageError
+from semel.api.dead_letter import Tally
 from semel.brokers.contract import Parcel, Subscription
-from semel.letter import Tally
 from semel.operations import replay, selection
 from semel.operations.replay import CONFLICT, PARTIAL
 from semel.operations.selection import Selection

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from semel import App, Context, Reject, SemelError
+from semel.api.dead_letter import Tally
 from semel.brokers.contract import Parcel
-from semel.letter import Tally
 from semel.operations.archive import letter_in, line_of
-from semel.operations.salvage import HELD
+from semel.operations.queue_import import HELD
 from tests.operations.shop import Shop, letter
 
 NOW = datetime(2025, 1, 31, tzinfo=UTC)

@@ -7,7 +7,7 @@ from uuid import UUID
 import pytest
 
 from semel import Reject, Retry
-from semel.envelope import failures_in
+from semel.messages.envelope import failures_in
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import pytest
 
-from semel.runtime import reconnect
+from semel.drivers import reconnect
 from tests.waiting import eventually
 
 REFUSE = """

@@ -3,9 +3,9 @@
 import asyncio
 from dataclasses import dataclass
 
+from semel.api.context import Context
 from semel.app import App
 from semel.cli.demo.books import books_in
-from semel.context import Context
 from semel.errors import Reject
 
 NEEDS_APPROVAL = 10_000_00

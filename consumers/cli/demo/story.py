@@ -17,10 +17,10 @@ from rich.text import Text
 from semel.cli.demo.bank import NEEDS_APPROVAL, Payment, dollars, topic_of
 from semel.cli.demo.stage import Stage, staged
 from semel.cli.output import progress
+from semel.drivers.text import printable
+from semel.drivers.urls import redacted
 from semel.errors import SemelError
 from semel.processes.program import cancel_on_sigterm
-from semel.text import printable
-from semel.urls import redacted
 
 _PAYMENTS = 2000
 _DUPLICATES = 1000

@@ -6,8 +6,8 @@ from typing import Any
 
 from semel.app import App
 from semel.errors import Duration, UsageError, seconds
+from semel.testing.crashes.fork_server import MARK
 from semel.testing.crashes.messages import parcels_in
-from semel.testing.crashes.nursery import MARK
 from semel.testing.crashes.report import CrashReport, CrashTestFailed
 from semel.testing.crashes.source import source_of
 from semel.testing.crashes.trials import DEFAULT_TIMEOUT, Plan, carry_out

@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
-from semel.events import Kind, Subject
-from semel.outcomes import Dead, Done, Duplicate, Skipped, Waiting
+from semel.api.events import Kind, Subject
+from semel.messages.outcomes import Dead, Done, Duplicate, Skipped, Waiting
 
 _PLACES: dict[Kind, str] = {
     "received": "before the claim",

@@ -16,8 +16,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from semel.api.events import Events, Kind, Subject, handling
 from semel.drivers.sqlite import path_of
-from semel.events import Events, Kind, Subject, handling
 
 _SENDS = frozenset({"send", "sendall", "sendto", "sendmsg", "write"})
 _QUERIES = frozenset(

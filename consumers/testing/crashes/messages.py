@@ -7,13 +7,13 @@ from typing import Any
 
 import msgspec
 
-from semel import codecs
 from semel.brokers.contract import Parcel
+from semel.drivers.text import one_line
 from semel.errors import SemelError, UsageError
-from semel.json_file import JsonFile
-from semel.limits import Limits
-from semel.testing.rig import parcel_for
-from semel.text import one_line
+from semel.messages import codecs
+from semel.messages.json_file import JsonFile
+from semel.messages.limits import Limits
+from semel.testing.scratch_worker import parcel_for
 
 _FORM = 'Write each message as {"topic": "orders.paid", "id": "m-1", "payload": {...}}.'
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from semel.letter import DeadLetter
+from semel.api.dead_letter import DeadLetter
 from semel.testing.crashes.boundaries import AFTER_DEAD_LETTER, Boundary
 from semel.testing.crashes.comparison import Difference
 

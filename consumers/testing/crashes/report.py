@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from semel.drivers.text import one_line, printable
 from semel.testing.crashes.boundaries import Boundary
 from semel.testing.crashes.comparison import Difference
 from semel.testing.crashes.connections import Connection
-from semel.text import one_line, printable
 
 _MOST_DIFFERENCES = 20
 

@@ -12,17 +12,18 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from semel.api.dead_letter import DeadLetter
+from semel.api.events import Kind, Subject
 from semel.app import App, definition_of, redirected
 from semel.brokers.contract import Parcel
-from semel.envelope import seal
+from semel.drivers.text import describe
 from semel.errors import SemelError, Unfit, UsageError
-from semel.events import Kind, Subject
-from semel.letter import DeadLetter
-from semel.limits import Limits
+from semel.messages.envelope import seal
+from semel.messages.limits import Limits
+from semel.messages.outcomes import Done
 from semel.monitoring.logs import configure_logging
 from semel.monitoring.tracing import trace_headers
 from semel.operations.jsonable import readable
-from semel.outcomes import Done
 from semel.runtime.services import Services
 from semel.testing.crashes.boundaries import Boundary, Trail
 from semel.testing.crashes.connections import Connection, ConnectionWatch
@@ -30,8 +31,7 @@ from semel.testing.crashes.databases import database_at
 from semel.testing.crashes.source import Imported, load_source
 from semel.testing.crashes.tables import Table
 from semel.testing.results import message_of
-from semel.testing.rig import TO_START, Rig, check_routed, in_environment
-from semel.text import describe
+from semel.testing.scratch_worker import TO_START, Rig, check_routed, in_environment
 
 _FIRST, _SUCCESSOR = "crashtest-first", "crashtest-successor"
 _BEFORE_GIVING_UP = 3.0

@@ -10,21 +10,21 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeAlias
 
-from semel import codecs
+from semel.api.dead_letter import DeadLetter
 from semel.brokers.contract import Parcel
+from semel.drivers.text import describe, one_line
 from semel.errors import SemelError, UsageError
-from semel.letter import DeadLetter
+from semel.messages import codecs
 from semel.processes.loading import load
 from semel.testing.crashes.boundaries import Boundary
 from semel.testing.crashes.comparison import Baseline
-from semel.testing.crashes.nursery import Nursery
+from semel.testing.crashes.fork_server import Nursery
 from semel.testing.crashes.remedies import NO_EFFECT, NOT_REACHED, remedy_for
 from semel.testing.crashes.report import CrashReport, Trial
 from semel.testing.crashes.run import Ending, Job
 from semel.testing.crashes.scratch import Scratch, wait_for
 from semel.testing.crashes.source import Imported
-from semel.testing.rig import in_environment
-from semel.text import describe, one_line
+from semel.testing.scratch_worker import in_environment
 
 DEFAULT_TIMEOUT = 60.0
 _MOST_RUNS = 100

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Protocol
 
 from semel.dedupe.migrations import scripts_in
+from semel.drivers.urls import adapter
 from semel.errors import UsageError
 from semel.testing.crashes.tables import Table
-from semel.urls import adapter
 
 _KINDS = {
     "postgresql": f"{__name__}.postgres",

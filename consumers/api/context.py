@@ -1,0 +1,224 @@
+"""What a handler can do: stage, query, publish and call outside, all within its message."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
+from functools import wraps
+from typing import Any, TypeVar, Unpack, cast
+
+from semel.api.events import handling
+from semel.api.steps import StepCall, StepOptions, hash_of_input
+from semel.api.threads import Bridge
+from semel.api.unit_of_work import Work
+from semel.dedupe.statements import verb
+from semel.errors import Duration
+from semel.messages.identity import idempotency_key, outgoing_id
+from semel.messages.message import Message
+from semel.messages.outgoing import IfUnrouted, MessageId, check_topic, envelope_for, for_outbox
+from semel.messages.snapshots import snapshot
+
+T = TypeVar("T")
+Method = TypeVar("Method", bound=Callable[..., Coroutine[Any, Any, Any]])
+
+
+def _must_be_awaited(owner: str) -> Callable[[Method], Method]:
+    """`stage` and `publish` take no await, so it is easy to forget where one is needed."""
+
+    def decorate(method: Method) -> Method:
+        name = f"{owner}.{method.__name__}"
+
+        @wraps(method)
+        def call(self: Any, *args: Any, **keywords: Any) -> Any:
+            return self._work.expect(name, method(self, *args, **keywords))
+
+        return cast(Method, call)
+
+    return decorate
+
+
+class Database:
+    """This message's own transaction, opened on first use. semel commits it with the record."""
+
+    __slots__ = ("_work",)
+
+    def __init__(self, work: Work) -> None:
+        self._work = work
+
+    @_must_be_awaited("ctx.db")
+    async def execute(self, sql: str, *args: Any) -> int:
+        """Run a statement, and return how many rows it changed."""
+        if verb(sql) == "select":  # whose rows are not wanted, so its functions are what counts
+            await self._work.pause_if_over()
+            self._work.check_effect("ctx.db.execute")
+        async with self._work.statement("ctx.db.execute", sql) as transaction:
+            return self._ran(await transaction.execute(sql, args))
+
+    @_must_be_awaited("ctx.db")
+    async def executemany(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
+        async with self._work.statement("ctx.db.executemany", sql) as transaction:
+            await transaction.executemany(sql, list(map(snapshot, rows)))
+            self._ran(None)
+
+    @_must_be_awaited("ctx.db")
+    async def fetch(self, sql: str, *args: Any) -> list[Any]:
+        """The rows, each to be read by position or by name."""
+        async with self._work.statement("ctx.db.fetch", sql) as transaction:
+            return self._ran(await transaction.fetch(sql, args))
+
+    @_must_be_awaited("ctx.db")
+    async def fetchrow(self, sql: str, *args: Any) -> Any:
+        """The first row, or None."""
+        return next(iter(await self.fetch(sql, *args)), None)
+
+    @_must_be_awaited("ctx.db")
+    async def fetchval(self, sql: str, *args: Any) -> Any:
+        """The first value of the first row, or None."""
+        async with self._work.statement("ctx.db.fetchval", sql) as transaction:
+            return self._ran(await transaction.fetchval(sql, args))
+
+    @_must_be_awaited("ctx.db")
+    async def connection(self) -> Any:
+        """The driver's connection, inside the transaction. Never commit it or keep it."""
+        async with self._work.statement("", "") as transaction:
+            return self._work.lend_connection(transaction)
+
+    def _ran(self, result: T) -> T:
+        self._work.place.events.emit("wrote", self._work.subject)
+        return result
+
+
+class _BaseContext:
+    __slots__ = ("_work",)
+
+    def __init__(self, work: Work) -> None:
+        self._work = work
+
+    @property
+    def message(self) -> Message:
+        return self._work.message
+
+    @property
+    def attempt(self) -> int:
+        """1 on the first run."""
+        return self._work.subject.attempt
+
+    @property
+    def state(self) -> Any:
+        """What the app's lifespan yielded."""
+        return self._work.place.state
+
+    def stage(self, sql: str, *args: Any) -> None:
+        """Queue a write for the commit. On a Redis store: a command and its arguments."""
+        self._work.stage(sql, args)
+
+    def publish(
+        self,
+        topic: str,
+        payload: Any,
+        id: MessageId | None = None,
+        headers: Mapping[str, Any] | None = None,
+        delay: Duration | None = None,
+        if_unrouted: IfUnrouted = "keep",
+        *,
+        content_type: str | None = None,
+    ) -> str:
+        """Send a message if and when this one commits. Returns its id, the same on every run."""
+        work = self._work
+        work.check_effect("ctx.publish")
+        ordinal = next(work.ordinals)
+        if id is None:
+            check_topic(topic)
+            id = outgoing_id(work.claim.key, topic, ordinal)
+        limits = work.place.limits
+        envelope = envelope_for(topic, payload, id, headers, content_type, if_unrouted, limits)
+        work.place.events.emit("publishing", work.subject, envelope.parcel)
+        outgoing = for_outbox(envelope, delay)
+        work.outgoing.append(outgoing)
+        return outgoing.message_id
+
+    def key(self, step: str, input: Any = None) -> str:
+        """An idempotency key for an outside call: the same on every run with the same input."""
+        self._work.check_open()
+        return idempotency_key(self._work.claim.key, step, hash_of_input(self._work, step, input))
+
+
+class Context(_BaseContext):
+    """An async handler's second parameter. It refuses all use once its attempt has ended."""
+
+    __slots__ = ()
+
+    @property
+    def db(self) -> Database:
+        return Database(self._work)
+
+    @_must_be_awaited("ctx")
+    async def step(
+        self, name: str, act: Callable[[str], Any], **options: Unpack[StepOptions]
+    ) -> Any:
+        """Call `act(key)` unless the step log shows that it was, and return the logged result."""
+        await self._work.pause_if_over()
+        call = StepCall(self._work, name, act, **options)
+        return await _run(
+            self._work, name, call, asyncio.current_task() is self._work.deadline.task
+        )
+
+
+async def _run(work: Work, name: str, call: StepCall, by_handler: bool) -> Any:
+    """`by_handler` says that the caller is not a task or a thread that the handler started."""
+    if not by_handler or work.awaited_step:
+        return await call.run()
+    work.awaited_step = name
+    try:
+        return await call.run()
+    finally:
+        work.awaited_step = None
+
+
+class SyncDatabase:
+    """`Database`, for a handler that runs in a thread."""
+
+    def __init__(self, work: Work, wait: Callable[..., Any]) -> None:
+        self._db = Database(work)
+        self._wait = wait
+
+    def execute(self, sql: str, *args: Any) -> int:
+        return int(self._wait(self._db.execute, sql, *args))
+
+    def executemany(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
+        self._wait(self._db.executemany, sql, list(map(snapshot, rows)))
+
+    def fetch(self, sql: str, *args: Any) -> list[Any]:
+        return list(self._wait(self._db.fetch, sql, *args))
+
+    def fetchrow(self, sql: str, *args: Any) -> Any:
+        return self._wait(self._db.fetchrow, sql, *args)
+
+    def fetchval(self, sql: str, *args: Any) -> Any:
+        return self._wait(self._db.fetchval, sql, *args)
+
+    def connection(self) -> Any:
+        return self._wait(self._db.connection)
+
+
+class SyncContext(_BaseContext):
+    """A plain `def` handler's second parameter: `Context`, with nothing to await."""
+
+    __slots__ = ("_bridge",)
+
+    def __init__(self, work: Work) -> None:
+        super().__init__(work)
+        self._bridge = Bridge("a plain handler's ctx")
+
+    @property
+    def db(self) -> SyncDatabase:
+        return SyncDatabase(self._work, self._wait)
+
+    def step(self, name: str, act: Callable[[str], Any], **options: Unpack[StepOptions]) -> Any:
+        call = StepCall(self._work, name, act, **options)
+        work, by_handler = self._work, handling.get() is not None
+        return self._wait(lambda: work.expect("ctx.step", _run(work, name, call, by_handler)))
+
+    def _wait(self, call: Callable[..., Awaitable[T]], *args: Any) -> T:
+        async def on_loop() -> T:  # even the call is made there, as `Work.expect` takes no lock
+            return await call(*args)
+
+        return self._bridge.wait(on_loop())

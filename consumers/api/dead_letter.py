@@ -1,0 +1,68 @@
+"""Dead letters as a user sees them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal
+
+from semel.messages.envelope import Failure
+
+
+@dataclass(frozen=True, slots=True)
+class DeadLetter:
+    id: str
+    """Of the dead letter, not of its message."""
+    message_id: str | None
+    handler: str
+    topic: str
+    reason: str
+    error: str
+    attempts: int
+    died_at: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class LoggedStep:
+    """An outside call that a handler began for a message."""
+
+    name: str
+    state: Literal["done", "begun", "unknown", "unstorable", "changed"]
+    """The last three need an operator. `begun` is `unknown` while a worker may yet settle it."""
+    key: str
+    """The idempotency key, by which the receiver can be asked."""
+    began_at: datetime
+    result: Any
+
+
+@dataclass(frozen=True, slots=True)
+class DeadLetterDetail(DeadLetter):
+    body: bytes
+    """As the broker delivered it, unless it has been edited."""
+    payload: Any
+    """The body inflated and decoded; bytes if it cannot be decoded."""
+    content_type: str | None
+    content_encoding: str | None
+    headers: Mapping[str, Any]
+    history: Sequence[Failure]
+    steps: Sequence[LoggedStep]
+
+
+@dataclass(frozen=True, slots=True)
+class DeadLetterGroup:
+    """The dead letters that share a handler, a reason and an error."""
+
+    handler: str
+    reason: str
+    error: str
+    count: int
+    first: datetime
+    last: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class Tally:
+    """What a replay or an import did."""
+
+    count: int
+    skipped: Mapping[str, int]
+    """How many were passed over, by a sentence that says why."""

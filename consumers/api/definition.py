@@ -1,0 +1,71 @@
+"""All that an `App` has been told, in the form that workers and commands read."""
+
+import os
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Any
+
+from semel.api.dead_letter import DeadLetter
+from semel.api.handler import Handler, Queue
+from semel.brokers.topics import overlap
+from semel.errors import UsageError
+from semel.messages.limits import Limits
+
+_EMBEDDED = {"broker": "sqlite:///.semel/broker.db", "store": "sqlite:///.semel/store.db"}
+
+
+@dataclass
+class Definition:
+    name: str
+    broker: str | None
+    store: str | None
+    exchange: str
+    trim: bool
+    schema: str
+    pool_size: int
+    limits: Limits
+    handlers: dict[str, Handler] = field(default_factory=dict)
+    lifespan: Callable[[], AbstractAsyncContextManager[Any]] | None = None
+    middleware: list[Callable[..., Awaitable[Any]]] = field(default_factory=list)
+    on_dead: list[Callable[[DeadLetter], Any]] = field(default_factory=list)
+
+    def add(self, handler: Handler) -> None:
+        if handler.name in self.handlers:
+            raise UsageError('that name is taken. Rename the function, or pass name="...".')
+        for other in self.handlers.values():
+            if other.queue == handler.queue and any(
+                overlap(*pair) for pair in product(other.topics, handler.topics)
+            ):
+                raise UsageError(
+                    f"it shares queue {handler.queue!r} with {other.name!r}, and a topic could "
+                    "match both. Give them separate topics or queues."
+                )
+        self.handlers[handler.name] = handler
+
+    def handler(self, name: str) -> Handler:
+        if name not in self.handlers:
+            choices = ", ".join(self.handlers) or "none"
+            raise UsageError(f"app {self.name!r} has no handler {name!r}. Choose from {choices}.")
+        return self.handlers[name]
+
+    def queues(self) -> list[Queue]:
+        by_queue: dict[str, list[Handler]] = {}
+        for handler in self.handlers.values():
+            by_queue.setdefault(handler.queue, []).append(handler)
+        return [Queue(handlers) for handlers in by_queue.values()]
+
+    def url(self, role: str) -> str:
+        """The URL of the "broker" or the "store". Both are embedded only if neither is set."""
+        given = {
+            "broker": self.broker or os.environ.get("SEMEL_BROKER"),
+            "store": self.store or os.environ.get("SEMEL_STORE"),
+        }
+        if url := (given if any(given.values()) else _EMBEDDED)[role]:
+            return url
+        other = "store" if role == "broker" else "broker"
+        raise UsageError(
+            f"app {self.name!r} has a {other} URL but no {role} URL. "
+            f"Set SEMEL_{role.upper()}, or pass App({role}=) or --{role}."
+        )

@@ -1,0 +1,240 @@
+"""A registered handler with its options checked, and the queue that feeds it."""
+
+import inspect
+import re
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Literal, TypedDict
+
+from semel.api.flow import Breaker, interval_of
+from semel.api.retry import Retry
+from semel.api.signature import Signature, read_signature
+from semel.brokers.contract import Subscription
+from semel.brokers.topics import matches
+from semel.errors import Duration, Unfit, UsageError, seconds
+from semel.messages.identity import by_content
+from semel.messages.message import Message
+from semel.messages.selectors import Pick, Selector, picker
+
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:-]{0,119}")
+_PREFETCH_PER_RUN = 32
+_PREFETCH_LIMIT = 65535
+_READING = ("id", "content", "order_by", "decode", "when")
+A_FUNCTION = "a function"
+
+
+class Options(TypedDict, total=False):
+    """What both `App` and `@app.handler` take."""
+
+    id: Selector | None
+    ttl: Duration | None
+    retry: Retry
+    timeout: Duration
+    concurrency: int
+    prefetch: int | None
+    content: Selector | None
+    on_conflict: Literal["dead-letter", "ignore"]
+    decode: Callable[[Message], Any] | None
+    when: Callable[[Message], object] | None
+    queue: str | None
+    start: Literal["beginning", "new"]
+    order_by: Selector | None
+    on_dead: Literal["hold", "skip"]
+    rate: str | float | None
+    breaker: Breaker | None
+
+
+DEFAULTS: Options = {
+    "id": None,
+    "ttl": timedelta(days=7),
+    "retry": Retry(),
+    "timeout": timedelta(minutes=5),
+    "concurrency": 32,
+    "prefetch": None,
+    "content": None,
+    "on_conflict": "dead-letter",
+    "decode": None,
+    "when": None,
+    "queue": None,
+    "start": "beginning",
+    "order_by": None,
+    "on_dead": "hold",
+    "rate": None,
+    "breaker": None,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Handler:
+    app: str
+    name: str
+    topics: tuple[str, ...]
+    function: Callable[..., Any]
+    signature: Signature
+    id: Pick | None
+    ttl: float | None
+    retry: Retry
+    timeout: float
+    concurrency: int
+    prefetch: int | None
+    content: Pick | None
+    on_conflict: Literal["dead-letter", "ignore"]
+    decode: Callable[[Message], Any] | None
+    when: Callable[[Message], object] | None
+    queue: str
+    foreign: bool
+    start: Literal["beginning", "new"]
+    order_by: Pick | None
+    on_dead: Literal["hold", "skip"]
+    rate: str | float | None
+    interval: float
+    """Seconds between two runs, on all workers together; zero for no limit."""
+    breaker: Breaker | None
+    reading: Mapping[str, str]
+    """The options that read a message before its claim, as text that deploys can compare."""
+
+    @property
+    def window(self) -> int:
+        """How many of its messages a process holds at once: enough for commits to be shared."""
+        usual = min(self.concurrency * _PREFETCH_PER_RUN, max(1024, 2 * self.concurrency))
+        if self.interval:  # more than a second's worth would only wait here, not in the broker
+            usual = min(usual, max(self.concurrency, round(1 / self.interval)))
+        return min(self.prefetch or usual, _PREFETCH_LIMIT)
+
+
+class Queue:
+    """One subscription and its handlers: one, unless several name the same `queue`."""
+
+    def __init__(self, handlers: list[Handler]) -> None:
+        first = handlers[0]
+        topics = tuple(topic for handler in handlers for topic in handler.topics)
+        self.name = first.queue
+        self.handlers = handlers
+        ordered = any(handler.order_by for handler in handlers)
+        self.subscription = Subscription(first.queue, topics, first.foreign, first.start, ordered)
+        self.prefetch = max(handler.window for handler in handlers)
+        self.names_in_store = (*(handler.name for handler in handlers), self.name)
+        """What no handler has taken yet is kept under the queue's own name."""
+        self.reads_with_user_code = any(
+            option.startswith(A_FUNCTION) for one in handlers for option in one.reading.values()
+        )
+        self._by_topic = {topic: handler for handler in handlers for topic in handler.topics}
+
+    def name_for(self, topic: str) -> str:
+        """Whose dead letter a message on this topic would be."""
+        try:
+            return self.handler_for(topic).name
+        except Unfit:
+            return self.name if self.subscription.foreign else self.handlers[0].name
+
+    def handler_for(self, topic: str) -> Handler:
+        if handler := self._by_topic.get(topic):
+            return handler
+        for pattern, handler in self._by_topic.items():
+            if matches(pattern, topic):
+                return handler
+        raise Unfit(
+            "no-handler",
+            f"no handler of queue {self.name!r} takes this topic. Add one, then replay.",
+        )
+
+
+def build_handler(
+    app: str,
+    name: str,
+    topics: tuple[str, ...],
+    function: Callable[..., Any],
+    options: Options,
+    scope: Mapping[str, Any],
+) -> Handler:
+    """`options` has every key. Raises UsageError for what is wrong with them or the function."""
+    check_name(name, 'Pass name="..."')
+    ttl, rate = options["ttl"], options["rate"]
+    signature = read_signature(function, scope)
+    if signature.shape and not options["decode"]:
+        signature.shape.check_buildable()
+    return Handler(
+        app=app,
+        name=name,
+        topics=tuple(dict.fromkeys(topics)),
+        function=function,
+        signature=signature,
+        id=picker(options["id"], "id"),
+        ttl=None if ttl is None else seconds(ttl, "ttl"),
+        retry=options["retry"],
+        timeout=seconds(options["timeout"], "timeout"),
+        concurrency=options["concurrency"],
+        prefetch=options["prefetch"],
+        content=picker(options["content"], "content"),
+        on_conflict=options["on_conflict"],
+        decode=options["decode"],
+        when=options["when"],
+        queue=options["queue"] or f"{app}.{name}",
+        foreign=options["queue"] is not None,
+        start=options["start"],
+        order_by=picker(options["order_by"], "order_by"),
+        on_dead=options["on_dead"],
+        rate=rate,
+        interval=0 if rate is None else interval_of(rate),
+        breaker=options["breaker"],
+        reading={name: _fingerprint(given) for name in _READING if (given := options.get(name))},
+    )
+
+
+def _fingerprint(option: object) -> str:
+    """A function is known by the names and constants in it, which Python's version leaves alone."""
+    if option is by_content:
+        return "by_content"
+    if not callable(option):
+        return repr(option)
+    code = getattr(inspect.unwrap(option), "__code__", None)
+    constants = [one for one in getattr(code, "co_consts", ()) if isinstance(one, str | int)]
+    words = [*code.co_names, *constants] if code else [type(option).__qualname__]
+    return f"{A_FUNCTION} ({zlib.crc32(ascii(words).encode()):08x})"
+
+
+def check_name(name: object, remedy: str) -> None:
+    """Names become part of a queue's name, and RabbitMQ takes little else there."""
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        raise UsageError(
+            f"{name!r} cannot be a name. {remedy} of up to 120 ASCII letters, digits and _ . : -"
+        )
+
+
+def check_options(options: Mapping[str, Any], others: Iterable[str] = ()) -> None:
+    """`others` are what the caller takes besides, to be named if an option is unknown."""
+    for name, value in options.items():
+        if name not in DEFAULTS:
+            choices = ", ".join([*others, *DEFAULTS])
+            raise UsageError(f"there is no option {name!r}. Choose from {choices}.")
+        if inspect.iscoroutinefunction(value):
+            raise UsageError(f"{name}= is async, and would not be awaited. Make it a plain def.")
+        if name in _EXPECTED and not _EXPECTED[name][1](value):
+            raise UsageError(f"{name}={value!r} is not valid. Give {_EXPECTED[name][0]}.")
+
+
+def is_count(value: object) -> bool:
+    return type(value) is int and value > 0
+
+
+_FUNCTION = "a function of the Message", lambda value: value is None or callable(value)
+_EXPECTED: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "retry": ("a Retry, such as Retry(attempts=3)", lambda value: isinstance(value, Retry)),
+    "concurrency": ("a whole number above zero", is_count),
+    "prefetch": ("a whole number above zero", lambda value: value is None or is_count(value)),
+    "on_conflict": ('"dead-letter" or "ignore"', lambda value: value in ("dead-letter", "ignore")),
+    "decode": _FUNCTION,
+    "when": _FUNCTION,
+    "queue": (
+        "a queue's name",
+        lambda value: value is None or (isinstance(value, str) and bool(value)),
+    ),
+    "start": ('"beginning" or "new"', lambda value: value in ("beginning", "new")),
+    "on_dead": ('"hold" or "skip"', lambda value: value in ("hold", "skip")),
+    "breaker": (
+        "a Breaker, such as Breaker(failures=20)",
+        lambda value: isinstance(value, Breaker | None),
+    ),
+}

@@ -1,0 +1,1 @@
+"""A SQLAlchemy session that joins the handler's transaction."""

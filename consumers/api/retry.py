@@ -1,0 +1,125 @@
+"""The retry policy, and which outcome it gives a failure. No I/O."""
+
+import random
+from dataclasses import dataclass
+from datetime import timedelta
+
+from semel.dedupe.model import Claim, PartialCommit, TransactionEnded
+from semel.drivers.text import describe, one_line
+from semel.errors import (
+    Duration,
+    Reject,
+    RetryLater,
+    StepChanged,
+    Unavailable,
+    Unfit,
+    UsageError,
+    seconds,
+)
+from semel.messages.envelope import ChangedStep
+from semel.messages.outcomes import Dead, Waiting
+
+_DOUBLINGS = 64
+
+
+@dataclass(frozen=True, init=False)
+class Retry:
+    """Run up to `attempts` times in all. The pause starts at `first` and doubles up to `cap`.
+
+    `give_up_after` bounds how long a message may go on raising `RetryLater`.
+    """
+
+    attempts: int
+    first: float
+    cap: float
+    give_up_after: float
+
+    def __init__(
+        self,
+        attempts: int = 12,
+        first: Duration = 1,
+        cap: Duration = 600,
+        give_up_after: Duration = timedelta(days=1),
+    ) -> None:
+        if not isinstance(attempts, int) or attempts < 1:
+            raise UsageError(
+                f"Retry: attempts={attempts!r} is not a count of runs. Give 1 or more."
+            )
+        vars(self).update(
+            attempts=attempts,
+            first=seconds(first, "Retry(first=)", zero=True),
+            cap=seconds(cap, "Retry(cap=)", zero=True),
+            give_up_after=seconds(give_up_after, "Retry(give_up_after=)"),
+        )
+
+
+def pause_after(attempt: int, policy: Retry) -> float:
+    """Between half of the nominal pause and all of it, so that what failed together spreads out."""
+    return _nominal(attempt, policy) * random.uniform(0.5, 1)
+
+
+def span_of(policy: Retry) -> float:
+    """The longest that all of a message's pauses can add up to."""
+    growing = min(policy.attempts - 1, _DOUBLINGS)
+    steady = (policy.attempts - 1 - growing) * _nominal(_DOUBLINGS, policy)
+    return steady + sum(_nominal(attempt, policy) for attempt in range(1, growing + 1))
+
+
+def _nominal(attempt: int, policy: Retry) -> float:
+    return min(policy.cap, policy.first * 2.0 ** min(attempt - 1, _DOUBLINGS))
+
+
+def after_failure(error: BaseException, claim: Claim, policy: Retry) -> Waiting | Dead:
+    error = _decisive(error)
+    text = describe(error)
+    attempt = claim.attempts + 1
+    match error:
+        case StepChanged():
+            return Dead(error.reason, text, changed_step=ChangedStep(error.step, error.mismatch))
+        case Unfit():
+            return Dead(error.reason, text, error.__cause__)
+        case PartialCommit():
+            return Dead("partial", text)
+        case Reject():
+            return Dead("rejected", one_line(str(error)) or text, error)
+        case TransactionEnded():  # it may have written outside the transaction: never repeat that
+            return Dead("failed", text, error)
+        case RetryLater() | Unavailable() if claim.deferred_for >= policy.give_up_after:
+            limit = timedelta(seconds=policy.give_up_after)
+            return Dead("failed", f"still put off after give_up_after, {limit}: {text}", error)
+        case RetryLater():
+            try:  # a subclass may have set any delay
+                delay = seconds(error.delay, type(error).__name__, zero=True)
+            except UsageError as wrong:
+                return after_failure(wrong, claim, policy)
+            return Waiting(delay, text, put_off=True)
+        case Unavailable():
+            return Waiting(random.uniform(0.1, 1), text, put_off=True)
+        case _ if attempt >= policy.attempts:
+            return Dead("failed", text, error)
+        case _:
+            return Waiting(pause_after(attempt, policy), text, spent=True, cause=error)
+
+
+def _decisive(error: BaseException) -> BaseException:
+    """A TaskGroup wraps the error that stopped it, with those of the tasks that it cancelled."""
+    if isinstance(error, BaseExceptionGroup):
+        for one in map(_decisive, error.exceptions):
+            if len(error.exceptions) == 1 or isinstance(one, Reject | RetryLater | Unavailable):
+                return one
+    return error
+
+
+def trips_breaker(outcome: Waiting | Dead) -> bool:
+    """Whether the run failed in a way that a bad deploy or a vendor's outage would explain."""
+    if isinstance(outcome, Waiting):
+        return outcome.spent
+    # Not if semel itself found the handler unsafe to run again: an open breaker would do just that.
+    return outcome.reason == "failed" and not isinstance(outcome.cause, TransactionEnded | None)
+
+
+def behind_breaker(failure: Waiting | Dead, claim: Claim, policy: Retry) -> Waiting | Dead:
+    """An open breaker spends no attempts, until it has put one message off for too long."""
+    if claim.deferred_for >= policy.give_up_after:
+        return failure
+    return Waiting(0, failure.error, put_off=True)

@@ -1,0 +1,104 @@
+"""What a handler function asks for: which payload, and whether a context or a session."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, get_type_hints
+
+from semel.api.guards import watch_wrapped
+from semel.api.orm.parameters import SessionParameter, session_parameter
+from semel.errors import UsageError
+from semel.messages.codecs import Wanted
+from semel.messages.message import Message
+from semel.messages.validation import Shape
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+_EXAMPLE = "Write it as `async def handle(payload, ctx: Context)`; ctx is optional."
+
+
+@dataclass(frozen=True)
+class Signature:
+    is_async: bool
+    wants_message: bool
+    wanted: Wanted
+    shape: Shape | None
+    context: str | None
+    """The name of the parameter that takes the context."""
+    session: SessionParameter | None
+    is_wrapped: bool
+
+
+def read_signature(function: Callable[..., Any], scope: Mapping[str, Any]) -> Signature:
+    """`scope` holds the local names that a postponed annotation may refer to."""
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise UsageError(f"it is a generator, so calling it would run nothing. {_EXAMPLE}")
+    is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+    payload, *others = inspect.signature(function).parameters.values() or [None]
+    if payload is None or payload.kind not in _POSITIONAL or _context_class(payload):
+        raise UsageError(f"its first parameter must take the payload. {_EXAMPLE}")
+    annotation = _resolve(payload, function, scope)
+    session = session_parameter(others, lambda one: _resolve(one, function, scope), is_async)
+    context = _context_parameter(others, session, "Context" if is_async else "SyncContext")
+    if context or session:
+        _check_decorators(function, is_async)
+    is_wrapped = bool(context or session) and watch_wrapped(function)
+    if annotation in (Message, Any, object, inspect.Parameter.empty):
+        return Signature(is_async, annotation is Message, "any", None, context, session, is_wrapped)
+    wanted: Wanted = "bytes" if annotation is bytes else "text" if annotation is str else "data"
+    return Signature(is_async, False, wanted, Shape(annotation), context, session, is_wrapped)
+
+
+def _check_decorators(function: Callable[..., Any], is_async: bool) -> None:
+    # `functools.wraps` passes tenacity's attribute on. Others show only when they retry.
+    if hasattr(function, "retry_with"):
+        raise UsageError(
+            "it is wrapped in a retry, which would keep the writes of its failed tries. "
+            "Remove the decorator, and pass retry=."
+        )
+    if not is_async and inspect.iscoroutinefunction(inspect.unwrap(function)):
+        raise UsageError("it is async, and a decorator's wrapper is not. Make the wrapper async.")
+
+
+def _context_parameter(
+    parameters: list[Any], session: SessionParameter | None, expected: str
+) -> str | None:
+    context = None
+    for parameter in parameters:
+        declared = _context_class(parameter)
+        untyped = _annotation_text(parameter) in ("_empty", "Any")
+        required = parameter.default is parameter.empty and parameter.kind not in _VARIADIC
+        if declared not in (None, expected):
+            raise UsageError(
+                f"parameter {parameter.name!r} is annotated {declared}, and this kind of "
+                f"function gets a {expected}. Change the annotation."
+            )
+        if context is None and (declared or (untyped and parameter.name in ("ctx", "context"))):
+            context = parameter.name
+        elif required and not (session and session.name == parameter.name):
+            raise UsageError(f"semel has nothing to pass as {parameter.name!r}. {_EXAMPLE}")
+    return context
+
+
+def _context_class(parameter: inspect.Parameter) -> str | None:
+    # By name, so that the class may be imported for type checking only.
+    name = _annotation_text(parameter).rpartition(".")[2]
+    return name if name in ("Context", "SyncContext") else None
+
+
+def _annotation_text(parameter: inspect.Parameter) -> str:
+    annotation = parameter.annotation
+    return annotation if isinstance(annotation, str) else getattr(annotation, "__name__", "")
+
+
+def _resolve(parameter: inspect.Parameter, function: Any, scope: Mapping[str, Any]) -> Any:
+    holder = SimpleNamespace(__annotations__={"payload": parameter.annotation})
+    module = getattr(inspect.unwrap(function), "__globals__", {})
+    try:
+        return get_type_hints(holder, module, dict(scope), include_extras=True)["payload"]
+    except NameError as error:
+        raise UsageError(
+            f"the annotation of {parameter.name!r} cannot be resolved ({error}). "
+            "Define or import that type above the handler, and not for type checking only."
+        ) from None

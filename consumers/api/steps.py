@@ -1,0 +1,236 @@
+"""Steps: outside calls, each between a logged intent and a logged result."""
+
+from collections.abc import Awaitable, Callable
+from datetime import datetime
+from functools import partial
+from typing import Any, Literal, TypedDict
+
+import msgspec
+
+from semel.api import threads
+from semel.api.journal import Journal
+from semel.api.unit_of_work import Work
+from semel.dedupe.model import UNSTORABLE, Step
+from semel.drivers.text import describe
+from semel.errors import (
+    Duration,
+    Mismatch,
+    NotApplied,
+    RetryLater,
+    StepChanged,
+    Unfit,
+    UsageError,
+    seconds,
+)
+from semel.messages import codecs
+from semel.messages.identity import idempotency_key, input_hash
+from semel.messages.validation import shape_of
+
+Errors = type[BaseException] | tuple[type[BaseException], ...]
+
+
+class StepOptions(TypedDict, total=False):
+    input: Any
+    """What the call depends on. By default, the message."""
+    returns: Any
+    """A type to convert the logged result to."""
+    idempotent: bool | Duration
+    """Whether, or for how long, the receiver honours the key."""
+    reconcile: Callable[[str], Any] | None
+    """Given the key, returns the result of an earlier call, or raises `NotApplied`."""
+    settle: Duration
+    """How long after a call ended `reconcile` is believed when it finds nothing."""
+    on_unknown: Literal["dead-letter", "repeat"]
+    not_applied: Errors
+    """Errors of `act` that prove the call had no effect."""
+
+
+def hash_of_input(work: Work, name: str, input: Any) -> bytes:
+    if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= 200):
+        raise UsageError(f"{name!r} cannot name a step. Give up to 200 printable characters.")
+    try:
+        return (work.claim.content or b"") if input is None else input_hash(input)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(
+            f"step {name!r}: its input cannot be hashed ({error}). "
+            "Give plain values or a model, with sets only of what can be sorted."
+        ) from None
+
+
+class StepCall:
+    """One use of `ctx.step`."""
+
+    def __init__(
+        self,
+        work: Work,
+        name: str,
+        act: Callable[[str], Any],
+        *,
+        input: Any = None,
+        returns: Any = None,
+        idempotent: bool | Duration = False,
+        reconcile: Callable[[str], Any] | None = None,
+        settle: Duration = 60,
+        on_unknown: Literal["dead-letter", "repeat"] = "dead-letter",
+        not_applied: Errors = (),
+    ) -> None:
+        work.check_open()
+        # All is checked before the intent is logged: a typo must not leave a call in doubt.
+        self._input = hash_of_input(work, name, input)
+        self._journal = work.journal = work.journal or Journal(work.place.link, work.doom)
+        if name in self._journal.names:
+            raise UsageError(
+                f"step {name!r} was used twice in one run. Give each call its own name."
+            )
+        if not callable(act):
+            raise UsageError(f"step {name!r}: act is not a function. Pass `lambda key: ...`.")
+        if on_unknown not in ("dead-letter", "repeat"):
+            raise UsageError(f'step {name!r}: on_unknown must be "dead-letter" or "repeat".')
+        self._not_applied = _proofs(name, not_applied)
+        self._key_lasts = _key_lifetime(idempotent)
+        self._settle = seconds(settle, "settle", zero=True)
+        self._shape = None if returns is None else shape_of(returns)
+        self._work, self._name, self._act = work, name, act
+        self._reconcile, self._on_unknown = reconcile, on_unknown
+        self._log, self._claim = work.place.store.steps, work.claim
+        self._journal.names.add(name)
+
+    async def run(self) -> Any:
+        emit, subject = self._work.place.events.emit, self._work.subject
+        emit("step-began", subject, self._name)
+        try:
+            result = await self._result()
+        except BaseException as error:
+            emit("step-ended", subject, error)
+            raise
+        emit("step-ended", subject)
+        return result
+
+    async def _result(self) -> Any:
+        if (self._claim.key, self._name) in self._work.place.acting:
+            raise self._work.doom(RetryLater(1))  # an earlier attempt's thread is still calling
+        step, now = await self._open()
+        if step.token != self._claim.token:
+            await self._work.check_earlier_steps()
+        if step.input not in (None, self._input):
+            raise self._dead_letter("was logged with another input", "input")
+        if step.result is not None:
+            return self._decoded(step.result)
+        if step.token == self._claim.token:
+            return self._decoded(await self._call(step, untouched=True))
+        return self._decoded(await self._recover(step, now))
+
+    async def _open(self) -> tuple[Step, datetime]:
+        key = idempotency_key(self._claim.key, self._name, self._input)
+        try:
+            opened = await self._journal.write(
+                partial(self._log.open, self._claim, self._name, self._input, key)
+            )
+            self._work.check_open()
+        except BaseException:
+            self._abandon(clear=True)  # an intent that this call made was never acted on
+            raise
+        return opened
+
+    async def _recover(self, step: Step, now: datetime) -> bytes:
+        """An earlier run set out to act, and nobody knows whether it did."""
+        if (now - step.began_at).total_seconds() < self._key_lasts:
+            return await self._call_again(step, untouched=False)
+        if self._reconcile:
+            try:
+                found = await self._outside(threads.call(self._reconcile, step.key))
+                return await self._finish(step, found)
+            except NotApplied:
+                # A request of the earlier run may still be on its way to the receiver.
+                unsettled = self._settle - (now - (step.ended_at or now)).total_seconds()
+                if unsettled > 0:
+                    raise self._work.doom(RetryLater(unsettled)) from None
+            return await self._call_again(step, untouched=True)
+        if self._on_unknown == "repeat":
+            return await self._call_again(step, untouched=False)
+        raise self._dead_letter("was begun, and whether it took effect is unknown")
+
+    async def _call_again(self, step: Step, *, untouched: bool) -> bytes:
+        await self._journal.write(partial(self._log.renew, self._claim, self._name))
+        self._work.check_open()
+        return await self._call(step, untouched=untouched)
+
+    async def _call(self, step: Step, *, untouched: bool) -> bytes:
+        """Act. `untouched` says that no earlier call under this intent can have taken effect."""
+        self._emit("step-intended")
+        return await self._journal.see_through(self._while_acting(step, untouched))
+
+    async def _while_acting(self, step: Step, untouched: bool) -> bytes:
+        acting, call = self._work.place.acting, (self._claim.key, self._name)
+        acting.add(call)
+        try:
+            return await self._act_and_log(step, untouched)
+        finally:
+            acting.discard(call)
+
+    async def _act_and_log(self, step: Step, untouched: bool) -> bytes:
+        try:
+            result = await self._outside(threads.call_to_end(self._act, step.key))
+        except BaseException as error:
+            self._abandon(clear=untouched and isinstance(error, self._not_applied))
+            if isinstance(error, NotApplied) and error.retry_after is not None:
+                raise RetryLater(error.retry_after) from error
+            raise
+        self._emit("step-acted")
+        return await self._finish(step, result)
+
+    async def _outside(self, call: Awaitable[Any]) -> Any:
+        leave = self._work.enter_step(self._name)
+        try:
+            return await call
+        finally:
+            leave()
+
+    async def _finish(self, step: Step, result: Any) -> bytes:
+        limit = self._work.place.limits.max_step_result
+        try:
+            encoded = codecs.to_json(result)
+            if len(encoded) > limit:
+                raise ValueError(f"it is over max_step_result, {limit} bytes")
+        except Exception as error:
+            # Logged all the same: the call took effect, and must not be made again.
+            encoded = UNSTORABLE + describe(error).encode()
+        standing = await self._journal.write(partial(self._log.finish, self._claim, step, encoded))
+        self._emit("step-logged")
+        return standing
+
+    def _decoded(self, result: bytes) -> Any:
+        if result.startswith(UNSTORABLE):
+            why = result.removeprefix(UNSTORABLE).decode()
+            raise self._dead_letter(f"took effect, but its result was not kept ({why})")
+        value = msgspec.json.decode(result)
+        try:
+            return self._shape.convert(value, result, "json") if self._shape else value
+        except ValueError as error:
+            fault = f"has a logged result that does not fit returns= ({describe(error)})"
+            raise self._dead_letter(fault, "result") from None
+
+    def _abandon(self, *, clear: bool) -> None:
+        self._journal.write_soon(partial(self._log.abandon, self._claim, self._name, clear=clear))
+
+    def _dead_letter(self, fault: str, mismatch: Mismatch | None = None) -> Unfit:
+        remedy = "Check with the receiver, then run `semel steps resolve`."
+        text = f"step {self._name!r} {fault}. {remedy}"
+        error = StepChanged(self._name, mismatch, text) if mismatch else Unfit("step-unknown", text)
+        return self._work.doom(error)
+
+    def _emit(self, kind: Literal["step-intended", "step-acted", "step-logged"]) -> None:
+        self._work.place.events.emit(kind, self._work.subject, self._name)
+
+
+def _key_lifetime(idempotent: bool | Duration) -> float:
+    if isinstance(idempotent, bool):
+        return float("inf" if idempotent else "-inf")
+    return seconds(idempotent, "idempotent")
+
+
+def _proofs(name: str, errors: Errors) -> tuple[type[BaseException], ...]:
+    listed = tuple(errors) if isinstance(errors, tuple | list) else (errors,)
+    if not all(isinstance(each, type) and issubclass(each, BaseException) for each in listed):
+        raise UsageError(f"step {name!r}: not_applied must be exception classes.")
+    return (NotApplied, *listed)

@@ -1,0 +1,1 @@
+"""What a message is: its encodings, its identity and its outcomes. No I/O."""

@@ -1,0 +1,64 @@
+"""What the runtime keeps in a store as opaque msgpack: a whole message, and its failures.
+
+These are stored formats. A field may be added, with a default; none may be renamed or removed.
+"""
+
+from datetime import UTC, datetime
+
+import msgspec
+from msgspec import Struct
+
+from semel.brokers.contract import Parcel
+from semel.drivers.text import traceback_of
+from semel.errors import Mismatch
+
+_FIRST_KEPT, _LAST_KEPT = 5, 15
+
+
+class Envelope(Struct, frozen=True, omit_defaults=True, gc=False):
+    parcel: Parcel
+    assigned_id: str | None = None
+    """An operator's `--as-id`, which beats every other rule."""
+    drop_if_unrouted: bool = False
+    """For the outbox."""
+    original: bytes | None = None
+    """Once a dead letter with no record is edited: its first content hash, empty if it had none."""
+
+
+class ChangedStep(Struct, frozen=True):
+    name: str
+    mismatch: Mismatch
+
+
+class Failure(Struct, frozen=True, omit_defaults=True):
+    """One attempt's error."""
+
+    at: datetime
+    attempt: int
+    error: str
+    traceback: str | None = None
+    changed_step: ChangedStep | None = None
+    """The step that made the message a `step-changed` dead letter."""
+
+
+seal = msgspec.msgpack.Encoder().encode
+unseal = msgspec.msgpack.Decoder(Envelope).decode
+
+
+def failures_in(history: bytes | None) -> list[Failure]:
+    return msgspec.msgpack.decode(history, type=list[Failure]) if history else []
+
+
+def with_failure(
+    history: bytes | None,
+    attempt: int,
+    error: str,
+    cause: BaseException | None = None,
+    changed_step: ChangedStep | None = None,
+) -> bytes:
+    """The history with one more failure. A long one keeps how it began and how it stands."""
+    failures = failures_in(history)
+    traceback = None if cause is None else traceback_of(cause)
+    failures.append(Failure(datetime.now(UTC), attempt, error, traceback, changed_step))
+    del failures[_FIRST_KEPT:-_LAST_KEPT]
+    return seal(failures)

@@ -1,0 +1,109 @@
+"""Taking over a dead-letter queue or stream that something else filled."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from semel.api.dead_letter import Tally
+from semel.api.definition import Definition
+from semel.api.events import Subject
+from semel.api.handler import Handler
+from semel.brokers.contract import Parcel
+from semel.brokers.topics import has_wildcard, matches
+from semel.dedupe.model import Record
+from semel.drivers.text import one_line
+from semel.errors import UsageError
+from semel.messages.envelope import Envelope, unseal
+from semel.messages.identity import loose_key
+from semel.messages.outcomes import Dead
+from semel.messages.outgoing import check_topic
+from semel.messages.producers import producer_id
+from semel.operations.selection import Progress, unwatched
+from semel.runtime.dead_letters import loose_letter
+from semel.runtime.services import Services
+
+HELD = "the store already has it."
+
+
+async def take_over(
+    services: Services,
+    queue: str,
+    *,
+    handler: str | None = None,
+    topic: str | None = None,
+    progress: Progress = unwatched,
+) -> Tally:
+    """Move its messages to the store as loose letters, so that a replay deduplicates them."""
+    filing = _Filing(services.definition, queue, handler, topic)
+    store = await services.migrated_store()
+    reader = services.broker.salvage(queue)
+    added = held = 0
+    try:
+        while deliveries := await reader.receive():
+            letters = [letter for one in deliveries for letter in filing.letters(one.parcel)]
+            new = sum(await store.letters.add(letters))
+            await reader.ack(deliveries)  # only now: this deletes them
+            added, held = added + new, held + len(letters) - new
+            progress(len(deliveries))
+    finally:
+        await reader.close()
+    return Tally(added, {HELD: held} if held else {})
+
+
+def handlers_of(app: Definition, topic: str) -> list[Handler]:
+    return [
+        handler
+        for handler in app.handlers.values()
+        if any(matches(pattern, topic) for pattern in handler.topics)
+    ]
+
+
+def refiled(app: Definition, letter: Record, handler: Handler) -> Record:
+    """A loose letter's copy for a handler. Making it twice gives the same key."""
+    parcel = unseal(letter.envelope or b"").parcel
+    copy_id = letter.message_id or letter.key.hex()
+    key = loose_key(app.name, handler.name, copy_id, parcel.topic, parcel.body)
+    return replace(letter, key=key, handler=handler.name)
+
+
+class _Filing:
+    """Decides under which handlers a message is kept."""
+
+    def __init__(self, app: Definition, queue: str, handler: str | None, topic: str | None) -> None:
+        self._app, self._queue, self._topic = app, queue, topic
+        self._chosen = None if handler is None else app.handler(handler)
+        if topic is not None:
+            check_topic(topic)
+        if any(queue in (one.queue, *one.topics) for one in app.handlers.values()):
+            raise UsageError(
+                f"{queue!r} feeds a handler of this app, and importing would empty it. "
+                "Name the dead-letter queue."
+            )
+
+    def letters(self, parcel: Parcel) -> Iterator[Record]:
+        parcel = replace(parcel, topic=self._topic_of(parcel))
+        chosen = self._chosen
+        names = [one.name for one in handlers_of(self._app, parcel.topic) if chosen in (None, one)]
+        dead = self._cause(parcel) if names else self._unrouted()
+        for name in names or [chosen.queue if chosen else one_line(self._queue)]:
+            subject = Subject(name, parcel.topic, producer_id(parcel))
+            yield loose_letter(self._app.name, Envelope(parcel), subject, dead)
+
+    def _topic_of(self, parcel: Parcel) -> str:
+        if self._topic:
+            return self._topic
+        # A message that recorded no topic comes under the name of the queue that held it.
+        topics = self._chosen.topics if self._chosen else ()
+        if parcel.topic == self._queue and len(topics) == 1 and not has_wildcard(topics[0]):
+            return topics[0]
+        return parcel.topic
+
+    def _cause(self, parcel: Parcel) -> Dead:
+        why = parcel.headers.get("x-first-death-reason")
+        error = f"imported from {self._queue!r}" + (f" ({why})" if why else "")
+        return Dead("rejected" if why == "rejected" else "failed", one_line(error))
+
+    def _unrouted(self) -> Dead:
+        whose = f"{self._chosen.name!r} does not take" if self._chosen else "no handler takes"
+        error = f"imported from {self._queue!r}, and {whose} this topic. Add it, then replay."
+        return Dead("no-handler", one_line(error))

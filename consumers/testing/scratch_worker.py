@@ -1,0 +1,240 @@
+"""A real worker on scratch services, which can be asked whether it has come to rest."""
+
+import asyncio
+import dataclasses
+import os
+from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from functools import cached_property
+from typing import Any
+
+from msgspec.structs import replace
+
+from semel.api.dead_letter import DeadLetter
+from semel.api.definition import Definition
+from semel.api.events import Kind, Subject
+from semel.brokers.contract import Parcel, Subscription
+from semel.brokers.topics import matches
+from semel.dedupe.contract import Store
+from semel.drivers.text import one_line
+from semel.errors import SemelError, UsageError
+from semel.messages.limits import Limits
+from semel.messages.outgoing import MessageId, envelope_for
+from semel.operations.letters import listing
+from semel.operations.selection import Selection
+from semel.runtime.services import Services
+from semel.runtime.worker import RunOptions, Worker
+from semel.testing.clock import Clock
+
+_TAP = Subscription("semel-testing tap", ("#",))
+"""Gets a copy of every message, and so also gives every topic a route."""
+_PAUSE = 0.003
+TO_START = 30.0
+"""Seconds that an app always has to start in, however short the timeout for its messages."""
+
+
+class _HeldServices(Services):
+    @cached_property
+    def clock(self) -> Clock:
+        return Clock(super().store)
+
+    @property
+    def store(self) -> Store:
+        return self.clock.store
+
+
+class Rig:
+    def __init__(self, app: Definition, timeout: float, process: str | None = None) -> None:
+        self._app = app = _without_brakes(app)
+        self._timeout = timeout
+        # With one name at the broker, a successor gets the deliveries of a killed worker at once.
+        self._worker = Worker(app, RunOptions(grace=1, process=process, consumer="semel-testing"))
+        self._worker.services = self.services = _HeldServices(app, process=process)
+        self.clock = self.services.clock
+        self.events = self._worker.events
+        self._heard = 0
+        self._last: Subject | None = None
+        self._claimed: dict[Subject, None] = {}
+        self.events.listen(self._hear)
+        self.events.listen(self._follow, "claimed", "settled", "dropped")
+        self.events.listen(self.clock.note_delays, "handled")
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """The worker has a task of its own, since a fixture may end in another than it began in."""
+        async with self.services:
+            await self.services.broker.declare(_TAP)
+            for queue in self._app.queues():  # here, nobody else would declare a foreign one
+                await self.services.broker.declare(replace(queue.subscription, foreign=False))
+            self._running = asyncio.create_task(self._worker.run())
+            try:
+                limit = max(self._timeout, TO_START)
+                await self._in_time(self._worker.started.wait(), "start", limit)
+            except BaseException:
+                self._running.cancel()
+                await asyncio.wait([self._running])
+                raise
+            try:
+                yield
+            finally:
+                self._worker.stop()
+                await self._running
+
+    async def send(self, parcel: Parcel) -> None:
+        [refusal] = await self.services.publish([parcel])
+        if refusal:
+            raise UsageError(refusal.error)
+
+    async def rest(self) -> None:
+        """Wait until the worker has done all that it may do now."""
+        await self._in_time(self._until_at_rest(), "come to rest", self._timeout)
+
+    async def finish(self) -> None:
+        """As `rest`, and skip every wait, until nothing is left."""
+        await self._in_time(self._until_finished(), "finish", self._timeout)
+
+    async def overheard(self) -> list[Parcel]:
+        """All that has reached the broker since the last call."""
+        parcels = []
+        tap = self.services.broker.salvage(_TAP.queue)
+        try:
+            while deliveries := await tap.receive():
+                parcels += [delivery.parcel for delivery in deliveries]
+                await tap.ack(deliveries)
+        finally:
+            await tap.close()
+        return parcels
+
+    async def dead_letters(self) -> list[DeadLetter]:
+        return [letter async for letter in listing(self.services, Selection())]
+
+    async def _until_finished(self) -> None:
+        skipped = 0.0
+        with self.clock.releasing():
+            await self._until_at_rest()
+            while await self._is_waiting():
+                # Doubling finds the waits that an earlier worker began, without leaping past the
+                # time for which records and idempotency keys last.
+                leap = min(self.clock.until_next(), max(skipped, 4))
+                await self.clock.advance(leap)
+                skipped += leap
+                await self._until_at_rest()
+
+    async def _is_waiting(self) -> bool:
+        store = self.services.store
+        outbox, records = await store.outbox.counts(), await store.handlers.counts()
+        return outbox.size > outbox.refused or any(
+            one.waiting > one.behind for one in records.values()
+        )
+
+    async def _until_at_rest(self) -> None:
+        while not await self._is_at_rest():
+            await asyncio.sleep(_PAUSE)
+
+    async def _is_at_rest(self) -> bool:
+        # Work moves between broker, worker and store, so a round counts only if nothing moved.
+        before = self._movement()
+        if self._worker.is_busy or not await self._queues_are_empty():
+            return False
+        looks = [self.clock.outbox_looks.next()]
+        if self._app.handlers:
+            looks.append(self.clock.record_looks.next())
+        self._worker.wake()
+        for look in looks:
+            await look.wait()
+        counts = await self.services.store.handlers.counts()
+        running = any(one.running for one in counts.values())
+        is_busy = running or self._worker.is_busy
+        return not (is_busy or self.clock.owes_a_retry() or self._movement() > before)
+
+    async def _queues_are_empty(self) -> bool:
+        for queue in self._app.queues():
+            backlog = await self.services.broker.backlog(queue.subscription)
+            if backlog and (backlog.ready or backlog.unacknowledged):
+                return False
+        return True
+
+    def _movement(self) -> int:
+        return self._heard + self.clock.record_looks.found + self.clock.outbox_looks.found
+
+    def _hear(self, kind: Kind, subject: Subject, detail: Any) -> None:
+        self._heard += 1
+        self._last = subject
+
+    def _follow(self, kind: Kind, subject: Subject, detail: Any) -> None:
+        if kind == "claimed":
+            self._claimed[subject] = None
+        else:
+            self._claimed.pop(subject, None)
+
+    async def _in_time(self, waiting: Coroutine[Any, Any, Any], goal: str, limit: float) -> None:
+        """Wait, but neither past the timeout nor for a worker that has failed."""
+        task = asyncio.create_task(waiting)
+        try:
+            ended, _ = await asyncio.wait(
+                [task, self._running], timeout=limit, return_when="FIRST_COMPLETED"
+            )
+        finally:
+            task.cancel()
+        for each in ended:
+            each.result()
+        if task not in ended:
+            raise SemelError(
+                f"app {self._app.name!r} did not {goal} within {limit:g} s: "
+                f"{self._holdup()}. Look for a hang or an endless loop, or raise the timeout."
+            )
+
+    def _holdup(self) -> str:
+        if not self._worker.started.is_set():
+            return "its lifespan has not yielded"
+        if not (subject := next(iter(self._claimed), self._last)):
+            return "no message has reached a handler"
+        message = one_line(f"message {subject.message_id!r} on {subject.topic!r}", 200)
+        return f"{subject.handler or 'the outbox'} is still at {message}"
+
+
+def _without_brakes(app: Definition) -> Definition:
+    """A rate limit or a breaker would only make a test wait."""
+    handlers = {
+        name: dataclasses.replace(handler, rate=None, interval=0, breaker=None)
+        for name, handler in app.handlers.items()
+    }
+    return dataclasses.replace(app, handlers=handlers)
+
+
+def parcel_for(
+    topic: str,
+    payload: Any,
+    id: MessageId | None,
+    headers: Mapping[str, Any] | None,
+    content_type: str | None,
+) -> Parcel:
+    """As another producer might send it: perhaps with no id, and heedless of the app's limits."""
+    unlimited = Limits(max_body=2**31, max_nesting=2**31)
+    given = "none" if id is None else id
+    parcel = envelope_for(topic, payload, given, headers, content_type, "keep", unlimited).parcel
+    return replace(parcel, message_id=None) if id is None else parcel
+
+
+def check_routed(app: Definition, topic: str) -> None:
+    """A broker would give such a message to nobody, so in a test it is a mistake."""
+    topics = [each for handler in app.handlers.values() for each in handler.topics]
+    if not any(matches(pattern, topic) for pattern in topics):
+        raise UsageError(
+            f"app {app.name!r} has no handler for {one_line(repr(topic), 80)}. "
+            f"Its topics are: {', '.join(dict.fromkeys(topics)) or 'none'}."
+        )
+
+
+@contextmanager
+def in_environment(broker: str, store: str) -> Iterator[None]:
+    """Meanwhile, code that opens its own connections from these variables gets the scratch ones."""
+    scratch = {"SEMEL_BROKER": broker, "SEMEL_STORE": store}
+    own = {name: os.environ[name] for name in scratch if name in os.environ}
+    os.environ.update(scratch)
+    try:
+        yield
+    finally:
+        for name in scratch:
+            os.environ.pop(name, None)
+        os.environ.update(own)

@@ -1,0 +1,42 @@
+import asyncio
+
+from semel.errors import Unavailable
+from semel.processes import health_probe
+from semel.processes.health_probe import Question
+
+
+async def test_callers_share_one_request_and_its_answer():
+    asked = []
+
+    async def ask():
+        asked.append(1)
+        return "figures"
+
+    question = Question(ask, patience=60, keep=30)
+    assert await asyncio.gather(*(question.answer() for _ in range(50))) == ["figures"] * 50
+    assert await question.answer() == "figures"
+    assert len(asked) == 1
+
+
+async def test_slow_answer_keeps_nobody_waiting_and_serves_the_next_caller(monkeypatch):
+    monkeypatch.setattr(health_probe, "_WAIT", 0.01)
+    reply = asyncio.get_running_loop().create_future()
+    question = Question(lambda: reply, patience=60, keep=30)
+    assert await question.answer() is None
+    monkeypatch.undo()
+    reply.set_result("figures")
+    assert await question.answer() == "figures"
+
+
+async def test_old_answer_is_not_given_once_the_server_has_failed_or_is_long_silent(monkeypatch):
+    monkeypatch.setattr(health_probe, "_WAIT", 0.2)
+
+    async def refuse():
+        raise Unavailable("down")
+
+    for fault in (refuse, asyncio.Event().wait):
+        replies = iter([lambda: asyncio.sleep(0, "figures"), fault])
+        question = Question(lambda replies=replies: next(replies)(), patience=60, keep=0)
+        assert await question.answer() == "figures"
+        assert await question.answer() is None
+        await question.close()
