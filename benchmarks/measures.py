@@ -17,12 +17,12 @@ from benchmarks.bench import Rate, Run
 from benchmarks.contenders import STAGE, semel
 from benchmarks.work import TOPIC, backlog, line
 from semel import App
-from semel.api.events import Subject
+from semel.api.events import MessageRef
 from semel.app import definition_of
-from semel.brokers.contract import Parcel
+from semel.brokers.contract import RawMessage
 from semel.messages.envelope import Envelope
 from semel.messages.outcomes import Dead
-from semel.runtime.dead_letters import loose_letter
+from semel.runtime.dead_letters import unkeyed_dead_letter
 from semel.runtime.services import Services
 
 _ANNOUNCE_ROWS = """
@@ -166,13 +166,13 @@ def many_letters(servers, store, count=100_000):
     """By command: seconds and peak megabytes, with that many dead letters of 1 kB in 20 groups."""
 
     def letter(n):
-        envelope = Envelope(Parcel(TOPIC, line(n, 1000).encode(), str(n)))
+        envelope = Envelope(RawMessage(TOPIC, line(n, 1000).encode(), str(n)))
         dead = Dead("failed", f"ValueError: kind {n % 20}")
-        return loose_letter("bench", envelope, Subject("book", TOPIC, str(n)), dead)
+        return unkeyed_dead_letter("bench", envelope, MessageRef("book", TOPIC, str(n)), dead)
 
     async def fill(url):
         async with Services(definition_of(App("bench", store=url))) as services:
-            letters = (await services.migrated_store()).letters
+            letters = (await services.migrated_store()).dead_letters
             for start in range(0, count, 1000):
                 await letters.add([letter(n) for n in range(start, start + 1000)])
 

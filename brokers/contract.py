@@ -36,7 +36,7 @@ class Subscription(Struct, frozen=True):
     it closes, or a lease after it falls silent. `declare` refuses a queue that cannot do this."""
 
 
-class Parcel(Struct, frozen=True, omit_defaults=True, gc=False):
+class RawMessage(Struct, frozen=True, omit_defaults=True, gc=False):
     """A message as a broker carries it. Stores keep it as msgpack under these field names.
 
     All text is valid Unicode: a name or an id that is not UTF-8 arrives with `\\xNN` escapes.
@@ -56,7 +56,7 @@ class Parcel(Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class Delivery(Struct, frozen=True, gc=False):
-    parcel: Parcel
+    raw: RawMessage
     receipt: Any
     """What the consumer that made this delivery needs to acknowledge it."""
     redelivered: bool = False
@@ -105,7 +105,7 @@ class Broker(Protocol):
     def consumer(self, subscription: Subscription, name: str, prefetch: int) -> Consumer:
         """A reader. It first gets what an earlier reader of this `name` left unacknowledged."""
 
-    async def publish(self, parcels: Sequence[Parcel]) -> list[Refusal | None]:
+    async def publish(self, raw_messages: Sequence[RawMessage]) -> list[Refusal | None]:
         """Send in order, and answer for each: None once the broker has durably taken it.
 
         A parcel that is refused affects no other.
@@ -126,7 +126,7 @@ class Broker(Protocol):
     async def warnings(self, subscription: Subscription) -> list[str]:
         """What would keep messages meant for this queue from reaching it, each with its remedy."""
 
-    def salvage(self, queue: str) -> Consumer:
+    def importer(self, queue: str) -> Consumer:
         """A reader of a dead-letter queue or stream that something else filled.
 
         Parcels carry the topic they were first sent to, where the broker recorded it. `receive`

@@ -69,7 +69,7 @@ class LeasingConsumer:
             # Only now: a message that is leased and not held would be taken again.
             for receipt in receipts:
                 if settled := self._held.pop(receipt, None):
-                    self._bytes -= len(settled.parcel.body)
+                    self._bytes -= len(settled.raw.body)
             self._settled.set()
 
     def resize(self, prefetch: int) -> None:
@@ -103,7 +103,7 @@ class LeasingConsumer:
     async def _take(self) -> None:
         room = min(max(self._room(), 1), _MOST_IN_ONE_READ)
         self._unreceived = await self._source.take(room, self._held.keys())
-        self._bytes += sum(len(each.parcel.body) for each in self._unreceived)
+        self._bytes += sum(len(each.raw.body) for each in self._unreceived)
         self._held.update((each.receipt, each) for each in self._unreceived)
 
     async def _renew(self) -> None:

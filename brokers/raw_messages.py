@@ -1,6 +1,6 @@
 """What a parcel may hold, whichever broker carries it."""
 
-from semel.brokers.contract import Parcel, Refusal
+from semel.brokers.contract import RawMessage, Refusal
 
 HEADER_DEPTH = 32
 
@@ -26,12 +26,12 @@ def is_plain(value: object, depth: int = HEADER_DEPTH) -> bool:
     return value is None or isinstance(value, float | bytes)
 
 
-def flaw(parcel: Parcel) -> Refusal | None:
+def flaw(raw: RawMessage) -> Refusal | None:
     """Why no broker can take this parcel, if that is so."""
     for field in ("topic", "message_id", "content_type", "content_encoding"):
-        if not is_plain(getattr(parcel, field)):
+        if not is_plain(getattr(raw, field)):
             return Refusal(f"the {field} is not valid Unicode. Remove its lone surrogates.")
-    for name, value in parcel.headers.items():
+    for name, value in raw.headers.items():
         if not is_plain({name: value}):
             return Refusal(
                 f"header {name!r} cannot be sent. Give it text, bytes, a float, a 64-bit integer, "
@@ -40,9 +40,9 @@ def flaw(parcel: Parcel) -> Refusal | None:
     return None
 
 
-def unrouted(parcel: Parcel) -> Refusal:
+def unrouted(raw: RawMessage) -> Refusal:
     return Refusal(
-        f"no queue is bound to topic {parcel.topic!r}. "
+        f"no queue is bound to topic {raw.topic!r}. "
         "Correct the topic, or run `semel setup` for the app that handles it.",
         unrouted=True,
     )

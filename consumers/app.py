@@ -149,13 +149,13 @@ class App:
         """
         _refuse_in_handler("app.publish", "ctx.publish")
         envelope = self._envelope(topic, payload, id, headers, content_type, if_unrouted)
-        with publishing(self._definition, envelope.parcel, direct=tx is None):
+        with publishing(self._definition, envelope.raw, direct=tx is None):
             if addition := self._addition(envelope, delay, tx):
                 await addition.run(tx)
             else:
                 async with self._services() as services:
                     await _send(envelope, services)
-        return envelope.parcel.message_id or ""
+        return envelope.raw.message_id or ""
 
     def publish_sync(
         self,
@@ -172,12 +172,12 @@ class App:
         """`publish`, for code that cannot await. All threads share its connections."""
         _refuse_in_handler("app.publish_sync", "ctx.publish")
         envelope = self._envelope(topic, payload, id, headers, content_type, if_unrouted)
-        with publishing(self._definition, envelope.parcel, direct=tx is None):
+        with publishing(self._definition, envelope.raw, direct=tx is None):
             if addition := self._addition(envelope, delay, tx):
                 addition.run_blocking(tx)
             else:
                 background.run(self._definition, partial(_send, envelope))
-        return envelope.parcel.message_id or ""
+        return envelope.raw.message_id or ""
 
     def _envelope(
         self,
@@ -246,15 +246,15 @@ def redirected(app: App, broker: str, store: str) -> Iterator[None]:
 
 
 async def _send(envelope: Envelope, services: Services) -> None:
-    refusal = await services.publisher.submit(envelope.parcel, len(envelope.parcel.body))
+    refusal = await services.publisher.submit(envelope.raw, len(envelope.raw.body))
     if refusal and not (refusal.unrouted and envelope.drop_if_unrouted):
         raise PublishError(refusal.error)
 
 
 def _refuse_in_handler(call: str, instead: str) -> None:
-    if subject := handling.get():
+    if ref := handling.get():
         raise UsageError(
-            f"handler {subject.handler!r}: {call} would happen outside the message's transaction, "
+            f"handler {ref.handler!r}: {call} would happen outside the message's transaction, "
             f"and again on every retry. Use {instead}."
         )
 

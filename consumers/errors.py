@@ -49,7 +49,7 @@ class PublishError(SemelError):
     """The broker refused a message or had nowhere to route it."""
 
 
-class Unfit(SemelError):
+class NonRetryable(SemelError):
     """No retry can help this message: it becomes a dead letter for `reason`."""
 
     def __init__(self, reason: Reason, text: str) -> None:
@@ -57,7 +57,7 @@ class Unfit(SemelError):
         self.reason = reason
 
 
-class StepChanged(Unfit):
+class StepChanged(NonRetryable):
     """A logged step does not fit the run that has reached it."""
 
     def __init__(self, step: str, mismatch: Mismatch, text: str) -> None:

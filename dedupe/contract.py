@@ -12,27 +12,27 @@ from datetime import datetime
 from typing import Any, Protocol
 
 from semel.dedupe.model import (
-    Arrival,
-    Brake,
+    BlockedKey,
     Claim,
+    Claimant,
+    ClaimRefusal,
+    ClaimRequest,
     Commit,
     Counts,
     Filter,
+    FlowControl,
     Group,
-    Hold,
     Member,
     Move,
     Note,
     OutboxCounts,
     Outgoing,
-    Park,
     Queued,
     Record,
     Registration,
     Reply,
-    Seen,
+    Reschedule,
     Step,
-    Ticket,
     Write,
 )
 
@@ -40,7 +40,9 @@ from semel.dedupe.model import (
 class Records(Protocol):
     """A message's transitions, short of its commit."""
 
-    async def claim(self, ticket: Ticket, arrivals: Sequence[Arrival]) -> list[Claim | Seen]:
+    async def claim(
+        self, claimant: Claimant, requests: Sequence[ClaimRequest]
+    ) -> list[Claim | ClaimRefusal]:
         """Answer for each arrival, of distinct keys, by the first line that fits its record.
 
         absent or expired        a claim to a new life
@@ -53,20 +55,22 @@ class Records(Protocol):
         An empty envelope is not kept, so after RUNNING its caller must `enqueue` the whole message.
         """
 
-    async def take(self, ticket: Ticket, room: Mapping[str, int], ahead: float = 0) -> list[Claim]:
+    async def take(
+        self, claimant: Claimant, room: Mapping[str, int], ahead: float = 0
+    ) -> list[Claim]:
         """Claim records that hold an envelope: the abandoned, then the due, longest due first.
 
         `room` says how many at most, by handler. What is due within `ahead` seconds counts as due.
         """
 
-    async def expose(self, claims: Sequence[Claim], exposed: bool) -> None:
+    async def count_crashes(self, claims: Sequence[Claim], exposed: bool) -> None:
         """Say whether the owner's death would count against these records. Fenced.
 
         A record taken from a dead owner gains a death if it was exposed. A new claim is exposed
         if the record has no deaths.
         """
 
-    async def park(self, parks: Sequence[Park]) -> list[bool]:
+    async def reschedule(self, reschedules: Sequence[Reschedule]) -> list[bool]:
         """Make each record `waiting` or `dead`. Fenced: False for one that was fenced out."""
 
     async def find(self, keys: Sequence[bytes]) -> list[Record]:
@@ -142,7 +146,7 @@ class Effects(Protocol):
         """Run a statement outside any message, one caller at a time across all processes."""
 
 
-class Letters(Protocol):
+class DeadLetters(Protocol):
     """Dead letters. Changes apply only to one still dead since the `changed_at` that was read."""
 
     async def add(self, letters: Sequence[Record]) -> list[bool]:
@@ -161,11 +165,11 @@ class Letters(Protocol):
         """Replace the envelope, if it is still `letter.envelope`, and nothing else."""
 
     async def move(
-        self, letter: Record, arrivals: Sequence[Arrival], ttl: float | None, note: Note | None
+        self, letter: Record, requests: Sequence[ClaimRequest], ttl: float | None, note: Note | None
     ) -> Move:
         """Put new records in the place of a letter that owns none, and still has its envelope.
 
-        All of this happens or nothing does: the arrivals are stored as by `Lanes.enqueue`, the
+        All of this happens or nothing does: the arrivals are stored as by `Ordering.enqueue`, the
         letter becomes `done` for `ttl`, as MOVED, and the note is written to last as long.
         """
 
@@ -173,7 +177,7 @@ class Letters(Protocol):
         """Make them `done` for `ttl`, as DISCARDED, without envelope. Says how many."""
 
 
-class Lanes(Protocol):
+class Ordering(Protocol):
     """Order. The records of one handler and order key stand in a lane, and only its head is due.
 
     The head leaves when it is committed, discarded, or parked with `leaves_lane`, and in the same
@@ -181,7 +185,7 @@ class Lanes(Protocol):
     one that is replayed. A letter that was added is in no lane. Other records pay nothing for this.
     """
 
-    async def enqueue(self, arrivals: Sequence[Arrival]) -> list[Seen | None]:
+    async def enqueue(self, requests: Sequence[ClaimRequest]) -> list[ClaimRefusal | None]:
         """Store arrivals of one handler and distinct keys as `waiting`, each at its lane's end.
 
         One with no lane is due now.
@@ -190,18 +194,18 @@ class Lanes(Protocol):
         time, and what one stores is always a leading part of its arrivals.
         """
 
-    async def holds(self, limit: int) -> list[Hold]:
+    async def blocked(self, limit: int) -> list[BlockedKey]:
         """The lanes whose head is dead, or waits after an error; the longest first."""
 
     async def head(self, handler: str, lane: str) -> Record | None:
         """Without envelope, history and steps."""
 
 
-class Brakes(Protocol):
-    async def read(self) -> tuple[dict[str, Brake], datetime]:
+class FlowControls(Protocol):
+    async def read(self) -> tuple[dict[str, FlowControl], datetime]:
         """The stored brakes by handler, and the time."""
 
-    async def swap(self, handler: str, brake: Brake) -> bool:
+    async def swap(self, handler: str, brake: FlowControl) -> bool:
         """Store the brake if its version is one above the stored one's."""
 
 
@@ -270,7 +274,7 @@ class Workers(Protocol):
         Where the server allows it, their open transactions are ended.
         """
 
-    async def bury(self, process: str) -> None:
+    async def deregister(self, process: str) -> None:
         """Declare dead the workers of a process that has ended or is about to."""
 
     async def members(self) -> list[Member]: ...
@@ -296,11 +300,11 @@ class Store(Protocol):
     @property
     def effects(self) -> Effects: ...
     @property
-    def letters(self) -> Letters: ...
+    def dead_letters(self) -> DeadLetters: ...
     @property
-    def lanes(self) -> Lanes: ...
+    def ordering(self) -> Ordering: ...
     @property
-    def brakes(self) -> Brakes: ...
+    def flow_control(self) -> FlowControls: ...
     @property
     def steps(self) -> Steps: ...
     @property

@@ -1,34 +1,34 @@
 """What an arrival gets, given its record. No I/O. On Redis, the same stands in prelude.lua."""
 
-from semel.dedupe.model import Arrival, Claim, Seen, State, Ticket
+from semel.dedupe.model import Claim, Claimant, ClaimRefusal, ClaimRequest, State
 
 
-def conflicts(arrival: Arrival, content: bytes | None) -> bool:
+def conflicts(request: ClaimRequest, content: bytes | None) -> bool:
     """Whether a record with this content is that of another message."""
-    if arrival.ignores_conflict or not (content and arrival.content):
+    if request.ignores_conflict or not (content and request.content):
         return False
-    return content[0] == arrival.content[0] and content != arrival.content
+    return content[0] == request.content[0] and content != request.content
 
 
 def refusal(
-    arrival: Arrival,
+    request: ClaimRequest,
     state: State,
     content: bytes | None,
     abandoned: bool,
     has_envelope: bool = True,
-) -> Seen | None:
+) -> ClaimRefusal | None:
     """Why an unexpired record keeps the arrival from claiming it, if it does."""
     if state == "running" and abandoned and not has_envelope:
         # Only a delivery can finish this record, and a deploy may have changed how that is hashed.
         return None
-    if conflicts(arrival, content):
-        return Seen.CONFLICT
+    if conflicts(request, content):
+        return ClaimRefusal.CONFLICT
     if state != "running":
-        return Seen.DUPLICATE
-    return None if abandoned else Seen.RUNNING
+        return ClaimRefusal.DUPLICATE
+    return None if abandoned else ClaimRefusal.RUNNING
 
 
-def new_life(ticket: Ticket, arrival: Arrival) -> Claim:
+def new_life(claimant: Claimant, request: ClaimRequest) -> Claim:
     """The claim to a record that this ticket has just created."""
-    life = token = ticket.token
-    return Claim(arrival.key, token, arrival.handler, arrival.message_id, arrival.content, life)
+    life = token = claimant.token
+    return Claim(request.key, token, request.handler, request.message_id, request.content, life)

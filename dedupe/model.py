@@ -38,7 +38,7 @@ class StoreOptions(Struct, frozen=True):
     lease: float = 15.0
 
 
-class Ticket(Struct, frozen=True):
+class Claimant(Struct, frozen=True):
     """Who asks for claims, and the token that they will carry.
 
     A worker's tokens rise, and stay below 2**53. A `running` record is *abandoned* if its owner is
@@ -51,7 +51,7 @@ class Ticket(Struct, frozen=True):
     held: Sequence[int] = ()
 
 
-class Arrival(Struct, frozen=True, gc=False):
+class ClaimRequest(Struct, frozen=True, gc=False):
     """A delivery that has been identified."""
 
     key: bytes
@@ -91,7 +91,7 @@ class Claim(Struct, frozen=True, gc=False):
     """Set if the record is the head of a lane."""
 
 
-class Seen(Enum):
+class ClaimRefusal(Enum):
     """Why an arrival got no claim."""
 
     DUPLICATE = "duplicate"
@@ -99,7 +99,7 @@ class Seen(Enum):
     CONFLICT = "conflict"
 
 
-class Park(Struct, frozen=True):
+class Reschedule(Struct, frozen=True):
     """A claim given up unfinished: `dead` if there is a reason, else `waiting` for `delay`."""
 
     claim: Claim
@@ -189,7 +189,7 @@ class Commit(Struct, frozen=True, gc=False):
     topic: str = ""
     envelope: bytes = b""
     leaves_lane: bool = False
-    """The last three are as in a `Park`, for a store that must make a `partial` dead letter."""
+    """The last three are as in `Reschedule`, for a store that must make a `partial` dead letter."""
 
 
 class Filter(Struct, frozen=True):
@@ -242,7 +242,7 @@ class Group(Struct, frozen=True):
     last: datetime
 
 
-class Hold(Struct, frozen=True):
+class BlockedKey(Struct, frozen=True):
     """A lane that does not move."""
 
     head: Record
@@ -250,7 +250,7 @@ class Hold(Struct, frozen=True):
     behind: int
 
 
-class Brake(Struct, frozen=True):
+class FlowControl(Struct, frozen=True):
     """What slows one handler on all workers. A handler that has none stored has this default."""
 
     version: int = 0

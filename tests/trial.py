@@ -52,11 +52,11 @@ class Trial:
             await transaction.rollback()
 
     async def letters(self):
-        page = await self.store.letters.page(Filter(), None, 1000)
+        page = await self.store.dead_letters.page(Filter(), None, 1000)
         return await self.store.records.find([letter.key for letter in page])
 
     async def replay(self):
-        assert await self.store.letters.replay(await self.letters())
+        assert await self.store.dead_letters.replay(await self.letters())
 
     def tally(self):
         """How many turns ended in each way; a dead letter counts under its reason."""

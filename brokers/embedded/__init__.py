@@ -15,12 +15,12 @@ from semel.brokers.contract import (
     Broker,
     BrokerOptions,
     Consumer,
-    Parcel,
+    RawMessage,
     Refusal,
     Subscription,
 )
 from semel.brokers.embedded.file import SQL, QueueFile
-from semel.brokers.embedded.reader import Reader, Salvager, SoleReader
+from semel.brokers.embedded.reader import Importer, Reader, SoleReader
 from semel.brokers.leasing import LeasingConsumer
 from semel.brokers.open_consumers import OpenConsumers
 from semel.brokers.raw_messages import flaw, unrouted
@@ -51,8 +51,8 @@ class EmbeddedBroker:
         reader = kind(self._file, subscription, name, self._lease)
         return self._consumers.add(LeasingConsumer(reader, prefetch, self._lease))
 
-    async def publish(self, parcels: Sequence[Parcel]) -> list[Refusal | None]:
-        return await self._file.write(partial(_enqueue, parcels))
+    async def publish(self, raw_messages: Sequence[RawMessage]) -> list[Refusal | None]:
+        return await self._file.write(partial(_enqueue, raw_messages))
 
     async def backlog(self, subscription: Subscription) -> Backlog | None:
         queue = {"queue": subscription.queue}
@@ -73,9 +73,9 @@ class EmbeddedBroker:
     async def warnings(self, subscription: Subscription) -> list[str]:
         return []
 
-    def salvage(self, queue: str) -> Consumer:
+    def importer(self, queue: str) -> Consumer:
         subscription = Subscription(queue, (), foreign=True)
-        reader = Salvager(self._file, subscription, uuid4().hex, self._lease)
+        reader = Importer(self._file, subscription, uuid4().hex, self._lease)
         return self._consumers.add(LeasingConsumer(reader, sys.maxsize, self._lease))
 
     async def diagnose(self) -> list[str]:
@@ -89,16 +89,18 @@ class EmbeddedBroker:
             await self._file.close()
 
 
-def _enqueue(parcels: Sequence[Parcel], db: Connection) -> list[Refusal | None]:
+def _enqueue(raw_messages: Sequence[RawMessage], db: Connection) -> list[Refusal | None]:
     bindings = db.execute(SQL["bindings"]).fetchall()
     routes = {
         topic: {queue for queue, pattern in bindings if matches(pattern, topic)}
-        for topic in {parcel.topic for parcel in parcels}
+        for topic in {raw.topic for raw in raw_messages}
     }
-    answers = [flaw(each) or (None if routes[each.topic] else unrouted(each)) for each in parcels]
-    taken = [parcel for parcel, refusal in zip(parcels, answers, strict=True) if not refusal]
-    copies = [(queue, parcel) for parcel in taken for queue in routes[parcel.topic]]
-    db.executemany(SQL["enqueue"], ((queue, msgpack.encode(parcel)) for queue, parcel in copies))
+    answers = [
+        flaw(each) or (None if routes[each.topic] else unrouted(each)) for each in raw_messages
+    ]
+    taken = [raw for raw, refusal in zip(raw_messages, answers, strict=True) if not refusal]
+    copies = [(queue, raw) for raw in taken for queue in routes[raw.topic]]
+    db.executemany(SQL["enqueue"], ((queue, msgpack.encode(raw)) for queue, raw in copies))
     for queue, count in Counter(queue for queue, _ in copies).items():
         db.execute(SQL["count_in"], {"queue": queue, "count": count})
     return answers

@@ -7,12 +7,12 @@ from sqlite3 import Connection
 
 from msgspec import msgpack
 
-from semel.brokers.contract import Delivery, Parcel, Subscription
+from semel.brokers.contract import Delivery, RawMessage, Subscription
 from semel.brokers.embedded.file import SQL, QueueFile
 from semel.errors import Unavailable
 
-_SALVAGE_PAGE = 100
-_decode = msgpack.Decoder(Parcel).decode
+_IMPORT_PAGE = 100
+_decode = msgpack.Decoder(RawMessage).decode
 
 
 class Reader:
@@ -130,8 +130,8 @@ class SoleReader(Reader):
         db.execute(SQL[script], self._keys | {"expires": time.time() + seconds})
 
 
-class Salvager(Reader):
+class Importer(Reader):
     """A reader that ends where another would wait."""
 
     async def take(self, room: int, held: Collection[int]) -> list[Delivery]:
-        return await self._at_hand(min(room, _SALVAGE_PAGE), held)
+        return await self._at_hand(min(room, _IMPORT_PAGE), held)

@@ -10,13 +10,13 @@ from semel.brokers.contract import (
     Broker,
     BrokerOptions,
     Consumer,
-    Parcel,
+    RawMessage,
     Refusal,
     Subscription,
 )
 from semel.brokers.open_consumers import OpenConsumers
 from semel.brokers.rabbitmq.connection import AmqpConnection
-from semel.brokers.rabbitmq.consumer import QueueConsumer, Salvager
+from semel.brokers.rabbitmq.consumer import Importer, QueueConsumer
 from semel.brokers.rabbitmq.faults import faults
 from semel.brokers.rabbitmq.publisher import Publisher
 from semel.brokers.rabbitmq.topology import Topology, queue_of
@@ -44,8 +44,8 @@ class RabbitBroker:
         consumer = QueueConsumer(self._topology, subscription, prefetch, self._lease)
         return self._consumers.add(consumer)
 
-    async def publish(self, parcels: Sequence[Parcel]) -> list[Refusal | None]:
-        return await self._publisher.publish(parcels)
+    async def publish(self, raw_messages: Sequence[RawMessage]) -> list[Refusal | None]:
+        return await self._publisher.publish(raw_messages)
 
     async def backlog(self, subscription: Subscription) -> Backlog | None:
         async with self._connected() as connection:
@@ -68,8 +68,8 @@ class RabbitBroker:
         async with self._connected() as connection:
             return await self._topology.warnings(connection, subscription)
 
-    def salvage(self, queue: str) -> Consumer:
-        return self._consumers.add(Salvager(self._topology, queue))
+    def importer(self, queue: str) -> Consumer:
+        return self._consumers.add(Importer(self._topology, queue))
 
     async def diagnose(self) -> list[str]:
         # AMQP shows the version, but no policy and no setting.

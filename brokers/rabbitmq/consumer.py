@@ -7,11 +7,11 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from semel.brokers.contract import Delivery, Parcel, Subscription
+from semel.brokers.contract import Delivery, RawMessage, Subscription
 from semel.brokers.rabbitmq.connection import CLOSE_TIMEOUT
 from semel.brokers.rabbitmq.faults import Closed, closed_by, faults
 from semel.brokers.rabbitmq.inbox import Inbox
-from semel.brokers.rabbitmq.messages import parcel_of
+from semel.brokers.rabbitmq.messages import raw_message_of
 from semel.brokers.rabbitmq.topology import Topology, queue_of
 
 _LARGEST_PREFETCH = 65535
@@ -20,7 +20,7 @@ _LARGEST_PREFETCH = 65535
 # and under a brake, so every reader of an ordered queue fetches this many instead.
 _ORDERED_WINDOW = 256
 _QUIET = 0.5
-_SALVAGE_PAGE = 100
+_IMPORT_PAGE = 100
 _CANCELLED = "the consumer was cancelled: its queue was deleted, or a delivery timed out"
 
 
@@ -199,7 +199,7 @@ class QueueConsumer(_QueueReader):
         await channel.basic_cancel(tag)
 
 
-class Salvager(_QueueReader):
+class Importer(_QueueReader):
     """Asks for one message at a time, since only that tells when a queue is empty."""
 
     def __init__(self, topology: Topology, queue: str) -> None:
@@ -214,8 +214,8 @@ class Salvager(_QueueReader):
                 await inbox.connection.call(self._get(inbox, 1))
 
     async def _take(self, inbox: Inbox) -> list[Delivery]:
-        await inbox.connection.call(self._get(inbox, _SALVAGE_PAGE))
-        return [replace(each, parcel=_as_first_sent(each.parcel)) for each in inbox.take()]
+        await inbox.connection.call(self._get(inbox, _IMPORT_PAGE))
+        return [replace(each, raw=_as_first_sent(each.raw)) for each in inbox.take()]
 
     async def _get(self, inbox: Inbox, count: int) -> None:
         for _ in range(count):
@@ -224,23 +224,23 @@ class Salvager(_QueueReader):
             message = await inbox.connection.channel.basic_get(self._queue)
             if message.delivery_tag is None:
                 return
-            parcel = parcel_of(message.routing_key or "", message.header.properties, message.body)
-            inbox.put(message.delivery_tag, bool(message.redelivered), parcel)
+            raw = raw_message_of(message.routing_key or "", message.header.properties, message.body)
+            inbox.put(message.delivery_tag, bool(message.redelivered), raw)
 
 
 async def _unused(message: object) -> None:
     """aiormq wants a callback, but deliveries go to the inbox before it sees them."""
 
 
-def _as_first_sent(parcel: Parcel) -> Parcel:
+def _as_first_sent(raw: RawMessage) -> RawMessage:
     """`x-death` lists the latest death first, but a repeated death moves to the front."""
-    deaths = parcel.headers.get("x-death")
-    first_queue = parcel.headers.get("x-first-death-queue")
-    topic = parcel.topic
+    deaths = raw.headers.get("x-death")
+    first_queue = raw.headers.get("x-first-death-queue")
+    topic = raw.topic
     for death in deaths if isinstance(deaths, list) else ():
         match death:
             case {"routing-keys": [str(key), *_]}:
                 topic = key
                 if death.get("queue") == first_queue:
                     break
-    return replace(parcel, topic=topic)
+    return replace(raw, topic=topic)

@@ -17,8 +17,8 @@ from pamqp.commands import Basic
 from pamqp.header import ContentHeader
 from yarl import URL
 
-from semel.brokers.contract import Parcel
-from semel.brokers.rabbitmq.messages import parcel_of
+from semel.brokers.contract import RawMessage
+from semel.brokers.rabbitmq.messages import raw_message_of
 from semel.brokers.raw_messages import text
 
 _METHOD, _HEADER, _BODY, _ = _KINDS = 1, 2, 3, 8
@@ -36,7 +36,7 @@ _BEFORE_ID = [(0x8000 >> place, width) for place, width in enumerate((1, 1, 4, 0
 
 
 class Receiver(Protocol):
-    def put(self, tag: int, redelivered: bool, parcel: Parcel) -> None: ...
+    def put(self, tag: int, redelivered: bool, raw: RawMessage) -> None: ...
 
     def has_room(self) -> Awaitable[bool]:
         """Wait a moment for room, if there is none. Meanwhile the server's deliveries wait."""
@@ -125,7 +125,7 @@ def _deliver_method(data: bytes, at: int) -> tuple[int, bool, str]:
     return tag, redelivered, text(data[at + 1 : at + 1 + data[at]])
 
 
-def _message(topic: str, header: bytes, body: bytes) -> Parcel:
+def _message(topic: str, header: bytes, body: bytes) -> RawMessage:
     """A producer's messages mostly differ only in their ids, so the rest is parsed once."""
     flags, at, message_id = _size_and_flags(header)[1], _PROPERTIES_AT, None
     if flags & _MESSAGE_ID:
@@ -136,13 +136,13 @@ def _message(topic: str, header: bytes, body: bytes) -> Parcel:
         message_id = text(header[at + 1 : end]) or None
         header = header[:at] + b"\0" + header[end:]
     usual = _without_id(header[_PROPERTIES_AT - 2 :])
-    return Parcel(
+    return RawMessage(
         topic, body, message_id, usual.content_type, usual.content_encoding, {**usual.headers}
     )
 
 
 @lru_cache(maxsize=64)
-def _without_id(flags_and_properties: bytes) -> Parcel:
+def _without_id(flags_and_properties: bytes) -> RawMessage:
     header = ContentHeader()
     header.unmarshal(bytes(_PROPERTIES_AT - 2) + flags_and_properties)
-    return parcel_of("", header.properties, b"")
+    return raw_message_of("", header.properties, b"")

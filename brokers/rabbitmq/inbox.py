@@ -10,7 +10,7 @@ from typing import Self
 
 from yarl import URL
 
-from semel.brokers.contract import MOST_BYTES_HELD, Delivery, Parcel
+from semel.brokers.contract import MOST_BYTES_HELD, Delivery, RawMessage
 from semel.brokers.rabbitmq.connection import AmqpConnection
 from semel.brokers.rabbitmq.frames import DeliveryTransport
 
@@ -44,10 +44,10 @@ class Inbox:
         tags = [*self._unacknowledged, *(each.receipt[1] for each in self._arrived)]
         return len(tags) - bisect(tags, after)
 
-    def put(self, tag: int, redelivered: bool, parcel: Parcel) -> None:
-        self._arrived.append(Delivery(parcel, (self, tag), redelivered))
+    def put(self, tag: int, redelivered: bool, raw: RawMessage) -> None:
+        self._arrived.append(Delivery(raw, (self, tag), redelivered))
         self.last_tag, self.last_arrival = tag, time.monotonic()
-        self._bytes += len(parcel.body)
+        self._bytes += len(raw.body)
         self._news.set()
 
     async def has_room(self) -> bool:
@@ -76,7 +76,7 @@ class Inbox:
         room = limit - len(self._unacknowledged)
         deliveries = self._arrived[:room]
         del self._arrived[:room]
-        self._unacknowledged.update({one.receipt[1]: len(one.parcel.body) for one in deliveries})
+        self._unacknowledged.update({one.receipt[1]: len(one.raw.body) for one in deliveries})
         return deliveries
 
     async def ack(self, deliveries: Sequence[Delivery]) -> None:

@@ -10,7 +10,7 @@ from pamqp import encode
 from pamqp.commands import Basic
 from pamqp.header import ContentHeader
 
-from semel.brokers.contract import Parcel
+from semel.brokers.contract import RawMessage
 from semel.brokers.raw_messages import HEADER_DEPTH
 
 _AS_HEADERS = (
@@ -24,12 +24,12 @@ class Unsendable(Exception):
     """The parcel would not arrive as it is. The text names the cause and the remedy."""
 
 
-def parcel_of(topic: str, given: Basic.Properties, body: bytes) -> Parcel:
+def raw_message_of(topic: str, given: Basic.Properties, body: bytes) -> RawMessage:
     headers = {name: value for name in _AS_HEADERS if (value := getattr(given, name))}
     if given.message_type:
         headers["type"] = given.message_type
     headers.update(given.headers or ())
-    return Parcel(
+    return RawMessage(
         topic,
         body,
         given.message_id or None,
@@ -39,23 +39,23 @@ def parcel_of(topic: str, given: Basic.Properties, body: bytes) -> Parcel:
     )
 
 
-def properties_of(parcel: Parcel, frame_max: int) -> Basic.Properties:
-    _check_length("the topic", parcel.topic)
-    _check_length("the message id", parcel.message_id)
-    _check_length("the content type", parcel.content_type)
-    _check_length("the content encoding", parcel.content_encoding)
-    if reserved := parcel.headers.keys() & {"CC", "BCC"}:
+def properties_of(raw: RawMessage, frame_max: int) -> Basic.Properties:
+    _check_length("the topic", raw.topic)
+    _check_length("the message id", raw.message_id)
+    _check_length("the content type", raw.content_type)
+    _check_length("the content encoding", raw.content_encoding)
+    if reserved := raw.headers.keys() & {"CC", "BCC"}:
         raise Unsendable(f"RabbitMQ reads the header {min(reserved)!r} as more topics. Rename it.")
     properties = _Properties(
-        content_type=parcel.content_type,
-        content_encoding=parcel.content_encoding,
-        headers=parcel.headers or None,
+        content_type=raw.content_type,
+        content_encoding=raw.content_encoding,
+        headers=raw.headers or None,
         delivery_mode=DeliveryMode.PERSISTENT,
-        message_id=parcel.message_id or _NoId(),
+        message_id=raw.message_id or _NoId(),
     )
     room = frame_max - _FRAME_OVERHEAD
     # Encoding them here also raises for a header that is unsendable, before anything is sent.
-    if parcel.headers and (size := len(ContentHeader(properties=properties).marshal())) > room:
+    if raw.headers and (size := len(ContentHeader(properties=properties).marshal())) > room:
         raise Unsendable(
             f"the headers take {size} bytes, and RabbitMQ allows {room}. "
             "Move large values into the payload."

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from aiormq.exceptions import DeliveryError, PublishError
 
-from semel.brokers.contract import Parcel, Refusal
+from semel.brokers.contract import RawMessage, Refusal
 from semel.brokers.rabbitmq.connection import REPLY_TIMEOUT, AmqpConnection
 from semel.brokers.rabbitmq.faults import Closed, Kind, closed_by, faults
 from semel.brokers.rabbitmq.messages import Unsendable, properties_of
@@ -16,7 +16,7 @@ from semel.brokers.raw_messages import flaw, unrouted
 from semel.errors import Unavailable
 
 _ALARM_POLL = 0.25
-_RUN_PARCELS = 1000
+_RUN_RAW_MESSAGES = 1000
 _RUN_BYTES = 2**20
 _NACKED = Refusal(
     "RabbitMQ did not take the message: a queue is full or has lost its quorum. "
@@ -26,7 +26,7 @@ _NACKED = Refusal(
 
 @dataclass(slots=True)
 class _Outgoing:
-    parcel: Parcel
+    raw: RawMessage
     refusal: Refusal | None = None
     answered: bool = False
 
@@ -44,10 +44,10 @@ class Publisher:
         self._waiting: list[tuple[list[_Outgoing], asyncio.Future[None]]] = []
         self._sending: asyncio.Task[None] | None = None
 
-    async def publish(self, parcels: Sequence[Parcel]) -> list[Refusal | None]:
-        batch = [_Outgoing(parcel) for parcel in parcels]
+    async def publish(self, raw_messages: Sequence[RawMessage]) -> list[Refusal | None]:
+        batch = [_Outgoing(raw) for raw in raw_messages]
         for each in batch:
-            if refusal := flaw(each.parcel):
+            if refusal := flaw(each.raw):
                 each.answer(refusal)
         sent = asyncio.get_running_loop().create_future()
         self._waiting.append((batch, sent))
@@ -117,20 +117,20 @@ class Publisher:
                 connection.fail(closed_by(error))
 
     async def _publish(self, connection: AmqpConnection, outgoing: _Outgoing) -> None:
-        parcel = outgoing.parcel
+        raw = outgoing.raw
         try:
             await connection.channel.basic_publish(
-                parcel.body,
+                raw.body,
                 exchange=self._topology.exchange,
-                routing_key=parcel.topic,
-                properties=properties_of(parcel, connection.frame_max),
+                routing_key=raw.topic,
+                properties=properties_of(raw, connection.frame_max),
                 mandatory=True,
                 wait=False,
             )
         except Unsendable as error:
             outgoing.answer(Refusal(str(error)))
         except PublishError:
-            outgoing.answer(unrouted(parcel))
+            outgoing.answer(unrouted(raw))
         except DeliveryError:
             outgoing.answer(_NACKED)
         else:
@@ -183,8 +183,10 @@ def _runs(batch: list[_Outgoing]) -> Iterator[list[_Outgoing]]:
     for each in batch:
         if each.answered:
             continue
-        message_id, body = each.parcel.message_id or "", each.parcel.body
-        if run and (message_id in run or len(run) == _RUN_PARCELS or size + len(body) > _RUN_BYTES):
+        message_id, body = each.raw.message_id or "", each.raw.body
+        if run and (
+            message_id in run or len(run) == _RUN_RAW_MESSAGES or size + len(body) > _RUN_BYTES
+        ):
             yield list(run.values())
             run, size = {}, 0
         run[message_id] = each

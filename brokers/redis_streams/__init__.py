@@ -11,7 +11,7 @@ from semel.brokers.contract import (
     Broker,
     BrokerOptions,
     Consumer,
-    Parcel,
+    RawMessage,
     Refusal,
     Subscription,
 )
@@ -19,7 +19,7 @@ from semel.brokers.leasing import LeasingConsumer
 from semel.brokers.open_consumers import OpenConsumers
 from semel.brokers.raw_messages import flaw, text
 from semel.brokers.redis_streams.entries import pack
-from semel.brokers.redis_streams.reader import GroupReader, Salvager, SoleReader
+from semel.brokers.redis_streams.reader import GroupReader, Importer, SoleReader
 from semel.brokers.redis_streams.streams import Streams
 from semel.brokers.topics import has_wildcard
 from semel.drivers.redis_errors import code_of, words_of
@@ -44,18 +44,20 @@ class RedisBroker:
         reader = kind(self._streams, subscription, name, self._options)
         return self._consumers.add(LeasingConsumer(reader, prefetch, self._options.lease))
 
-    async def publish(self, parcels: Sequence[Parcel]) -> list[Refusal | None]:
+    async def publish(self, raw_messages: Sequence[RawMessage]) -> list[Refusal | None]:
         server = self._streams.server
-        answers = [flaw(parcel) or _wildcard(parcel) for parcel in parcels]
+        answers = [flaw(raw) or _wildcard(raw) for raw in raw_messages]
         sound = [index for index, refusal in enumerate(answers) if not refusal]
         pipeline = server.client.pipeline(transaction=False)
         for index in sound:
-            pipeline.execute_command("XADD", parcels[index].topic, "*", *pack(parcels[index]))
+            pipeline.execute_command(
+                "XADD", raw_messages[index].topic, "*", *pack(raw_messages[index])
+            )
         with server.faults():
             replies = await pipeline.execute(raise_on_error=False)
         for index, reply in zip(sound, replies, strict=True):
             if isinstance(reply, RedisError):
-                answers[index] = self._refusal(parcels[index].topic, reply)
+                answers[index] = self._refusal(raw_messages[index].topic, reply)
         return answers
 
     async def backlog(self, subscription: Subscription) -> Backlog | None:
@@ -72,8 +74,8 @@ class RedisBroker:
         losses = [await self._streams.loss(one, subscription.queue) for one in subscription.topics]
         return [loss for loss in losses if loss]
 
-    def salvage(self, queue: str) -> Consumer:
-        reader = Salvager(self._streams, queue)
+    def importer(self, queue: str) -> Consumer:
+        reader = Importer(self._streams, queue)
         return self._consumers.add(LeasingConsumer(reader, sys.maxsize, self._options.lease))
 
     async def diagnose(self) -> list[str]:
@@ -111,11 +113,11 @@ class RedisBroker:
         )
 
 
-def _wildcard(parcel: Parcel) -> Refusal | None:
+def _wildcard(raw: RawMessage) -> Refusal | None:
     """Nothing can subscribe to such a topic, and semel's own keys are named like one."""
-    if has_wildcard(parcel.topic):
+    if has_wildcard(raw.topic):
         return Refusal(
-            f"topic {parcel.topic!r} has a wildcard, and Redis Streams has none. "
+            f"topic {raw.topic!r} has a wildcard, and Redis Streams has none. "
             "Publish to a stream by its name."
         )
     return None

@@ -9,7 +9,7 @@ import msgspec
 import orjson
 from msgspec.structs import replace
 
-from semel.brokers.contract import Parcel
+from semel.brokers.contract import RawMessage
 from semel.brokers.raw_messages import is_plain, text
 
 Fields = dict[bytes, bytes]
@@ -21,42 +21,42 @@ _FASTSTREAM_MARK = b"\x89BIN\r\n\x1a\n\x00\x01"
 _ORIGIN_FIELDS = (b"topic", b"stream")
 
 
-def pack(parcel: Parcel) -> list[bytes | str]:
+def pack(raw: RawMessage) -> list[bytes | str]:
     """The names and values of the parcel's entry."""
-    fields: list[bytes | str] = [b"message_id", parcel.message_id or b""]
-    fields += b"content_type", parcel.content_type or b"", b"body", parcel.body
-    headers = parcel.headers
-    if parcel.content_encoding:
-        headers = headers | {"content_encoding": parcel.content_encoding}
+    fields: list[bytes | str] = [b"message_id", raw.message_id or b""]
+    fields += b"content_type", raw.content_type or b"", b"body", raw.body
+    headers = raw.headers
+    if raw.content_encoding:
+        headers = headers | {"content_encoding": raw.content_encoding}
     return [*fields, b"headers", _pack_headers(headers)] if headers else fields
 
 
-def unpack(stream: str, entry_id: bytes, entry: Sequence[bytes]) -> Parcel:
+def unpack(stream: str, entry_id: bytes, entry: Sequence[bytes]) -> RawMessage:
     position = f"{stream}/{entry_id.decode()}"
     if entry[::2] == _USUAL_FIELDS:  # as `pack` writes most entries
         message_id, content_type = text(entry[1]) or None, text(entry[3]) or None
-        return Parcel(stream, entry[5], message_id, content_type, position=position)
+        return RawMessage(stream, entry[5], message_id, content_type, position=position)
     pairs = _pairs(entry)
     return _laid_out(stream, position, pairs) or _flat(stream, position, pairs)
 
 
-def unpack_dead(stream: str, entry_id: bytes, entry: Sequence[bytes]) -> Parcel:
+def unpack_dead(stream: str, entry_id: bytes, entry: Sequence[bytes]) -> RawMessage:
     """As `unpack`, for a copy that may name its first stream in a field or a header."""
     position = f"{stream}/{entry_id.decode()}"
     pairs = _pairs(entry)
     origin = _as_headers({name: value for name, value in pairs if name in _ORIGIN_FIELDS})
-    parcel = _laid_out(stream, position, [pair for pair in pairs if pair[0] not in _ORIGIN_FIELDS])
-    parcel = parcel or _flat(stream, position, pairs)
-    headers = parcel.headers | origin
+    raw = _laid_out(stream, position, [pair for pair in pairs if pair[0] not in _ORIGIN_FIELDS])
+    raw = raw or _flat(stream, position, pairs)
+    headers = raw.headers | origin
     topic = _text_in(headers, "topic") or _text_in(headers, "stream") or stream
-    return replace(parcel, topic=topic, headers=headers)
+    return replace(raw, topic=topic, headers=headers)
 
 
 def _pairs(entry: Sequence[bytes]) -> list[tuple[bytes, bytes]]:
     return list(zip(entry[::2], entry[1::2], strict=True))
 
 
-def _laid_out(stream: str, position: str, pairs: list[tuple[bytes, bytes]]) -> Parcel | None:
+def _laid_out(stream: str, position: str, pairs: list[tuple[bytes, bytes]]) -> RawMessage | None:
     fields = dict(pairs)
     if len(fields) < len(pairs):
         return None  # A name repeats, and only a flat body keeps both values.
@@ -69,23 +69,25 @@ def _laid_out(stream: str, position: str, pairs: list[tuple[bytes, bytes]]) -> P
     return None
 
 
-def _own(stream: str, position: str, fields: Fields) -> Parcel:
+def _own(stream: str, position: str, fields: Fields) -> RawMessage:
     headers = _unpack_headers("headers", fields.get(b"headers"))
     if encoding := _text_in(headers, "content_encoding"):
         del headers["content_encoding"]
     message_id = text(fields[b"message_id"]) or None
     content_type = text(fields.get(b"content_type", b"")) or None
-    return Parcel(stream, fields[b"body"], message_id, content_type, encoding, headers, position)
+    return RawMessage(
+        stream, fields[b"body"], message_id, content_type, encoding, headers, position
+    )
 
 
-def _watermill(stream: str, position: str, fields: Fields) -> Parcel:
+def _watermill(stream: str, position: str, fields: Fields) -> RawMessage:
     body = fields.pop(b"payload")
     headers = _unpack_headers("metadata", fields.pop(b"metadata", None)) | _as_headers(fields)
     message_id = text(fields.get(b"message_id", b"")) or None
-    return Parcel(stream, body, message_id, headers=headers, position=position)
+    return RawMessage(stream, body, message_id, headers=headers, position=position)
 
 
-def _faststream(stream: str, position: str, fields: Fields) -> Parcel | None:
+def _faststream(stream: str, position: str, fields: Fields) -> RawMessage | None:
     frame = fields.pop(b"__data__")
     try:
         headers_at, body_at = struct.unpack_from(">II", frame, len(_FASTSTREAM_MARK))
@@ -100,7 +102,7 @@ def _faststream(stream: str, position: str, fields: Fields) -> Parcel | None:
             headers = _as_headers(dict(_pairs(strings)) | fields)
             message_id = _text_in(headers, "message_id")
             content_type = _text_in(headers, "content-type")
-            return Parcel(
+            return RawMessage(
                 stream, frame[body_at:], message_id, content_type, None, headers, position
             )
     return None
@@ -127,9 +129,9 @@ def _first_characters(block: bytes, offset: int, count: int) -> bytes:
     return enough[:count].encode("utf-8", "surrogateescape")
 
 
-def _flat(stream: str, position: str, pairs: list[tuple[bytes, bytes]]) -> Parcel:
+def _flat(stream: str, position: str, pairs: list[tuple[bytes, bytes]]) -> RawMessage:
     fields = dict(pairs)
-    return Parcel(
+    return RawMessage(
         stream,
         msgpack.Packer().pack_map_pairs(pairs),
         text(fields.get(b"message_id", b"")) or None,

@@ -20,7 +20,7 @@ Receipt = tuple[str, bytes]
 
 _LUA = named_scripts(Path(__file__).with_name("pending.lua"))
 _SOLE_LUA = named_scripts(Path(__file__).with_name("sole_reader.lua"))
-_SALVAGE_PAGE = 100
+_IMPORT_PAGE = 100
 
 
 class GroupReader:
@@ -163,7 +163,7 @@ class SoleReader(GroupReader):
         )
 
 
-class Salvager:
+class Importer:
     """A `Source` that reads a stream without a group, and so holds no leases."""
 
     def __init__(self, streams: Streams, stream: str) -> None:
@@ -173,7 +173,7 @@ class Salvager:
 
     async def take(self, room: int, held: Collection[bytes]) -> list[Delivery]:
         stream, call = self._stream, self._streams.call
-        entries = await call(stream, "XRANGE", stream, self._start, "+", "COUNT", _SALVAGE_PAGE)
+        entries = await call(stream, "XRANGE", stream, self._start, "+", "COUNT", _IMPORT_PAGE)
         if entries:
             self._start = b"(" + entries[-1][0]
         elif self._start == b"-" and not await call(stream, "EXISTS", stream):

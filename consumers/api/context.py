@@ -8,7 +8,7 @@ from typing import Any, TypeVar, Unpack, cast
 from semel.api.events import handling
 from semel.api.steps import StepCall, StepOptions, hash_of_input
 from semel.api.threads import Bridge
-from semel.api.unit_of_work import Work
+from semel.api.unit_of_work import UnitOfWork
 from semel.dedupe.statements import verb
 from semel.errors import Duration
 from semel.messages.identity import idempotency_key, outgoing_id
@@ -40,7 +40,7 @@ class Database:
 
     __slots__ = ("_work",)
 
-    def __init__(self, work: Work) -> None:
+    def __init__(self, work: UnitOfWork) -> None:
         self._work = work
 
     @_must_be_awaited("ctx.db")
@@ -82,14 +82,14 @@ class Database:
             return self._work.lend_connection(transaction)
 
     def _ran(self, result: T) -> T:
-        self._work.place.events.emit("wrote", self._work.subject)
+        self._work.place.events.emit("wrote", self._work.ref)
         return result
 
 
 class _BaseContext:
     __slots__ = ("_work",)
 
-    def __init__(self, work: Work) -> None:
+    def __init__(self, work: UnitOfWork) -> None:
         self._work = work
 
     @property
@@ -99,7 +99,7 @@ class _BaseContext:
     @property
     def attempt(self) -> int:
         """1 on the first run."""
-        return self._work.subject.attempt
+        return self._work.ref.attempt
 
     @property
     def state(self) -> Any:
@@ -130,7 +130,7 @@ class _BaseContext:
             id = outgoing_id(work.claim.key, topic, ordinal)
         limits = work.place.limits
         envelope = envelope_for(topic, payload, id, headers, content_type, if_unrouted, limits)
-        work.place.events.emit("publishing", work.subject, envelope.parcel)
+        work.place.events.emit("publishing", work.ref, envelope.raw)
         outgoing = for_outbox(envelope, delay)
         work.outgoing.append(outgoing)
         return outgoing.message_id
@@ -162,7 +162,7 @@ class Context(_BaseContext):
         )
 
 
-async def _run(work: Work, name: str, call: StepCall, by_handler: bool) -> Any:
+async def _run(work: UnitOfWork, name: str, call: StepCall, by_handler: bool) -> Any:
     """`by_handler` says that the caller is not a task or a thread that the handler started."""
     if not by_handler or work.awaited_step:
         return await call.run()
@@ -176,7 +176,7 @@ async def _run(work: Work, name: str, call: StepCall, by_handler: bool) -> Any:
 class SyncDatabase:
     """`Database`, for a handler that runs in a thread."""
 
-    def __init__(self, work: Work, wait: Callable[..., Any]) -> None:
+    def __init__(self, work: UnitOfWork, wait: Callable[..., Any]) -> None:
         self._db = Database(work)
         self._wait = wait
 
@@ -204,7 +204,7 @@ class SyncContext(_BaseContext):
 
     __slots__ = ("_bridge",)
 
-    def __init__(self, work: Work) -> None:
+    def __init__(self, work: UnitOfWork) -> None:
         super().__init__(work)
         self._bridge = Bridge("a plain handler's ctx")
 
@@ -218,7 +218,9 @@ class SyncContext(_BaseContext):
         return self._wait(lambda: work.expect("ctx.step", _run(work, name, call, by_handler)))
 
     def _wait(self, call: Callable[..., Awaitable[T]], *args: Any) -> T:
-        async def on_loop() -> T:  # even the call is made there, as `Work.expect` takes no lock
+        async def on_loop() -> (
+            T
+        ):  # even the call is made there, as `UnitOfWork.expect` takes no lock
             return await call(*args)
 
         return self._bridge.wait(on_loop())

@@ -11,14 +11,14 @@ from msgspec import Struct
 Milestone: TypeAlias = Literal[
     "received",  # identified, and about to be claimed
     "enqueued",  # an ordered message stands in its lane, and will be claimed in its turn
-    "claimed",  # the detail is the Parcel that will run
+    "claimed",  # the detail is the RawMessage that will run
     "wrote",  # a statement ran in the live transaction
     "step-intended",  # for the three of a step, the detail is its name
     "step-acted",
     "step-logged",
     "handled",  # the handler returned, and the commit is next; the detail is what it published
     "settled",  # the detail is the Outcome, which is durable
-    "acknowledged",  # the detail is the Parcel
+    "acknowledged",  # the detail is the RawMessage
     "relay-taken",  # here and below, the detail is the Queued
     "relay-sent",
     "relay-removed",
@@ -28,9 +28,9 @@ Milestone: TypeAlias = Literal[
 
 Kind: TypeAlias = Literal[
     Milestone,
-    "opened",  # about to be read, so the subject is only its queue; the detail is the Parcel
+    "opened",  # about to be read, so the ref is only its queue; the detail is the RawMessage
     "began",  # the handler is called next
-    "publishing",  # the detail is the Parcel, whose headers may still be added to
+    "publishing",  # the detail is the RawMessage, whose headers may still be added to
     "step-began",  # the detail is its name
     "step-ended",  # for this and the next two, the detail is the exception, if any
     "raised",  # the run failed, or its live transaction did not commit
@@ -41,7 +41,7 @@ Kind: TypeAlias = Literal[
 log = logging.getLogger("semel")
 
 
-class Subject(Struct, frozen=True, gc=False):
+class MessageRef(Struct, frozen=True, gc=False):
     """The message that an event is about. For one in the outbox, `handler` is empty."""
 
     handler: str
@@ -50,9 +50,9 @@ class Subject(Struct, frozen=True, gc=False):
     attempt: int = 0
 
 
-Listener: TypeAlias = Callable[[Kind, Subject, Any], None]
+Listener: TypeAlias = Callable[[Kind, MessageRef, Any], None]
 
-handling: ContextVar[Subject | None] = ContextVar("semel.handling", default=None)
+handling: ContextVar[MessageRef | None] = ContextVar("semel.handling", default=None)
 """The message whose handler is running in this task or thread."""
 
 
@@ -67,10 +67,10 @@ class Events:
         for kind in kinds or get_args(Milestone):
             self._listeners[kind].append(listener)
 
-    def emit(self, kind: Kind, subject: Subject, detail: Any = None) -> None:
+    def emit(self, kind: Kind, ref: MessageRef, detail: Any = None) -> None:
         for listener in self._listeners[kind]:
             try:
-                listener(kind, subject, detail)
+                listener(kind, ref, detail)
             except Exception as error:
                 _report(error)
 

@@ -8,7 +8,7 @@ from enum import IntEnum
 
 from msgspec.structs import replace
 
-from semel.dedupe.model import Brake
+from semel.dedupe.model import FlowControl
 from semel.errors import Duration, UsageError, seconds
 
 BOOKING_AHEAD = 0.5
@@ -47,7 +47,7 @@ def interval_of(rate: str | float) -> float:
     return seconds(int(match[2] or 1) * _UNITS[match[3] or "s"] / float(match[1]), "rate")
 
 
-def flow_of(brake: Brake, breaker: Breaker | None, now: datetime) -> Flow:
+def flow_of(brake: FlowControl, breaker: Breaker | None, now: datetime) -> Flow:
     if brake.paused:
         return Flow.NONE
     if not (breaker and brake.open_until):
@@ -55,7 +55,7 @@ def flow_of(brake: Brake, breaker: Breaker | None, now: datetime) -> Flow:
     return Flow.NONE if now < brake.open_until else Flow.TRICKLE
 
 
-def take_trial(breaker: Breaker, brake: Brake, now: datetime) -> tuple[Brake, bool]:
+def take_trial(breaker: Breaker, brake: FlowControl, now: datetime) -> tuple[FlowControl, bool]:
     """Whether a message may run. The one that an open breaker lets try shuts the others out."""
     flow = flow_of(brake, breaker, now)
     if flow is Flow.TRICKLE:
@@ -64,8 +64,8 @@ def take_trial(breaker: Breaker, brake: Brake, now: datetime) -> tuple[Brake, bo
 
 
 def count_runs(
-    breaker: Breaker, failed: Sequence[bool], brake: Brake, now: datetime
-) -> tuple[Brake, list[bool]]:
+    breaker: Breaker, failed: Sequence[bool], brake: FlowControl, now: datetime
+) -> tuple[FlowControl, list[bool]]:
     """For each run in turn, whether it leaves the breaker open."""
     failures, is_open = brake.failures, []
     for failure in failed:
@@ -76,8 +76,8 @@ def count_runs(
 
 
 def take_turns(
-    interval: float, wanted: int, brake: Brake, now: datetime
-) -> tuple[Brake, list[float]]:
+    interval: float, wanted: int, brake: FlowControl, now: datetime
+) -> tuple[FlowControl, list[float]]:
     """Seconds until each of the next turns. Those within BOOKING_AHEAD are the caller's."""
     # The upper bound forgets turns that were spaced for a lower rate than today's.
     first = min(max(((brake.next_run or now) - now).total_seconds(), 0), BOOKING_AHEAD + interval)

@@ -13,7 +13,7 @@ from semel.api.retry import Retry
 from semel.api.signature import Signature, read_signature
 from semel.brokers.contract import Subscription
 from semel.brokers.topics import matches
-from semel.errors import Duration, Unfit, UsageError, seconds
+from semel.errors import Duration, NonRetryable, UsageError, seconds
 from semel.messages.identity import by_content
 from semel.messages.message import Message
 from semel.messages.selectors import Pick, Selector, picker
@@ -126,7 +126,7 @@ class Queue:
         """Whose dead letter a message on this topic would be."""
         try:
             return self.handler_for(topic).name
-        except Unfit:
+        except NonRetryable:
             return self.name if self.subscription.foreign else self.handlers[0].name
 
     def handler_for(self, topic: str) -> Handler:
@@ -135,7 +135,7 @@ class Queue:
         for pattern, handler in self._by_topic.items():
             if matches(pattern, topic):
                 return handler
-        raise Unfit(
+        raise NonRetryable(
             "no-handler",
             f"no handler of queue {self.name!r} takes this topic. Add one, then replay.",
         )
@@ -153,8 +153,8 @@ def build_handler(
     check_name(name, 'Pass name="..."')
     ttl, rate = options["ttl"], options["rate"]
     signature = read_signature(function, scope)
-    if signature.shape and not options["decode"]:
-        signature.shape.check_buildable()
+    if signature.validator and not options["decode"]:
+        signature.validator.check_buildable()
     return Handler(
         app=app,
         name=name,

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
-from semel.drivers.reconnect import Link
+from semel.drivers.reconnect import Reconnector
 from semel.errors import SemelError
 
 T = TypeVar("T")
@@ -13,10 +13,12 @@ T = TypeVar("T")
 class Journal:
     """Both run in tasks of their own, since the log must be right however the handler ends."""
 
-    def __init__(self, link: Link, doom: Callable[[SemelError], SemelError]) -> None:
+    def __init__(
+        self, reconnector: Reconnector, mark_failed: Callable[[SemelError], SemelError]
+    ) -> None:
         self.names: set[str] = set()
-        self._link = link
-        self._doom = doom
+        self._reconnector = reconnector
+        self._mark_failed = mark_failed
         self._last_write: asyncio.Task[Any] | None = None
         self._calls: set[asyncio.Task[Any]] = set()
 
@@ -31,9 +33,9 @@ class Journal:
             if earlier:
                 await asyncio.wait([earlier])
             try:
-                return await self._link.call(request)
+                return await self._reconnector.call(request)
             except SemelError as error:
-                raise self._doom(error) from None
+                raise self._mark_failed(error) from None
 
         self._last_write = task = _start(in_turn())
         return task

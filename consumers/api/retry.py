@@ -8,11 +8,11 @@ from semel.dedupe.model import Claim, PartialCommit, TransactionEnded
 from semel.drivers.text import describe, one_line
 from semel.errors import (
     Duration,
+    NonRetryable,
     Reject,
     RetryLater,
     StepChanged,
     Unavailable,
-    Unfit,
     UsageError,
     seconds,
 )
@@ -76,7 +76,7 @@ def after_failure(error: BaseException, claim: Claim, policy: Retry) -> Waiting 
     match error:
         case StepChanged():
             return Dead(error.reason, text, changed_step=ChangedStep(error.step, error.mismatch))
-        case Unfit():
+        case NonRetryable():
             return Dead(error.reason, text, error.__cause__)
         case PartialCommit():
             return Dead("partial", text)
@@ -92,9 +92,9 @@ def after_failure(error: BaseException, claim: Claim, policy: Retry) -> Waiting 
                 delay = seconds(error.delay, type(error).__name__, zero=True)
             except UsageError as wrong:
                 return after_failure(wrong, claim, policy)
-            return Waiting(delay, text, put_off=True)
+            return Waiting(delay, text, deferred=True)
         case Unavailable():
-            return Waiting(random.uniform(0.1, 1), text, put_off=True)
+            return Waiting(random.uniform(0.1, 1), text, deferred=True)
         case _ if attempt >= policy.attempts:
             return Dead("failed", text, error)
         case _:
@@ -122,4 +122,4 @@ def behind_breaker(failure: Waiting | Dead, claim: Claim, policy: Retry) -> Wait
     """An open breaker spends no attempts, until it has put one message off for too long."""
     if claim.deferred_for >= policy.give_up_after:
         return failure
-    return Waiting(0, failure.error, put_off=True)
+    return Waiting(0, failure.error, deferred=True)

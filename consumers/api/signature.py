@@ -11,7 +11,7 @@ from semel.api.orm.parameters import SessionParameter, session_parameter
 from semel.errors import UsageError
 from semel.messages.codecs import Wanted
 from semel.messages.message import Message
-from semel.messages.validation import Shape
+from semel.messages.validation import Validator
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
@@ -23,7 +23,7 @@ class Signature:
     is_async: bool
     wants_message: bool
     wanted: Wanted
-    shape: Shape | None
+    validator: Validator | None
     context: str | None
     """The name of the parameter that takes the context."""
     session: SessionParameter | None
@@ -47,7 +47,7 @@ def read_signature(function: Callable[..., Any], scope: Mapping[str, Any]) -> Si
     if annotation in (Message, Any, object, inspect.Parameter.empty):
         return Signature(is_async, annotation is Message, "any", None, context, session, is_wrapped)
     wanted: Wanted = "bytes" if annotation is bytes else "text" if annotation is str else "data"
-    return Signature(is_async, False, wanted, Shape(annotation), context, session, is_wrapped)
+    return Signature(is_async, False, wanted, Validator(annotation), context, session, is_wrapped)
 
 
 def _check_decorators(function: Callable[..., Any], is_async: bool) -> None:

@@ -9,22 +9,22 @@ import msgspec
 
 from semel.api import threads
 from semel.api.journal import Journal
-from semel.api.unit_of_work import Work
+from semel.api.unit_of_work import UnitOfWork
 from semel.dedupe.model import UNSTORABLE, Step
 from semel.drivers.text import describe
 from semel.errors import (
     Duration,
     Mismatch,
+    NonRetryable,
     NotApplied,
     RetryLater,
     StepChanged,
-    Unfit,
     UsageError,
     seconds,
 )
 from semel.messages import codecs
 from semel.messages.identity import idempotency_key, input_hash
-from semel.messages.validation import shape_of
+from semel.messages.validation import validator_of
 
 Errors = type[BaseException] | tuple[type[BaseException], ...]
 
@@ -45,7 +45,7 @@ class StepOptions(TypedDict, total=False):
     """Errors of `act` that prove the call had no effect."""
 
 
-def hash_of_input(work: Work, name: str, input: Any) -> bytes:
+def hash_of_input(work: UnitOfWork, name: str, input: Any) -> bytes:
     if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= 200):
         raise UsageError(f"{name!r} cannot name a step. Give up to 200 printable characters.")
     try:
@@ -62,7 +62,7 @@ class StepCall:
 
     def __init__(
         self,
-        work: Work,
+        work: UnitOfWork,
         name: str,
         act: Callable[[str], Any],
         *,
@@ -77,7 +77,9 @@ class StepCall:
         work.check_open()
         # All is checked before the intent is logged: a typo must not leave a call in doubt.
         self._input = hash_of_input(work, name, input)
-        self._journal = work.journal = work.journal or Journal(work.place.link, work.doom)
+        self._journal = work.journal = work.journal or Journal(
+            work.place.reconnector, work.mark_failed
+        )
         if name in self._journal.names:
             raise UsageError(
                 f"step {name!r} was used twice in one run. Give each call its own name."
@@ -89,26 +91,28 @@ class StepCall:
         self._not_applied = _proofs(name, not_applied)
         self._key_lasts = _key_lifetime(idempotent)
         self._settle = seconds(settle, "settle", zero=True)
-        self._shape = None if returns is None else shape_of(returns)
+        self._validator = None if returns is None else validator_of(returns)
         self._work, self._name, self._act = work, name, act
         self._reconcile, self._on_unknown = reconcile, on_unknown
         self._log, self._claim = work.place.store.steps, work.claim
         self._journal.names.add(name)
 
     async def run(self) -> Any:
-        emit, subject = self._work.place.events.emit, self._work.subject
-        emit("step-began", subject, self._name)
+        emit, ref = self._work.place.events.emit, self._work.ref
+        emit("step-began", ref, self._name)
         try:
             result = await self._result()
         except BaseException as error:
-            emit("step-ended", subject, error)
+            emit("step-ended", ref, error)
             raise
-        emit("step-ended", subject)
+        emit("step-ended", ref)
         return result
 
     async def _result(self) -> Any:
         if (self._claim.key, self._name) in self._work.place.acting:
-            raise self._work.doom(RetryLater(1))  # an earlier attempt's thread is still calling
+            raise self._work.mark_failed(
+                RetryLater(1)
+            )  # an earlier attempt's thread is still calling
         step, now = await self._open()
         if step.token != self._claim.token:
             await self._work.check_earlier_steps()
@@ -144,7 +148,7 @@ class StepCall:
                 # A request of the earlier run may still be on its way to the receiver.
                 unsettled = self._settle - (now - (step.ended_at or now)).total_seconds()
                 if unsettled > 0:
-                    raise self._work.doom(RetryLater(unsettled)) from None
+                    raise self._work.mark_failed(RetryLater(unsettled)) from None
             return await self._call_again(step, untouched=True)
         if self._on_unknown == "repeat":
             return await self._call_again(step, untouched=False)
@@ -205,7 +209,7 @@ class StepCall:
             raise self._dead_letter(f"took effect, but its result was not kept ({why})")
         value = msgspec.json.decode(result)
         try:
-            return self._shape.convert(value, result, "json") if self._shape else value
+            return self._validator.convert(value, result, "json") if self._validator else value
         except ValueError as error:
             fault = f"has a logged result that does not fit returns= ({describe(error)})"
             raise self._dead_letter(fault, "result") from None
@@ -213,14 +217,18 @@ class StepCall:
     def _abandon(self, *, clear: bool) -> None:
         self._journal.write_soon(partial(self._log.abandon, self._claim, self._name, clear=clear))
 
-    def _dead_letter(self, fault: str, mismatch: Mismatch | None = None) -> Unfit:
+    def _dead_letter(self, fault: str, mismatch: Mismatch | None = None) -> NonRetryable:
         remedy = "Check with the receiver, then run `semel steps resolve`."
         text = f"step {self._name!r} {fault}. {remedy}"
-        error = StepChanged(self._name, mismatch, text) if mismatch else Unfit("step-unknown", text)
-        return self._work.doom(error)
+        error = (
+            StepChanged(self._name, mismatch, text)
+            if mismatch
+            else NonRetryable("step-unknown", text)
+        )
+        return self._work.mark_failed(error)
 
     def _emit(self, kind: Literal["step-intended", "step-acted", "step-logged"]) -> None:
-        self._work.place.events.emit(kind, self._work.subject, self._name)
+        self._work.place.events.emit(kind, self._work.ref, self._name)
 
 
 def _key_lifetime(idempotent: bool | Duration) -> float:

@@ -15,14 +15,14 @@ from typing import Any, NamedTuple, Protocol, TypeVar, cast
 import orjson
 
 from semel.api.deadlines import Deadline
-from semel.api.events import Events, Subject, handling
+from semel.api.events import Events, MessageRef, handling
 from semel.api.guards import is_write, savepoint_commands
 from semel.api.journal import Journal
 from semel.dedupe.contract import Store, Transaction
 from semel.dedupe.model import Claim, Outgoing, Step, TransactionEnded, Write
 from semel.dedupe.statements import verb
-from semel.drivers.reconnect import Link
-from semel.errors import SemelError, Unfit, UsageError
+from semel.drivers.reconnect import Reconnector
+from semel.errors import NonRetryable, SemelError, UsageError
 from semel.messages.envelope import failures_in
 from semel.messages.limits import Limits
 from semel.messages.message import Message
@@ -36,16 +36,16 @@ _MISUSE = " (write inside)"
 E = TypeVar("E", bound=BaseException)
 Call = TypeVar("Call", bound=Coroutine[Any, Any, Any])
 
-within_step: ContextVar[tuple["Work", str] | None] = ContextVar("semel.step", default=None)
+within_step: ContextVar[tuple["UnitOfWork", str] | None] = ContextVar("semel.step", default=None)
 """The attempt and the step whose `act` or `reconcile` is running in this task or thread."""
 
 
 @dataclass(frozen=True, slots=True)
-class Workplace:
+class WorkerContext:
     """What all of a worker's attempts share."""
 
     store: Store
-    link: Link
+    reconnector: Reconnector
     events: Events
     limits: Limits
     state: Any
@@ -90,15 +90,17 @@ class _Savepoint(NamedTuple):
     unflushed: bool
 
 
-class Work:
+class UnitOfWork:
     deadline: Deadline
     """Set when its handler is about to be called."""
 
-    def __init__(self, place: Workplace, claim: Claim, message: Message, subject: Subject) -> None:
+    def __init__(
+        self, place: WorkerContext, claim: Claim, message: Message, ref: MessageRef
+    ) -> None:
         self.place = place
         self.claim = claim
         self.message = message
-        self.subject = subject
+        self.ref = ref
         self.writes: list[Write] = []
         self.sent = 0
         """How many of the writes the transaction has. A savepoint can take them out of it again."""
@@ -135,7 +137,7 @@ class Work:
                     stack_info=True,
                 )
             raise UsageError(
-                f"handler {self.subject.handler!r}: ctx was used after its attempt had ended or "
+                f"handler {self.ref.handler!r}: ctx was used after its attempt had ended or "
                 "timed out. Await all that uses ctx or the session before the handler returns."
             )
 
@@ -162,7 +164,7 @@ class Work:
             "Move it after the step, then replay."
         )
         self._misuses = {name: text} | (self._misuses or {})
-        self.doom(Unfit("failed", text))
+        self.mark_failed(NonRetryable("failed", text))
 
     def count_effects(self) -> int:
         if self.orm:
@@ -194,11 +196,11 @@ class Work:
         self._has_read_log = True
         find = partial(self.place.store.records.find, [self.claim.key])
         reported = {failure.error for failure in failures_in(self.claim.history)}
-        for record in await self.place.link.call(find):
+        for record in await self.place.reconnector.call(find):
             for step in record.steps:
                 is_misuse = step.name.endswith(_MISUSE) and not step.key
                 if is_misuse and (text := orjson.loads(step.result or b"")) not in reported:
-                    raise self.doom(Unfit("failed", text))
+                    raise self.mark_failed(NonRetryable("failed", text))
 
     def follow_savepoints(self, sql: str) -> None:
         """Have a savepoint undo what was staged and published within it, and nothing else."""
@@ -214,7 +216,7 @@ class Work:
                 del self.writes[staged:], self.outgoing[published:], waiting[behind:]
                 if unflushed:
                     text = "a savepoint was rolled back that began with changes in the session."
-                    self.doom(UsageError(f"{text} Use session.begin_nested()."))
+                    self.mark_failed(UsageError(f"{text} Use session.begin_nested()."))
             elif len(places) > 1:  # a release may yet fail, so it only uncovers an outer namesake
                 del marks[places[-1] :]
 
@@ -245,7 +247,7 @@ class Work:
                 await self.transaction.rollback()
 
     def _log(self, text: str, stack_info: bool = False) -> None:
-        about = self.subject.handler, self.subject.message_id
+        about = self.ref.handler, self.ref.message_id
         log.error("handler %r, message %r: %s", *about, text, stack_info=stack_info)
 
     def stage(self, statement: str, args: tuple[Any, ...]) -> None:
@@ -264,7 +266,7 @@ class Work:
         self._expected.append((name, call))
         return call
 
-    def doom(self, error: E) -> E:
+    def mark_failed(self, error: E) -> E:
         """Make the attempt end with this error, even if the handler swallows it."""
         self.fault = _gravest(self.fault, error)
         return error
@@ -284,12 +286,12 @@ class Work:
                     await transaction.apply(writes)
             except BaseException as error:
                 if self.transaction or isinstance(error, SemelError):
-                    self.doom(error)
+                    self.mark_failed(error)
                 raise
             try:
                 yield transaction
             except asyncio.CancelledError as cancelled:
-                raise self.doom(cancelled) from None
+                raise self.mark_failed(cancelled) from None
 
     @asynccontextmanager
     async def statement(
@@ -323,11 +325,15 @@ class Work:
         for name, call in self._expected:
             if (state := getcoroutinestate(call)) == CORO_CREATED:
                 call.close()
-                self.doom(UsageError(f"{name} was called but never awaited. Add await."))
+                self.mark_failed(UsageError(f"{name} was called but never awaited. Add await."))
             elif state != CORO_CLOSED:
-                self.doom(UsageError(f"{name} was left running. Await its task before returning."))
+                self.mark_failed(
+                    UsageError(f"{name} was left running. Await its task before returning.")
+                )
         if self._lock and self._lock.locked():
-            self.doom(UsageError("the handler returned while its session was in use. Await it."))
+            self.mark_failed(
+                UsageError("the handler returned while its session was in use. Await it.")
+            )
         if self.journal:
             await self.journal.settle()
         if isinstance(self.fault, asyncio.CancelledError):
@@ -357,4 +363,6 @@ class Work:
 
 def _gravest(*faults: BaseException | None) -> BaseException | None:
     """The first, unless a later one forbids the retry that it would allow."""
-    return max(filter(None, faults), key=lambda fault: isinstance(fault, Unfit | TransactionEnded))
+    return max(
+        filter(None, faults), key=lambda fault: isinstance(fault, NonRetryable | TransactionEnded)
+    )

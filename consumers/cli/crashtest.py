@@ -38,7 +38,7 @@ def crashtest(
 ) -> None:
     """Kill the app at every boundary, and compare the end states."""
     # Late, so that no other command pays for importing the test kit.
-    from semel.testing.crashes.messages import parcels_in
+    from semel.testing.crashes.messages import raw_messages_in
     from semel.testing.crashes.trials import Plan, carry_out
 
     if target.broker or target.store:
@@ -47,7 +47,7 @@ def crashtest(
             "Leave out --broker and --store; --scratch names a database to copy."
         )
     limit = seconds(timeout, "--timeout")
-    plan = Plan(target.reference, parcels_in(messages), observe, ignore or (), scratch, limit)
+    plan = Plan(target.reference, raw_messages_in(messages), observe, ignore or (), scratch, limit)
     for number in (signal.SIGTERM, signal.SIGHUP):  # as Ctrl-C, so that the copies are dropped
         signal.signal(number, signal.default_int_handler)
     note("Steps make their real calls, in every run. Ctrl-C stops the test.")

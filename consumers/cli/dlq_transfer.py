@@ -17,7 +17,7 @@ from semel.cli.output import note, note_skipped, progress, say
 from semel.cli.target import connected
 from semel.drivers.text import counted
 from semel.errors import SemelError, UsageError
-from semel.operations import transfer
+from semel.operations import queue_import, transfer
 from semel.operations.selection import Selection, check_ids
 from semel.runtime.services import Services
 

@@ -9,7 +9,7 @@ from semel.cli.status import describe_holder
 from semel.cli.target import connected
 from semel.errors import SemelError
 from semel.operations import inspection
-from semel.operations.inspection import Fate
+from semel.operations.inspection import MessageStatus
 from semel.runtime.services import Services
 
 
@@ -21,44 +21,47 @@ async def inspect(
     json: JsonOption = False,
 ) -> None:
     """Show what happened to a message, in every handler."""
-    fates = await inspection.inspect(services, message_id, topics or ())
-    seen = {fate.handler for fate in fates}
+    message_statuses = await inspection.inspect(services, message_id, topics or ())
+    seen = {message_status.handler for message_status in message_statuses}
     unseen = [name for name in services.definition.handlers if name not in seen]
     if json:
-        print_json(fates)
-    elif fates:
+        print_json(message_statuses)
+    elif message_statuses:
         now = await services.store.now()
-        for fate in fates:
-            _print(fate, now)
+        for message_status in message_statuses:
+            _print(message_status, now)
             say()
         if unseen:
             paragraph(f"No record in: {', '.join(unseen)}.")
     blind = [name for name in inspection.unsearchable(services) if name not in seen]
     if blind and not topics:
         note(f"Pass --topic to look in {', '.join(blind)}, where ids are kept by topic.")
-    if not fates:
+    if not message_statuses:
         raise SemelError(
             f"no handler has a record of {message_id!r}. It has yet to arrive, was not wanted by "
             "when=, or has expired; or its id is another."
         )
 
 
-def _print(fate: Fate, now: datetime) -> None:
-    say(f"{fate.handler}: {fate.state}" + (f" ({fate.reason})" if fate.reason else ""))
-    expiry = when(fate.expires_at, now) or "never"
+def _print(message_status: MessageStatus, now: datetime) -> None:
+    say(
+        f"{message_status.handler}: {message_status.state}"
+        + (f" ({message_status.reason})" if message_status.reason else "")
+    )
+    expiry = when(message_status.expires_at, now) or "never"
     facts = {
-        "dead letter": fate.id if fate.state == "dead" else None,
-        "topic": fate.topic,
-        "since": when(fate.since, now),
-        "attempts": fate.attempts,
-        "error": fate.error,
-        "worker": fate.worker,
-        "replayed as": ", ".join(fate.replayed_as) or None,
-        "order key": fate.order_key,
-        "held by": describe_holder(fate.held_by, now) if fate.held_by else None,
-        "next run": when(fate.due_at, now),
-        "expires": expiry if fate.state == "done" else None,
+        "dead letter": message_status.id if message_status.state == "dead" else None,
+        "topic": message_status.topic,
+        "since": when(message_status.since, now),
+        "attempts": message_status.attempts,
+        "error": message_status.error,
+        "worker": message_status.worker,
+        "replayed as": ", ".join(message_status.replayed_as) or None,
+        "order key": message_status.order_key,
+        "held by": describe_holder(message_status.held_by, now) if message_status.held_by else None,
+        "next run": when(message_status.due_at, now),
+        "expires": expiry if message_status.state == "done" else None,
     }
     fields(facts, "  ")
-    print_history(fate.history, tracebacks=False)
-    print_steps(fate.steps, now)
+    print_history(message_status.history, tracebacks=False)
+    print_steps(message_status.steps, now)

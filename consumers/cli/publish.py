@@ -11,7 +11,7 @@ import msgspec
 import typer
 
 from semel.app import App, definition_of
-from semel.brokers.contract import Parcel
+from semel.brokers.contract import RawMessage
 from semel.cli.files import opened
 from semel.cli.output import note, progress, say
 from semel.cli.target import Target, targeted
@@ -100,7 +100,7 @@ class _Form:
     headers: dict[str, str]
     limits: Limits
 
-    def parcel_for(self, body: bytes) -> Parcel:
+    def raw_message_for(self, body: bytes) -> RawMessage:
         self.limits.check_body(body, "message")
         try:
             payload = codecs.from_json(body)
@@ -115,7 +115,7 @@ class _Form:
             raise self.limits.too_deep() from None
         if codecs.may_be_too_deep(body, "json", self.limits):
             self.limits.check_nesting(payload)
-        return Parcel(self.topic, body, self._id_of(payload), codecs.JSON, headers=self.headers)
+        return RawMessage(self.topic, body, self._id_of(payload), codecs.JSON, headers=self.headers)
 
     def _id_of(self, payload: Any) -> str:
         if not self.id_field:
@@ -147,11 +147,11 @@ def _header(text: str) -> tuple[str, str]:
 
 async def _send_one(services: Services, form: _Form, body: bytes) -> None:
     async with services:
-        parcel = form.parcel_for(body)
-        [refusal] = await services.publish([parcel])
+        raw = form.raw_message_for(body)
+        [refusal] = await services.publish([raw])
     if refusal:
         raise PublishError(refusal.error)
-    say(f"Sent 1 message to {form.topic}, with id {parcel.message_id}.")
+    say(f"Sent 1 message to {form.topic}, with id {raw.message_id}.")
     form.warn_of_random_ids("Pass --id or --id-field.")
 
 
@@ -159,7 +159,7 @@ async def _send_file(
     services: Services, form: _Form, file: str, layout: Layout | None, start: int
 ) -> None:
     cancel_on_sigterm()
-    upload = Upload(services, form.parcel_for, "stdin" if file == "-" else file, layout, start)
+    upload = Upload(services, form.raw_message_for, "stdin" if file == "-" else file, layout, start)
     async with services:
         with opened(file, "rb") as stream:
             descriptor = stream.fileno()

@@ -22,7 +22,14 @@ from semel.cli.output import (
 )
 from semel.cli.target import connected
 from semel.drivers.text import counted
-from semel.operations.status import HELD_KEYS, HandlerStatus, HeldKey, Holder, Status, WorkerStatus
+from semel.operations.status import (
+    HELD_KEYS,
+    BlockedKeyStatus,
+    HandlerStatus,
+    Holder,
+    Status,
+    WorkerStatus,
+)
 from semel.operations.status import status as status_of
 from semel.operations.watching import INTERVAL, Rates, Sighting, Throughput, Watch
 from semel.processes.program import cancel_on_sigterm
@@ -121,7 +128,7 @@ def _brakes(one: HandlerStatus, now: datetime) -> list[str]:
     return [*brakes, f"limited to {one.rate}"] if one.rate else brakes
 
 
-def _held_row(held: HeldKey, now: datetime) -> tuple[object, ...]:
+def _held_row(held: BlockedKeyStatus, now: datetime) -> tuple[object, ...]:
     return held.key, held.handler, held.behind, describe_holder(held.held_by, now)
 
 

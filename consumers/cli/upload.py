@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from semel.brokers.contract import Parcel
+from semel.brokers.contract import RawMessage
 from semel.drivers.text import counted, one_line
 from semel.errors import PublishError, SemelError
 from semel.messages.json_file import JsonFile, Layout
@@ -24,17 +24,17 @@ class Upload:
     def __init__(
         self,
         services: Services,
-        parcel_for: Callable[[bytes], Parcel],
+        raw_message_for: Callable[[bytes], RawMessage],
         name: str,
         layout: Layout | None,
         start: int,
     ) -> None:
         self._services = services
-        self._parcel_for = parcel_for
+        self._raw_message_for = raw_message_for
         self._name = name
         self._layout = layout
         self._loop = asyncio.get_running_loop()
-        self._batch: dict[int, Parcel] = {}
+        self._batch: dict[int, RawMessage] = {}
         self._batch_bytes = 0
         self._start = self._next = start
         self._gaps = ""
@@ -73,7 +73,7 @@ class Upload:
             if number < self._start:
                 continue
             try:
-                self._batch[number] = self._parcel_for(body)
+                self._batch[number] = self._raw_message_for(body)
             except SemelError as error:
                 self._flush()
                 self._next = number
@@ -88,7 +88,7 @@ class Upload:
         if batch:
             asyncio.run_coroutine_threadsafe(self._send(batch), self._loop).result()
 
-    async def _send(self, batch: dict[int, Parcel]) -> None:
+    async def _send(self, batch: dict[int, RawMessage]) -> None:
         unit, first, last = self._file.unit, min(batch), max(batch)
         self._gaps = f", and perhaps some of {unit}s {first} to {last}"
         answers = dict(zip(batch, await self._services.publish(list(batch.values())), strict=True))

@@ -129,9 +129,13 @@ class InspectMessage(Request):
     topic: str | None = None
 
     async def answer(self, services: Services, monitor: Monitor) -> Any:
-        fates = await inspection.inspect(services, self.id, [self.topic] if self.topic else ())
+        message_statuses = await inspection.inspect(
+            services, self.id, [self.topic] if self.topic else ()
+        )
         return {
-            "fates": [replace(one, steps=list(map(_with_text, one.steps))) for one in fates],
+            "fates": [
+                replace(one, steps=list(map(_with_text, one.steps))) for one in message_statuses
+            ],
             "need_topic": inspection.unsearchable(services),
         }
 

@@ -23,7 +23,7 @@ _FIRST_PATIENCE = 2.0
 _LONGEST_PATIENCE = 300.0
 
 
-class Link:
+class Reconnector:
     """A worker's way to its broker or its store. It says once that it is down, and once back."""
 
     def __init__(self, role: str) -> None:
@@ -106,15 +106,17 @@ class BatchRequest(Generic[Item, T]):
     the error as its answer.
     """
 
-    def __init__(self, link: Link, request: Callable[[list[Item]], Awaitable[Sequence[T]]]) -> None:
-        self._link = link
+    def __init__(
+        self, reconnector: Reconnector, request: Callable[[list[Item]], Awaitable[Sequence[T]]]
+    ) -> None:
+        self._reconnector = reconnector
         self._request = request
         self._patience = _FIRST_PATIENCE
 
     async def __call__(self, items: list[Item]) -> Sequence[T | UnknownError]:
         half = len(items) // 2
         try:
-            answers = await self._link.call(
+            answers = await self._reconnector.call(
                 partial(self._request, items), patience=0 if half else self._patience
             )
         except UnknownError as error:

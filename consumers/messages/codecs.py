@@ -13,9 +13,9 @@ import msgpack
 import msgspec
 import orjson
 
-from semel.brokers.contract import Parcel
+from semel.brokers.contract import RawMessage
 from semel.drivers.text import describe
-from semel.errors import Unfit, UsageError
+from semel.errors import NonRetryable, UsageError
 from semel.messages import numerals
 from semel.messages.limits import Limits
 
@@ -54,19 +54,19 @@ def syntax_of(content_type: str | None, wanted: Wanted = "any") -> Syntax:
     return "text" if kind.startswith("text/") else "bytes"
 
 
-def is_compressed(parcel: Parcel) -> bool:
-    if parcel.headers.get("compression") == "application/x-gzip":
+def is_compressed(raw: RawMessage) -> bool:
+    if raw.headers.get("compression") == "application/x-gzip":
         return True
-    encoding = parcel.content_encoding
+    encoding = raw.content_encoding
     return bool(encoding and re.match(r"\s*(gzip|deflate)\b", encoding, re.IGNORECASE))
 
 
-def inflate(parcel: Parcel, limits: Limits) -> bytes:
+def inflate(raw: RawMessage, limits: Limits) -> bytes:
     """The parcel's body, decompressed if it says so. A bomb is never unpacked past the limit."""
-    limits.check_body(parcel.body)
-    if not is_compressed(parcel):
-        return parcel.body
-    body, rest = bytearray(), parcel.body
+    limits.check_body(raw.body)
+    if not is_compressed(raw):
+        return raw.body
+    body, rest = bytearray(), raw.body
     try:
         for _ in range(_GZIP_MEMBERS):
             member = zlib.decompressobj(wbits=32 + zlib.MAX_WBITS)
@@ -78,7 +78,7 @@ def inflate(parcel: Parcel, limits: Limits) -> bytes:
                 return bytes(body)
         raise zlib.error(f"it has over {_GZIP_MEMBERS} members")
     except zlib.error as error:
-        raise Unfit(
+        raise NonRetryable(
             "undecodable",
             f"the body is marked as compressed, but is not gzip or zlib ({error}). "
             "Correct the producer's content encoding.",
@@ -92,7 +92,7 @@ def parse(body: bytes, syntax: Syntax, limits: Limits) -> Any:
         raise limits.too_deep() from None
     except (ValueError, TypeError, msgspec.DecodeError, msgpack.UnpackException) as error:
         name = {"json": "JSON", "msgpack": "msgpack"}.get(syntax, "UTF-8 text")
-        raise Unfit(
+        raise NonRetryable(
             "undecodable",
             f"the body is not {name} ({describe(error)}). "
             "Correct the producer or its content type, or pass decode=.",

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import msgspec
 from msgspec import Struct
 
-from semel.brokers.contract import Parcel
+from semel.brokers.contract import RawMessage
 from semel.drivers.text import traceback_of
 from semel.errors import Mismatch
 
@@ -16,7 +16,7 @@ _FIRST_KEPT, _LAST_KEPT = 5, 15
 
 
 class Envelope(Struct, frozen=True, omit_defaults=True, gc=False):
-    parcel: Parcel
+    raw: RawMessage = msgspec.field(name="parcel")
     assigned_id: str | None = None
     """An operator's `--as-id`, which beats every other rule."""
     drop_if_unrouted: bool = False
@@ -41,8 +41,8 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     """The step that made the message a `step-changed` dead letter."""
 
 
-seal = msgspec.msgpack.Encoder().encode
-unseal = msgspec.msgpack.Decoder(Envelope).decode
+encode_envelope = msgspec.msgpack.Encoder().encode
+decode_envelope = msgspec.msgpack.Decoder(Envelope).decode
 
 
 def failures_in(history: bytes | None) -> list[Failure]:
@@ -61,4 +61,4 @@ def with_failure(
     traceback = None if cause is None else traceback_of(cause)
     failures.append(Failure(datetime.now(UTC), attempt, error, traceback, changed_step))
     del failures[_FIRST_KEPT:-_LAST_KEPT]
-    return seal(failures)
+    return encode_envelope(failures)

@@ -15,9 +15,9 @@ import msgpack
 import msgspec
 from msgspec.msgpack import Ext
 
-from semel.brokers.contract import Parcel
+from semel.brokers.contract import RawMessage
 from semel.drivers.text import printable
-from semel.errors import Unfit
+from semel.errors import NonRetryable
 from semel.messages import numerals
 from semel.messages.message import Message
 
@@ -40,7 +40,7 @@ def check_identifying(content: Any) -> None:
     try:
         numerals.check_unrounded(content)
     except ValueError as error:
-        raise Unfit(
+        raise NonRetryable(
             "no-id",
             f"{error}, so id=by_content cannot tell this message from others. "
             "Send such numbers as strings, or give id= a path.",
@@ -52,19 +52,19 @@ def record_key(app: str, handler: str, message_id: str, scope: str = "") -> byte
     return _digest("record", app, handler, message_id, scope)
 
 
-def loose_key(app: str, handler: str, copy_id: str | None, topic: str, body: bytes) -> bytes:
+def unkeyed_key(app: str, handler: str, copy_id: str | None, topic: str, body: bytes) -> bytes:
     """The key of a letter that owns no record. Copies that nothing identifies are never merged."""
     return _digest("loose", app, handler, copy_id or secrets.token_hex(16), topic, body)
 
 
-def unread_key(app: str, queue: str, copy_id: str | None, parcel: Parcel) -> bytes:
+def unread_key(app: str, queue: str, copy_id: str | None, raw: RawMessage) -> bytes:
     """The key of a message that is stored unread. Only its redeliveries share it."""
-    headers = {name: value for name, value in parcel.headers.items() if name not in _COUNTERS}
-    same = parcel.topic, parcel.body, parcel.content_type, parcel.content_encoding, headers
+    headers = {name: value for name, value in raw.headers.items() if name not in _COUNTERS}
+    same = raw.topic, raw.body, raw.content_type, raw.content_encoding, headers
     return _digest("unread", app, queue, copy_id or secrets.token_hex(16), *same)
 
 
-def lane_of(order_key: str) -> str:
+def ordering_key_of(order_key: str) -> str:
     """The order key, if an operator could read it; else its start and its digest."""
     if len(order_key) <= 120 and order_key.isprintable():
         return order_key

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from semel.errors import Unfit
+from semel.errors import NonRetryable
 
 
 class Limits(Struct, frozen=True):
@@ -16,7 +16,7 @@ class Limits(Struct, frozen=True):
 
     def check_body(self, body: bytes | bytearray, what: str = "body") -> None:
         if len(body) > self.max_body:
-            raise Unfit(
+            raise NonRetryable(
                 "too-large",
                 f"the {what} is over max_body, {self.max_body} bytes. "
                 "Send less, or raise App(max_body=).",
@@ -35,8 +35,8 @@ class Limits(Struct, frozen=True):
             ]
         raise self.too_deep()
 
-    def too_deep(self) -> Unfit:
-        return Unfit(
+    def too_deep(self) -> NonRetryable:
+        return NonRetryable(
             "too-large",
             f"the payload is nested deeper than max_nesting, {self.max_nesting} levels. "
             "Flatten it, or raise App(max_nesting=).",

@@ -43,7 +43,7 @@ class Waiting(Struct, frozen=True):
     spent: bool = False
     """Whether this run counts as an attempt."""
     cause: BaseException | None = None
-    put_off: bool = False
+    deferred: bool = False
     """Whether the wait counts toward `give_up_after`."""
 
 

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 from uuid import UUID
 
-from semel.brokers.contract import Parcel
+from semel.brokers.contract import RawMessage
 from semel.brokers.raw_messages import flaw
 from semel.dedupe.model import Outgoing
 from semel.drivers.text import one_line
-from semel.errors import Duration, Unfit, UsageError, seconds
+from semel.errors import Duration, NonRetryable, UsageError, seconds
 from semel.messages import codecs
-from semel.messages.envelope import Envelope, seal
+from semel.messages.envelope import Envelope, encode_envelope
 from semel.messages.limits import Limits
 from semel.messages.producers import id_text
 
@@ -46,18 +46,18 @@ def envelope_for(
         limits.check_body(body)
         if codecs.may_be_too_deep(body, syntax, limits) and not isinstance(payload, bytes):
             codecs.parse(body, syntax, limits)
-    except Unfit as error:
+    except NonRetryable as error:
         raise UsageError(f"message for {topic!r}: {error}") from None
-    parcel = Parcel(topic, body, message_id, content_type, headers=_plain_headers(headers or {}))
-    if refusal := flaw(parcel):  # now, or it would stand in the outbox for ever
+    raw = RawMessage(topic, body, message_id, content_type, headers=_plain_headers(headers or {}))
+    if refusal := flaw(raw):  # now, or it would stand in the outbox for ever
         raise UsageError(f"message for {topic!r}: {refusal.error}")
-    return Envelope(parcel, drop_if_unrouted=if_unrouted == "drop")
+    return Envelope(raw, drop_if_unrouted=if_unrouted == "drop")
 
 
 def for_outbox(envelope: Envelope, delay: Duration | None) -> Outgoing:
-    parcel = envelope.parcel
+    raw = envelope.raw
     pause = seconds(delay or 0, "delay", zero=True)
-    return Outgoing(parcel.topic, parcel.message_id or "", seal(envelope), pause)
+    return Outgoing(raw.topic, raw.message_id or "", encode_envelope(envelope), pause)
 
 
 def _plain_headers(headers: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,9 +8,9 @@ from uuid import UUID
 import msgspec
 import orjson
 
-from semel.brokers.contract import Parcel
+from semel.brokers.contract import RawMessage
 from semel.brokers.raw_messages import is_plain
-from semel.errors import Unfit
+from semel.errors import NonRetryable
 from semel.messages import codecs
 from semel.messages.limits import Limits
 
@@ -18,16 +18,16 @@ CLOUD_EVENT = "application/cloudevents+json"
 _CLOUD_EVENT_PREFIXES = ("ce-", "cloudEvents_", "cloudEvents:")
 
 
-def producer_id(parcel: Parcel) -> str | None:
+def producer_id(raw: RawMessage) -> str | None:
     """The id by the first convention that gives one."""
-    headers = parcel.headers
+    headers = raw.headers
     in_headers = headers and (
         _cloud_event_id(headers)
         or id_text(headers.get("_watermill_message_uuid"))
         or ("task" in headers and id_text(headers.get("id")))  # Celery
     )
     # The property comes late because some clients fill it at random on each send.
-    return in_headers or parcel.message_id or parcel.position or None
+    return in_headers or raw.message_id or raw.position or None
 
 
 def id_text(value: Any) -> str | None:
@@ -44,7 +44,7 @@ def id_text(value: Any) -> str | None:
     return None
 
 
-def unwrap_cloud_event(parcel: Parcel, body: bytes, limits: Limits) -> Parcel:
+def unwrap_cloud_event(raw: RawMessage, body: bytes, limits: Limits) -> RawMessage:
     """A structured CloudEvent as the binary one that says the same."""
     event = codecs.parse(body, "json", limits)
     try:
@@ -61,12 +61,12 @@ def unwrap_cloud_event(parcel: Parcel, body: bytes, limits: Limits) -> Parcel:
         else:
             data, content_type = codecs.members(body).get("data", b"null"), codecs.JSON
     except (TypeError, ValueError, AttributeError, LookupError):
-        raise Unfit(
+        raise NonRetryable(
             "undecodable",
             "the body is not a structured CloudEvent. Correct the producer or its content type.",
         ) from None
     return msgspec.structs.replace(
-        parcel, body=data, content_type=content_type, headers=parcel.headers | headers
+        raw, body=data, content_type=content_type, headers=raw.headers | headers
     )
 
 

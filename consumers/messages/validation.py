@@ -22,7 +22,7 @@ from semel.messages.decimals import (
 )
 
 
-class Shape:
+class Validator:
     """A type to convert to. Conversions raise ValueError, with a text that names the field."""
 
     def __init__(self, annotation: Any) -> None:
@@ -130,7 +130,7 @@ class Shape:
         return self._pydantic.validate_python(payload, strict=False)
 
 
-shape_of = lru_cache(maxsize=256)(Shape)
+validator_of = lru_cache(maxsize=256)(Validator)
 
 
 def _mentions_pydantic(annotation: Any) -> bool:

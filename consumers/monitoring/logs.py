@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 import orjson
 
-from semel.api.events import Events, Kind, Subject, handling
+from semel.api.events import Events, Kind, MessageRef, handling
 from semel.drivers.text import describe, frames_of, one_line, printable
 from semel.errors import SemelError, UsageError
 from semel.messages.outcomes import Dead, Outcome, Waiting
@@ -55,33 +55,33 @@ def log_events(events: Events) -> None:
     events.listen(_log_refusal, "relay-refused")
 
 
-def _log_outcome(kind: Kind, subject: Subject, outcome: Outcome) -> None:
+def _log_outcome(kind: Kind, ref: MessageRef, outcome: Outcome) -> None:
     match outcome:
         case Dead(reason, error, cause):
             trace = (type(cause), cause, frames_of(cause)) if cause else None
-            log.error("dead letter, %s: %s", reason, error, exc_info=trace, extra=_about(subject))
+            log.error("dead letter, %s: %s", reason, error, exc_info=trace, extra=_about(ref))
         case Waiting(delay, error, spent=True):
-            log.warning("failed, next try in %.1f s: %s", delay, error, extra=_about(subject))
-        case Waiting(delay, error, put_off=True):
+            log.warning("failed, next try in %.1f s: %s", delay, error, extra=_about(ref))
+        case Waiting(delay, error, deferred=True):
             until = f"for {delay:.1f} s" if delay else "until it may run"
-            log.info("put off %s: %s", until, error, extra=_about(subject))
+            log.info("put off %s: %s", until, error, extra=_about(ref))
         case _ if log.isEnabledFor(logging.DEBUG):
-            log.debug(outcome.name, extra=_about(subject))
+            log.debug(outcome.name, extra=_about(ref))
 
 
-def _log_refusal(kind: Kind, subject: Subject, error: str) -> None:
-    level = logging.WARNING if subject.attempt == 1 else logging.DEBUG
-    log.log(level, "kept in the outbox: %s", error, extra=_about(subject))
+def _log_refusal(kind: Kind, ref: MessageRef, error: str) -> None:
+    level = logging.WARNING if ref.attempt == 1 else logging.DEBUG
+    log.log(level, "kept in the outbox: %s", error, extra=_about(ref))
 
 
-def _about(subject: Subject | None) -> dict[str, Any]:
-    if not subject:
+def _about(ref: MessageRef | None) -> dict[str, Any]:
+    if not ref:
         return {}
     facts = {
-        "handler": subject.handler,
-        "topic": one_line(subject.topic, 300),
-        "message_id": one_line(subject.message_id or "", 300),
-        "attempt": subject.attempt,
+        "handler": ref.handler,
+        "topic": one_line(ref.topic, 300),
+        "message_id": one_line(ref.message_id or "", 300),
+        "attempt": ref.attempt,
     }
     return {name: value for name, value in facts.items() if value}
 

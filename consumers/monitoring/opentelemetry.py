@@ -12,14 +12,14 @@ from opentelemetry import context, propagate, trace
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 
 from semel.api.definition import Definition
-from semel.api.events import Events, Kind, Subject, unfailing
-from semel.brokers.contract import Parcel
+from semel.api.events import Events, Kind, MessageRef, unfailing
+from semel.brokers.contract import RawMessage
 from semel.brokers.topics import matches
 from semel.dedupe.model import Queued
 from semel.drivers.text import describe, one_line, traceback_of
 from semel.drivers.version import VERSION
 from semel.errors import RetryLater, UsageError
-from semel.messages.envelope import unseal
+from semel.messages.envelope import decode_envelope
 from semel.messages.outcomes import Dead, Outcome, Waiting
 
 Attributes: TypeAlias = dict[str, str | int]
@@ -38,7 +38,7 @@ class _Entered(NamedTuple):
 
 
 # Each message has a task, and so a context, of its own. A `def` handler's thread gets a copy.
-_parcel: ContextVar[Parcel] = ContextVar("semel.parcel")
+_raw: ContextVar[RawMessage] = ContextVar("semel.raw")
 _entered: ContextVar[_Entered | None] = ContextVar("semel.span", default=None)
 
 
@@ -46,9 +46,9 @@ class WorkerSpans:
     def __init__(self, events: Events, app: Definition) -> None:
         self._app = app
         self._broker = _broker_of(app)
-        self._relaying: dict[Subject, list[tuple[int, Mapping[str, Any]]]] = {}
+        self._relaying: dict[MessageRef, list[tuple[int, Mapping[str, Any]]]] = {}
         """When each was taken, and its headers. An outbox may hold one id twice."""
-        events.listen(self._on_parcel, "opened", "claimed")
+        events.listen(self._on_raw_message, "opened", "claimed")
         events.listen(self._on_began, "began")
         events.listen(self._on_settled, "settled")
         events.listen(self._on_left, "dropped", "step-ended")
@@ -58,30 +58,30 @@ class WorkerSpans:
         events.listen(self._on_relay_taken, "relay-taken")
         events.listen(self._on_relayed, "relay-sent", "relay-refused")
 
-    def _on_parcel(self, kind: Kind, subject: Subject, parcel: Parcel) -> None:
-        _parcel.set(parcel)
+    def _on_raw_message(self, kind: Kind, ref: MessageRef, raw: RawMessage) -> None:
+        _raw.set(raw)
 
-    def _on_began(self, kind: Kind, subject: Subject, detail: None) -> None:
-        origin = _origin(_parcel.get().headers)
-        _enter(self._process(subject, origin), origin)
+    def _on_began(self, kind: Kind, ref: MessageRef, detail: None) -> None:
+        origin = _origin(_raw.get().headers)
+        _enter(self._process(ref, origin), origin)
 
-    def _on_settled(self, kind: Kind, subject: Subject, outcome: Outcome) -> None:
+    def _on_settled(self, kind: Kind, ref: MessageRef, outcome: Outcome) -> None:
         # What ends without a run, such as a duplicate, gets a span of no length.
-        span = _leave() or self._process(subject, _origin(_parcel.get().headers))
+        span = _leave() or self._process(ref, _origin(_raw.get().headers))
         span.set_attribute("semel.outcome", outcome.name)
         match outcome:
             case Dead(reason, error, cause):
                 span.set_attribute("semel.reason", reason)
                 _mark_failed(span, error, cause or reason)
-            case Waiting(error=str(error), put_off=False):
+            case Waiting(error=str(error), deferred=False):
                 _mark_failed(span, error, outcome.cause or "failed")
         span.end()
 
-    def _on_left(self, kind: Kind, subject: Subject, error: BaseException | None) -> None:
+    def _on_left(self, kind: Kind, ref: MessageRef, error: BaseException | None) -> None:
         if span := _leave():
             _end(span, None if isinstance(error, RetryLater) else error)
 
-    def _on_step(self, kind: Kind, subject: Subject, name: str) -> None:
+    def _on_step(self, kind: Kind, ref: MessageRef, name: str) -> None:
         attributes: Attributes = {"semel.step.name": name, "semel.step.called": False}
         span: Span = trace.INVALID_SPAN
         try:
@@ -89,22 +89,22 @@ class WorkerSpans:
         finally:  # or the step's end would end the span around it
             _enter(span, None)
 
-    def _on_step_call(self, kind: Kind, subject: Subject, name: str) -> None:
+    def _on_step_call(self, kind: Kind, ref: MessageRef, name: str) -> None:
         trace.get_current_span().set_attribute("semel.step.called", True)
 
-    def _on_publishing(self, kind: Kind, subject: Subject, parcel: Parcel) -> None:
-        _produce(self._broker, parcel, "create").end()
+    def _on_publishing(self, kind: Kind, ref: MessageRef, raw: RawMessage) -> None:
+        _produce(self._broker, raw, "create").end()
 
-    def _on_relay_taken(self, kind: Kind, subject: Subject, queued: Queued) -> None:
-        headers = unseal(queued.envelope or b"").parcel.headers
-        self._relaying.setdefault(subject, []).append((time.time_ns(), headers))
+    def _on_relay_taken(self, kind: Kind, ref: MessageRef, queued: Queued) -> None:
+        headers = decode_envelope(queued.envelope or b"").raw.headers
+        self._relaying.setdefault(ref, []).append((time.time_ns(), headers))
 
-    def _on_relayed(self, kind: Kind, subject: Subject, detail: Queued | str) -> None:
-        taken, headers = self._relaying[subject].pop(0)
-        if not self._relaying[subject]:
-            del self._relaying[subject]
+    def _on_relayed(self, kind: Kind, ref: MessageRef, detail: Queued | str) -> None:
+        taken, headers = self._relaying[ref].pop(0)
+        if not self._relaying[ref]:
+            del self._relaying[ref]
         origin = _origin(headers)
-        attributes = self._broker | _about("send", subject.topic, subject.message_id)
+        attributes = self._broker | _about("send", ref.topic, ref.message_id)
         name = f"send {attributes['messaging.destination.name']}"
         span = _tracer().start_span(
             name, origin, SpanKind.CLIENT, attributes, _links(origin), taken
@@ -113,29 +113,29 @@ class WorkerSpans:
             _mark_failed(span, detail, "refused")
         span.end()
 
-    def _process(self, subject: Subject, origin: context.Context) -> Span:
-        attributes = self._broker | _about("process", subject.topic, subject.message_id)
+    def _process(self, ref: MessageRef, origin: context.Context) -> Span:
+        attributes = self._broker | _about("process", ref.topic, ref.message_id)
         name = "process"
-        if handler := self._app.handlers.get(subject.handler):
+        if handler := self._app.handlers.get(ref.handler):
             attributes["semel.handler"] = handler.name
             attributes["messaging.consumer.group.name"] = handler.queue
             # The pattern, since the topics that fit a wildcard have no bound.
-            fitting = (pattern for pattern in handler.topics if matches(pattern, subject.topic))
+            fitting = (pattern for pattern in handler.topics if matches(pattern, ref.topic))
             pattern = next(fitting, handler.topics[0])
-            if pattern != subject.topic:
+            if pattern != ref.topic:
                 attributes["messaging.destination.template"] = pattern
             name = f"process {pattern}"
-        if subject.attempt:
-            attributes["semel.attempt"] = subject.attempt
+        if ref.attempt:
+            attributes["semel.attempt"] = ref.attempt
         return _tracer().start_span(name, origin, SpanKind.CONSUMER, attributes, _links(origin))
 
 
 @contextmanager
-def producer_span(app: Definition, parcel: Parcel, operation: Operation) -> Iterator[None]:
+def producer_span(app: Definition, raw: RawMessage, operation: Operation) -> Iterator[None]:
     span: Span = trace.INVALID_SPAN
     failure = None
     with unfailing():
-        span = _produce(_broker_of(app), parcel, operation)
+        span = _produce(_broker_of(app), raw, operation)
     try:
         yield
     except BaseException as error:
@@ -146,17 +146,17 @@ def producer_span(app: Definition, parcel: Parcel, operation: Operation) -> Iter
             _end(span, failure)
 
 
-def _produce(broker: Attributes, parcel: Parcel, operation: Operation) -> Span:
+def _produce(broker: Attributes, raw: RawMessage, operation: Operation) -> Span:
     """Start the span that consumers will continue, unless the headers already name one."""
-    given = _links(_origin(parcel.headers))
+    given = _links(_origin(raw.headers))
     if given and operation == "create":
         return trace.INVALID_SPAN
-    attributes = broker | _about(operation, parcel.topic, parcel.message_id)
+    attributes = broker | _about(operation, raw.topic, raw.message_id)
     name = f"{operation} {attributes['messaging.destination.name']}"
     kind = SpanKind.CLIENT if given else SpanKind.PRODUCER
     span = _tracer().start_span(name, None, kind, attributes, given)
     if not given:
-        propagate.inject(parcel.headers, trace.set_span_in_context(span))
+        propagate.inject(raw.headers, trace.set_span_in_context(span))
     return span
 
 

@@ -11,7 +11,7 @@ from typing import get_args
 import msgspec
 from msgspec import Struct
 
-from semel.api.events import Events, Kind, Subject
+from semel.api.events import Events, Kind, MessageRef
 from semel.messages.outcomes import Outcome, OutcomeName
 
 OUTCOMES: tuple[str, ...] = get_args(OutcomeName)
@@ -40,8 +40,8 @@ class Scorer:
         totals = {name: sum(one[name] for one in self._counts.values()) for name in OUTCOMES}
         return ", ".join(f"{n:,} {name}" for name, n in totals.items() if n) or "no messages"
 
-    def _count(self, kind: Kind, subject: Subject, outcome: Outcome) -> None:
-        if counts := self._counts.get(subject.handler):  # a `no-handler` letter has none
+    def _count(self, kind: Kind, ref: MessageRef, outcome: Outcome) -> None:
+        if counts := self._counts.get(ref.handler):  # a `no-handler` letter has none
             counts[outcome.name] += 1
 
 

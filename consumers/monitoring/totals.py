@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from semel.api.events import Events, Kind, Subject
+from semel.api.events import Events, Kind, MessageRef
 from semel.messages.outcomes import Dead, Done, Outcome
 
 BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -72,24 +72,24 @@ class Meter:
         taken, self.totals = self.totals, Totals()
         return taken
 
-    def _on_began(self, kind: Kind, subject: Subject, detail: Any) -> None:
+    def _on_began(self, kind: Kind, ref: MessageRef, detail: Any) -> None:
         _began.set(time.perf_counter())
 
-    def _on_run_ended(self, kind: Kind, subject: Subject, detail: Any) -> None:
+    def _on_run_ended(self, kind: Kind, ref: MessageRef, detail: Any) -> None:
         # A live transaction that fails to commit is "raised" after it was "handled".
         if (began := _began.get()) is not None:
             now = time.perf_counter()
-            self.totals.of(subject.handler).runs.note(now - began)
+            self.totals.of(ref.handler).runs.note(now - began)
             _began.set(None)
             _handled.set(now)
 
-    def _on_settled(self, kind: Kind, subject: Subject, outcome: Outcome) -> None:
-        totals = self.totals.of(subject.handler)
+    def _on_settled(self, kind: Kind, ref: MessageRef, outcome: Outcome) -> None:
+        totals = self.totals.of(ref.handler)
         name = outcome.reason if isinstance(outcome, Dead) else outcome.name
         totals.outcomes[name] = totals.outcomes.get(name, 0) + 1
         if isinstance(outcome, Done):
             totals.commits.note(time.perf_counter() - _handled.get())
 
-    def _on_relayed(self, kind: Kind, subject: Subject, detail: Any) -> None:
+    def _on_relayed(self, kind: Kind, ref: MessageRef, detail: Any) -> None:
         self.totals.sent += kind == "relay-sent"
         self.totals.refused += kind == "relay-refused"

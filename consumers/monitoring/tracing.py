@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 from semel.api.definition import Definition
 from semel.api.events import Events, unfailing
-from semel.brokers.contract import Parcel
+from semel.brokers.contract import RawMessage
 
 _UNTRACED = nullcontext()
 
@@ -17,13 +17,13 @@ def trace_events(events: Events, app: Definition) -> None:
         WorkerSpans(events, app)
 
 
-def publishing(app: Definition, parcel: Parcel, *, direct: bool) -> AbstractContextManager[None]:
+def publishing(app: Definition, raw: RawMessage, *, direct: bool) -> AbstractContextManager[None]:
     """Around a producer's call, which has no worker and so no events. Adds to the headers."""
     if not _has_provider():
         return _UNTRACED
     from semel.monitoring.opentelemetry import producer_span
 
-    return producer_span(app, parcel, "send" if direct else "create")
+    return producer_span(app, raw, "send" if direct else "create")
 
 
 def trace_headers() -> set[str]:

@@ -3,7 +3,7 @@
 A line stands alone, so files may be cut, filtered and joined. Reading one checks all that a store
 or a worker will later rely on.
 
-The structs repeat fields of `Parcel`, `Step` and `Record` on purpose. Users keep these files, so
+The structs repeat fields of `RawMessage`, `Step` and `Record` on purpose. Users keep the files, so
 the format must not change when those do, and it bounds values that they take on trust.
 """
 
@@ -14,12 +14,12 @@ import msgspec
 import orjson
 from msgspec import Meta, Struct
 
-from semel.brokers.contract import Parcel
+from semel.brokers.contract import RawMessage
 from semel.dedupe.model import UNSTORABLE, Record, Step
 from semel.drivers.text import one_line
 from semel.errors import Reason
 from semel.messages.codecs import text_of
-from semel.messages.envelope import Envelope, Failure, failures_in, seal, unseal
+from semel.messages.envelope import Envelope, Failure, decode_envelope, encode_envelope, failures_in
 from semel.messages.identity import record_key
 from semel.operations.jsonable import jsonable, readable, restored
 
@@ -35,7 +35,7 @@ _Hash: TypeAlias = Annotated[str, Meta(pattern=r"^([0-9a-f]{2}){1,64}\Z")]
 _EARLIEST, _LATEST = datetime(1970, 1, 2, tzinfo=UTC), datetime(2200, 1, 1, tzinfo=UTC)
 
 
-class _ArchivedParcel(Struct, forbid_unknown_fields=True):
+class _ArchivedRawMessage(Struct, forbid_unknown_fields=True):
     topic: str
     body: str | dict[str, str]
     message_id: str | None = None
@@ -46,25 +46,25 @@ class _ArchivedParcel(Struct, forbid_unknown_fields=True):
     flat: bool = False
 
     @classmethod
-    def of(cls, parcel: Parcel) -> Self:
+    def of(cls, raw: RawMessage) -> Self:
         return cls(
-            topic=parcel.topic,
-            body=jsonable(readable(parcel.body)),
-            message_id=parcel.message_id,
-            content_type=parcel.content_type,
-            content_encoding=parcel.content_encoding,
-            headers=jsonable(parcel.headers),
-            position=parcel.position,
-            flat=parcel.flat,
+            topic=raw.topic,
+            body=jsonable(readable(raw.body)),
+            message_id=raw.message_id,
+            content_type=raw.content_type,
+            content_encoding=raw.content_encoding,
+            headers=jsonable(raw.headers),
+            position=raw.position,
+            flat=raw.flat,
         )
 
-    def parcel(self) -> Parcel:
+    def raw(self) -> RawMessage:
         body = self.body.encode() if isinstance(self.body, str) else restored(self.body)
         headers = restored(self.headers)
         if not (isinstance(body, bytes) and isinstance(headers, dict)):
             raise ValueError('body must be text or {"$base64": ...}, and headers an object')
         fields: dict[str, Any] = {"body": body, "headers": headers}
-        return Parcel(**msgspec.structs.asdict(self) | fields)
+        return RawMessage(**msgspec.structs.asdict(self) | fields)
 
 
 class _ArchivedStep(Struct, forbid_unknown_fields=True):
@@ -105,7 +105,7 @@ class _Line(_Heading, forbid_unknown_fields=True):
     error: str
     attempts: _Count
     died_at: _Time
-    message: _ArchivedParcel
+    message: _ArchivedRawMessage
     content: _Hash | None
     life: _Token
     deaths: _Count = 0
@@ -116,7 +116,7 @@ class _Line(_Heading, forbid_unknown_fields=True):
 
 
 def line_of(app: str, letter: Record) -> bytes:
-    envelope = unseal(letter.envelope or b"")
+    envelope = decode_envelope(letter.envelope or b"")
     line = _Line(
         semel=VERSION,
         app=app,
@@ -127,7 +127,7 @@ def line_of(app: str, letter: Record) -> bytes:
         error=letter.error or "",
         attempts=letter.attempts,
         died_at=cast(datetime, letter.changed_at),
-        message=_ArchivedParcel.of(envelope.parcel),
+        message=_ArchivedRawMessage.of(envelope.raw),
         content=_hex(letter.content),
         life=letter.life,
         deaths=letter.deaths,
@@ -185,10 +185,10 @@ def _record(line: _Line, now: datetime) -> Record:
         topic=one_line(line.message.topic),
         reason=line.reason,
         error=line.error,
-        envelope=seal(
-            Envelope(line.message.parcel(), line.assigned_id, original=_bytes(line.original))
+        envelope=encode_envelope(
+            Envelope(line.message.raw(), line.assigned_id, original=_bytes(line.original))
         ),
-        history=seal(line.history) if line.history else None,
+        history=encode_envelope(line.history) if line.history else None,
         steps=tuple(step.step() for step in line.steps),
     )
 

@@ -13,15 +13,15 @@ from msgspec.structs import replace
 
 from semel.api.definition import Definition
 from semel.api.handler import Handler
-from semel.brokers.contract import Parcel
+from semel.brokers.contract import RawMessage
 from semel.dedupe.model import Record
 from semel.drivers.text import describe
-from semel.errors import Unfit, UsageError
+from semel.errors import NonRetryable, UsageError
 from semel.messages import codecs
-from semel.messages.envelope import Envelope, unseal
+from semel.messages.envelope import Envelope, decode_envelope
 from semel.messages.limits import Limits
 from semel.operations.jsonable import as_json, decode_exactly, readable
-from semel.runtime.decoding import Reading
+from semel.runtime.decoding import DecodedMessage
 
 _STRUCTURED = ("json", "msgpack", "fields")
 _HEX_ROW = 16
@@ -31,11 +31,11 @@ class Body:
     """Its *document* is JSON where the body has a structure, and else the inflated body itself."""
 
     def __init__(self, app: Definition, letter: Record) -> None:
-        self.envelope = unseal(letter.envelope or b"")
-        self._parcel = self.envelope.parcel
+        self.envelope = decode_envelope(letter.envelope or b"")
+        self._raw = self.envelope.raw
         self._limits = app.limits
         self._handler = app.handlers.get(letter.handler)
-        self._syntax = _syntax(self._parcel, self._handler)
+        self._syntax = _syntax(self._raw, self._handler)
         self.is_structured = self._syntax in _STRUCTURED
 
     def payload(self, *, exact: bool = False) -> Any:
@@ -44,7 +44,7 @@ class Body:
         `exact` is for printing: JSON's decimals are then `msgspec.Raw`, not floats.
         """
         data = self._inflated()
-        with suppress(Unfit):
+        with suppress(NonRetryable):
             if self.is_structured:
                 # At the default nesting, which is as deep as JSON can be written.
                 payload = codecs.parse(data, self._syntax, Limits())
@@ -75,7 +75,7 @@ class Body:
                 msgspec.json.format(codecs.text_of(document), indent=-1).encode()
             )
         try:
-            packed = msgpack.packb(_as_fields(document) if self._parcel.flat else payload)
+            packed = msgpack.packb(_as_fields(document) if self._raw.flat else payload)
         except (OverflowError, ValueError) as error:
             raise _refusal(f"it cannot be written as msgpack ({describe(error)}).") from None
         return self.with_bytes(packed)
@@ -89,20 +89,20 @@ class Body:
     def with_payload(self, payload: Any) -> Envelope:
         """Bytes are taken as the body itself."""
         if self._syntax == "msgpack" or isinstance(payload, bytes):
-            return self.with_bytes(codecs.encode(payload, self._parcel.content_type)[0])
+            return self.with_bytes(codecs.encode(payload, self._raw.content_type)[0])
         return self.with_json(codecs.encode(payload, codecs.JSON)[0])
 
     def with_bytes(self, body: bytes) -> Envelope:
         """Raises UsageError unless the letter's handler could be given the result."""
-        parcel = replace(self._parcel, body=self._deflated(body))
-        envelope = replace(self.envelope, parcel=parcel)
+        raw = replace(self._raw, body=self._deflated(body))
+        envelope = replace(self.envelope, raw=raw)
         try:
             if self._handler:
-                Reading(self._handler, envelope, self._limits).argument()
+                DecodedMessage(self._handler, envelope, self._limits).argument()
             else:
-                codecs.parse(codecs.inflate(parcel, self._limits), self._syntax, self._limits)
-        except Unfit as unfit:
-            raise _refusal(str(unfit)) from None
+                codecs.parse(codecs.inflate(raw, self._limits), self._syntax, self._limits)
+        except NonRetryable as non_retryable:
+            raise _refusal(str(non_retryable)) from None
         return envelope
 
     def _json_form(self, packed: bytes) -> bytes | None:
@@ -111,20 +111,20 @@ class Body:
             payload = codecs.parse(packed, self._syntax, self._limits)
             json = msgspec.json.encode(payload)
             return _indented(json) if msgspec.json.decode(json) == payload else None
-        except (Unfit, TypeError, ValueError):
+        except (NonRetryable, TypeError, ValueError):
             return None
 
     def _inflated(self) -> bytes:
         try:
-            return codecs.inflate(self._parcel, self._limits)
-        except Unfit:
-            return self._parcel.body
+            return codecs.inflate(self._raw, self._limits)
+        except NonRetryable:
+            return self._raw.body
 
     def _deflated(self, body: bytes) -> bytes:
         """Compressed if the headers say so, since an edit leaves those as they are."""
-        if not codecs.is_compressed(self._parcel):
+        if not codecs.is_compressed(self._raw):
             return body
-        is_zlib = "deflate" in (self._parcel.content_encoding or "").lower()
+        is_zlib = "deflate" in (self._raw.content_encoding or "").lower()
         return zlib.compress(body) if is_zlib else gzip.compress(body, mtime=0)
 
 
@@ -141,13 +141,13 @@ def payload_lines(payload: Any) -> Iterator[str]:
         yield from as_json(payload, orjson.OPT_INDENT_2).split("\n")
 
 
-def _syntax(parcel: Parcel, handler: Handler | None) -> codecs.Syntax:
-    if parcel.flat:
+def _syntax(raw: RawMessage, handler: Handler | None) -> codecs.Syntax:
+    if raw.flat:
         return "fields"
-    if handler and handler.decode and not parcel.content_type:
+    if handler and handler.decode and not raw.content_type:
         return "bytes"  # only that function knows what it is
     wanted = handler.signature.wanted if handler and not handler.decode else "any"
-    return codecs.syntax_of(parcel.content_type, wanted)
+    return codecs.syntax_of(raw.content_type, wanted)
 
 
 def _indented(json: bytes) -> bytes:
@@ -161,9 +161,11 @@ def _indented(json: bytes) -> bytes:
 def _read_json(document: bytes, limits: Limits) -> Any:
     try:
         return codecs.parse(document, "json", limits)
-    except Unfit as unfit:
-        fault = unfit.__context__ if unfit.reason == "undecodable" else None
-        raise _refusal(f"it is not JSON ({fault}). Correct it." if fault else str(unfit)) from None
+    except NonRetryable as non_retryable:
+        fault = non_retryable.__context__ if non_retryable.reason == "undecodable" else None
+        raise _refusal(
+            f"it is not JSON ({fault}). Correct it." if fault else str(non_retryable)
+        ) from None
 
 
 def _as_fields(document: bytes) -> dict[bytes, bytes]:

@@ -7,7 +7,7 @@ from typing import IO, Any, Unpack
 
 from semel.api.dead_letter import DeadLetter, DeadLetterDetail, DeadLetterGroup, Tally
 from semel.errors import UsageError
-from semel.operations import letters, replay, transfer
+from semel.operations import letters, queue_import, replay, transfer
 from semel.operations.bodies import Body
 from semel.operations.selection import Filters, Selection, count, only_letter
 from semel.runtime.services import Services

@@ -20,7 +20,7 @@ from semel.runtime.services import Services
 
 
 @dataclass(frozen=True)
-class Fate:
+class MessageStatus:
     """One handler's record of a message, or a dead letter beside it."""
 
     id: str
@@ -46,7 +46,7 @@ class Fate:
     """The new ids that operators have given to messages that came with this one."""
 
 
-async def inspect(services: Services, id: str, topics: Sequence[str] = ()) -> list[Fate]:
+async def inspect(services: Services, id: str, topics: Sequence[str] = ()) -> list[MessageStatus]:
     """`topics` are where to look for handlers that have both `id=` and a wildcard."""
     records = await records_of(services, id, topics)
     app, names = services.definition.name, await registrations(services)
@@ -55,7 +55,7 @@ async def inspect(services: Services, id: str, topics: Sequence[str] = ()) -> li
     # A message that had no usable id leaves no record under it, so its note stands in.
     recorded = {record.handler for record in records}
     records += [replace(note, history=None) for note in notes if note.handler not in recorded]
-    return [_fate(record, await _holder(services, record), notes) for record in records]
+    return [_message_status(record, await _holder(services, record), notes) for record in records]
 
 
 async def records_of(services: Services, id: str, topics: Sequence[str] = ()) -> list[Record]:
@@ -86,13 +86,15 @@ def unsearchable(services: Services) -> list[str]:
 
 
 async def _holder(services: Services, record: Record) -> Holder | None:
-    head = await services.store.lanes.head(record.handler, record.lane) if record.lane else None
+    head = await services.store.ordering.head(record.handler, record.lane) if record.lane else None
     return holder_of(head) if head and head.key != record.key else None
 
 
-def _fate(record: Record, holder: Holder | None, notes: Sequence[Record]) -> Fate:
+def _message_status(
+    record: Record, holder: Holder | None, notes: Sequence[Record]
+) -> MessageStatus:
     aliases = aliases_in([note for note in notes if note.handler == record.handler])
-    return Fate(
+    return MessageStatus(
         id=record.key.hex(),
         handler=record.handler,
         message_id=record.message_id,

@@ -12,7 +12,7 @@ from semel.api.definition import Definition
 from semel.api.handler import DEFAULTS
 from semel.dedupe.model import Record
 from semel.errors import SemelError, seconds
-from semel.messages.envelope import Envelope, failures_in, seal, unseal
+from semel.messages.envelope import Envelope, decode_envelope, encode_envelope, failures_in
 from semel.operations.bodies import Body
 from semel.operations.selection import (
     Progress,
@@ -30,7 +30,7 @@ from semel.runtime.services import Services
 async def summary(services: Services, selection: Selection) -> list[DeadLetterGroup]:
     """The largest groups first. The selection's ids play no part, and its limit is on groups."""
     store = await services.migrated_store()
-    groups = await store.letters.summary(selection.filter(await store.now()))
+    groups = await store.dead_letters.summary(selection.filter(await store.now()))
     return [DeadLetterGroup(*structs.astuple(group)) for group in groups[: selection.limit]]
 
 
@@ -49,21 +49,21 @@ async def following(
     if after:
         died_at, key = after
         last = Record(key, "", None, None, 0, "dead", died_at)  # the store reads only those two
-    found = await store.letters.page(selection.filter(await store.now()), last, size)
+    found = await store.dead_letters.page(selection.filter(await store.now()), last, size)
     return list(map(_as_letter, found))
 
 
 def detail(app: Definition, letter: Record, *, exact: bool = False) -> DeadLetterDetail:
     """`exact` is as for `Body.payload`."""
     body = Body(app, letter)
-    parcel = body.envelope.parcel
+    raw = body.envelope.raw
     return DeadLetterDetail(
         **asdict(_as_letter(letter)),
-        body=parcel.body,
+        body=raw.body,
         payload=body.payload(exact=exact),
-        content_type=parcel.content_type,
-        content_encoding=parcel.content_encoding,
-        headers=parcel.headers,
+        content_type=raw.content_type,
+        content_encoding=raw.content_encoding,
+        headers=raw.headers,
         history=failures_in(letter.history),
         steps=logged_steps(letter, exact=exact),
     )
@@ -71,10 +71,10 @@ def detail(app: Definition, letter: Record, *, exact: bool = False) -> DeadLette
 
 async def save_edit(services: Services, letter: Record, envelope: Envelope) -> None:
     if letter.content is None:  # no record remembers what its producer sent
-        before = unseal(letter.envelope or b"")
+        before = decode_envelope(letter.envelope or b"")
         original = delivered_content(services.definition, letter.handler, before)
         envelope = structs.replace(envelope, original=original)
-    if not await services.store.letters.edit(letter, seal(envelope)):
+    if not await services.store.dead_letters.edit(letter, encode_envelope(envelope)):
         raise SemelError(
             f"the edit was not saved: {letter.key.hex()} was edited, replayed or discarded "
             "meanwhile. See `semel inspect`."
@@ -94,7 +94,7 @@ async def discard(services: Services, selection: Selection, progress: Progress =
             is_loose = letter.content is None
             by_ttl[0 if is_loose else ttls.get(letter.handler, usual)].append(letter)
         for ttl, letters in by_ttl.items():
-            discarded += await store.letters.discard(letters, ttl)
+            discarded += await store.dead_letters.discard(letters, ttl)
         progress(len(page))
     return discarded
 

@@ -6,20 +6,20 @@ from msgspec.structs import replace
 
 from semel.api.dead_letter import Tally
 from semel.api.definition import Definition
-from semel.api.events import Subject
+from semel.api.events import MessageRef
 from semel.api.handler import Handler
-from semel.brokers.contract import Parcel
+from semel.brokers.contract import RawMessage
 from semel.brokers.topics import has_wildcard, matches
 from semel.dedupe.model import Record
 from semel.drivers.text import one_line
 from semel.errors import UsageError
-from semel.messages.envelope import Envelope, unseal
-from semel.messages.identity import loose_key
+from semel.messages.envelope import Envelope, decode_envelope
+from semel.messages.identity import unkeyed_key
 from semel.messages.outcomes import Dead
 from semel.messages.outgoing import check_topic
 from semel.messages.producers import producer_id
 from semel.operations.selection import Progress, unwatched
-from semel.runtime.dead_letters import loose_letter
+from semel.runtime.dead_letters import unkeyed_dead_letter
 from semel.runtime.services import Services
 
 HELD = "the store already has it."
@@ -36,12 +36,12 @@ async def take_over(
     """Move its messages to the store as loose letters, so that a replay deduplicates them."""
     filing = _Filing(services.definition, queue, handler, topic)
     store = await services.migrated_store()
-    reader = services.broker.salvage(queue)
+    reader = services.broker.importer(queue)
     added = held = 0
     try:
         while deliveries := await reader.receive():
-            letters = [letter for one in deliveries for letter in filing.letters(one.parcel)]
-            new = sum(await store.letters.add(letters))
+            letters = [letter for one in deliveries for letter in filing.letters(one.raw)]
+            new = sum(await store.dead_letters.add(letters))
             await reader.ack(deliveries)  # only now: this deletes them
             added, held = added + new, held + len(letters) - new
             progress(len(deliveries))
@@ -60,9 +60,9 @@ def handlers_of(app: Definition, topic: str) -> list[Handler]:
 
 def refiled(app: Definition, letter: Record, handler: Handler) -> Record:
     """A loose letter's copy for a handler. Making it twice gives the same key."""
-    parcel = unseal(letter.envelope or b"").parcel
+    raw = decode_envelope(letter.envelope or b"").raw
     copy_id = letter.message_id or letter.key.hex()
-    key = loose_key(app.name, handler.name, copy_id, parcel.topic, parcel.body)
+    key = unkeyed_key(app.name, handler.name, copy_id, raw.topic, raw.body)
     return replace(letter, key=key, handler=handler.name)
 
 
@@ -80,26 +80,26 @@ class _Filing:
                 "Name the dead-letter queue."
             )
 
-    def letters(self, parcel: Parcel) -> Iterator[Record]:
-        parcel = replace(parcel, topic=self._topic_of(parcel))
+    def letters(self, raw: RawMessage) -> Iterator[Record]:
+        raw = replace(raw, topic=self._topic_of(raw))
         chosen = self._chosen
-        names = [one.name for one in handlers_of(self._app, parcel.topic) if chosen in (None, one)]
-        dead = self._cause(parcel) if names else self._unrouted()
+        names = [one.name for one in handlers_of(self._app, raw.topic) if chosen in (None, one)]
+        dead = self._cause(raw) if names else self._unrouted()
         for name in names or [chosen.queue if chosen else one_line(self._queue)]:
-            subject = Subject(name, parcel.topic, producer_id(parcel))
-            yield loose_letter(self._app.name, Envelope(parcel), subject, dead)
+            ref = MessageRef(name, raw.topic, producer_id(raw))
+            yield unkeyed_dead_letter(self._app.name, Envelope(raw), ref, dead)
 
-    def _topic_of(self, parcel: Parcel) -> str:
+    def _topic_of(self, raw: RawMessage) -> str:
         if self._topic:
             return self._topic
         # A message that recorded no topic comes under the name of the queue that held it.
         topics = self._chosen.topics if self._chosen else ()
-        if parcel.topic == self._queue and len(topics) == 1 and not has_wildcard(topics[0]):
+        if raw.topic == self._queue and len(topics) == 1 and not has_wildcard(topics[0]):
             return topics[0]
-        return parcel.topic
+        return raw.topic
 
-    def _cause(self, parcel: Parcel) -> Dead:
-        why = parcel.headers.get("x-first-death-reason")
+    def _cause(self, raw: RawMessage) -> Dead:
+        why = raw.headers.get("x-first-death-reason")
         error = f"imported from {self._queue!r}" + (f" ({why})" if why else "")
         return Dead("rejected" if why == "rejected" else "failed", one_line(error))
 

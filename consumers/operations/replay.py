@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from semel.api.dead_letter import Tally
 from semel.api.flow import interval_of
 from semel.dedupe.decisions import refusal
-from semel.dedupe.model import Arrival, Filter, Move, Note, Record, Seen
-from semel.errors import Unfit, UsageError
-from semel.messages.envelope import Envelope, seal, unseal
+from semel.dedupe.model import ClaimRefusal, ClaimRequest, Filter, Move, Note, Record
+from semel.errors import NonRetryable, UsageError
+from semel.messages.envelope import Envelope, decode_envelope, encode_envelope
 from semel.messages.producers import id_text
 from semel.operations.queue_import import handlers_of, refiled
 from semel.operations.selection import (
@@ -37,7 +37,7 @@ from semel.runtime.aliases import (
     new_id_of,
     note_key,
 )
-from semel.runtime.decoding import Reading
+from semel.runtime.decoding import DecodedMessage
 from semel.runtime.services import Services
 
 CONFLICT = "it would conflict again. Replay it with --as-id, edit it, or discard it."
@@ -123,94 +123,104 @@ class _Replay:
 
     async def _release(self, letters: Sequence[Record]) -> None:
         if letters:
-            replayed = len(letters) if self._dry_run else await self._store.letters.replay(letters)
+            replayed = (
+                len(letters) if self._dry_run else await self._store.dead_letters.replay(letters)
+            )
             self.count += replayed
 
     async def _identify(self, letters: Sequence[Record]) -> None:
         """Release those that today's handlers would neither find in conflict nor book twice."""
-        ready, arrivals = [], []
+        ready, requests = [], []
         for letter in letters:
-            envelope = unseal(letter.envelope or b"")
+            envelope = decode_envelope(letter.envelope or b"")
             if envelope.assigned_id:  # version 0.1.0 stored the id without taking it
                 await self.under_id(letter, envelope.assigned_id)
-            elif arrival := self._arrival(letter, envelope):
-                old_id = _old_id(letter, envelope, arrival)
-                arrivals.append((letter, envelope, arrival, old_id))
+            elif request := self._arrival(letter, envelope):
+                old_id = _old_id(letter, envelope, request)
+                requests.append((letter, envelope, request, old_id))
             else:
                 ready.append(letter)
-        keys = [arrival.key for _, _, arrival, _ in arrivals]
-        keys += [note_key(self._app.name, one.handler, old_id) for *_, one, old_id in arrivals]
+        keys = [request.key for _, _, request, _ in requests]
+        keys += [note_key(self._app.name, one.handler, old_id) for *_, one, old_id in requests]
         records = {one.key: one for one in await self._store.records.find(sorted(set(keys)))}
-        for letter, envelope, arrival, old_id in arrivals:
-            record = records.get(arrival.key)
-            note = records.get(note_key(self._app.name, arrival.handler, old_id))
-            if note and (new_id := new_id_of(envelope.original or arrival.content or b"", [note])):
+        for letter, envelope, request, old_id in requests:
+            record = records.get(request.key)
+            note = records.get(note_key(self._app.name, request.handler, old_id))
+            if note and (new_id := new_id_of(envelope.original or request.content or b"", [note])):
                 self.skipped[_copy_of(new_id)] += 1
-            elif record and self._conflicts(arrival, record):
+            elif record and self._conflicts(request, record):
                 self.skipped[CONFLICT] += 1
-            elif envelope.original and not record and arrival.message_id != old_id:
-                self._count(await self._reassign(letter, envelope, arrival, old_id))  # by its edit
+            elif envelope.original and not record and request.message_id != old_id:
+                self._count(await self._reassign(letter, envelope, request, old_id))  # by its edit
             else:
                 ready.append(letter)
         await self._release(ready)
 
-    def _arrival(self, letter: Record, envelope: Envelope) -> Arrival | None:
+    def _arrival(self, letter: Record, envelope: Envelope) -> ClaimRequest | None:
         """How a worker would identify the message, if it would."""
-        with suppress(Unfit):
+        with suppress(NonRetryable):
             return self._read(letter, envelope)
         return None
 
-    def _read(self, letter: Record, envelope: Envelope) -> Arrival | None:
+    def _read(self, letter: Record, envelope: Envelope) -> ClaimRequest | None:
         handler = handler_of(self._app, letter.handler, envelope)
-        reading = Reading(handler, envelope, self._app.limits)
-        return replace(reading.identify(), envelope=seal(envelope)) if reading.is_wanted() else None
+        reading = DecodedMessage(handler, envelope, self._app.limits)
+        return (
+            replace(reading.identify(), envelope=encode_envelope(envelope))
+            if reading.is_wanted()
+            else None
+        )
 
-    def _conflicts(self, arrival: Arrival, record: Record) -> bool:
-        abandoned = record.owner not in self._live and not arrival.lane  # only a claim takes over
-        seen = refusal(arrival, record.state, record.content, abandoned, bool(record.size))
-        return seen is Seen.CONFLICT
+    def _conflicts(self, request: ClaimRequest, record: Record) -> bool:
+        abandoned = record.owner not in self._live and not request.lane  # only a claim takes over
+        seen = refusal(request, record.state, record.content, abandoned, bool(record.size))
+        return seen is ClaimRefusal.CONFLICT
 
     async def under_id(self, letter: Record, id: str) -> None:
         self._count(self._obstacle(letter) or await self._under_id(letter, id))
 
     async def _under_id(self, letter: Record, id: str) -> str | None:
         """Says why not, as do the next two."""
-        envelope = replace(unseal(letter.envelope or b""), assigned_id=None)
+        envelope = replace(decode_envelope(letter.envelope or b""), assigned_id=None)
         try:
-            arrival = self._read(letter, replace(envelope, assigned_id=id))
-        except Unfit as unfit:
-            return f"it cannot be read: {unfit}"
-        if not arrival:
+            request = self._read(letter, replace(envelope, assigned_id=id))
+        except NonRetryable as non_retryable:
+            return f"it cannot be read: {non_retryable}"
+        if not request:
             return UNWANTED
         own = self._arrival(letter, envelope)
         for record in await self._store.records.find([own.key] if own else []):
-            if record.key == arrival.key and self._conflicts(arrival, record):
+            if record.key == request.key and self._conflicts(request, record):
                 return CONFLICT
-            if record.content == (envelope.original or arrival.content):
+            if record.content == (envelope.original or request.content):
                 return HANDLED
         # These have no record, but one of them may be why the id seems free.
-        namesakes = await self._store.letters.page(Filter(arrival.handler, message_id=id), None, 2)
+        namesakes = await self._store.dead_letters.page(
+            Filter(request.handler, message_id=id), None, 2
+        )
         if id != letter.message_id and namesakes:
             return TAKEN
-        return await self._reassign(letter, envelope, arrival, _old_id(letter, envelope, own))
+        return await self._reassign(letter, envelope, request, _old_id(letter, envelope, own))
 
     async def _reassign(
-        self, letter: Record, envelope: Envelope, arrival: Arrival, old_id: str
+        self, letter: Record, envelope: Envelope, request: ClaimRequest, old_id: str
     ) -> str | None:
         """Take the new id, and note it for the old one, in the step that ends the dead letter."""
         content = delivered_content(self._app, letter.handler, envelope)
-        alias = Alias(arrival.message_id, sorted({content, arrival.content or b""} - {b""}))
-        key = note_key(self._app.name, arrival.handler, old_id)
-        ttl = self._app.handlers[arrival.handler].ttl
+        alias = Alias(request.message_id, sorted({content, request.content or b""} - {b""}))
+        key = note_key(self._app.name, request.handler, old_id)
+        ttl = self._app.handlers[request.handler].ttl
         while True:
             notes = await self._store.records.find([key])
             if new_id := new_id_of(content, notes):
                 return _copy_of(new_id)
             if self._dry_run:
-                return TAKEN if await self._store.records.find([arrival.key]) else None
+                return TAKEN if await self._store.records.find([request.key]) else None
             before = notes[0].history if notes else None
-            note = Note(key, arrival.handler, old_id, before, seal([*aliases_in(notes), alias]))
-            answer = await self._store.letters.move(letter, [arrival], ttl, note)
+            note = Note(
+                key, request.handler, old_id, before, encode_envelope([*aliases_in(notes), alias])
+            )
+            answer = await self._store.dead_letters.move(letter, [request], ttl, note)
             if answer is not Move.STALE:
                 return TAKEN if answer is Move.TAKEN else None
             if await still_dead(self._store, letter) != letter:  # else it was only the note
@@ -218,16 +228,16 @@ class _Replay:
 
     async def _rehome(self, stray: Record) -> None:
         """No worker reads the queue that it is filed under, so it goes by its topic."""
-        handlers = handlers_of(self._app, unseal(stray.envelope or b"").parcel.topic)
+        handlers = handlers_of(self._app, decode_envelope(stray.envelope or b"").raw.topic)
         if not handlers or self._dry_run:
             self._count(None if handlers else UNROUTED)
             return
         copies = [refiled(self._app, stray, handler) for handler in handlers]
         held = await self._store.records.find([copy.key for copy in copies])
         new = [_unread(copy) for copy in copies if all(copy.key != one.key for one in held)]
-        answer = await self._store.letters.move(stray, new, 0, None)
+        answer = await self._store.dead_letters.move(stray, new, 0, None)
         if answer is Move.DONE:
-            await self._store.letters.replay([one for one in held if one.state == "dead"])
+            await self._store.dead_letters.replay([one for one in held if one.state == "dead"])
         self._count(None if answer is Move.DONE else CHANGED)
 
     def _count(self, why_not: str | None) -> None:
@@ -237,7 +247,7 @@ class _Replay:
             self.count += 1
 
 
-def _old_id(letter: Record, envelope: Envelope, own: Arrival | None) -> str:
+def _old_id(letter: Record, envelope: Envelope, own: ClaimRequest | None) -> str:
     """The id under which a copy from its producer would come."""
     id = own.message_id if own and not envelope.original else letter.message_id
     return id or letter.key.hex()
@@ -247,9 +257,9 @@ def _copy_of(new_id: str) -> str:
     return f"this message has already been replayed as {new_id!r}. Discard any copy that is left."
 
 
-def _unread(letter: Record) -> Arrival:
+def _unread(letter: Record) -> ClaimRequest:
     id = cast(str, letter.message_id)  # a store takes None too
-    return Arrival(letter.key, letter.handler, id, None, letter.envelope or b"")
+    return ClaimRequest(letter.key, letter.handler, id, None, letter.envelope or b"")
 
 
 async def _only_loose(services: Services, selection: Selection) -> Record:

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 from semel.brokers.contract import Backlog, Subscription
 from semel.dedupe.contract import Store
-from semel.dedupe.model import Claim, Counts, Park, Ticket
+from semel.dedupe.model import Claim, Claimant, Counts, Reschedule
 from semel.drivers.text import counted, one_line
 from semel.errors import SemelError, UsageError
-from semel.messages.envelope import unseal
+from semel.messages.envelope import decode_envelope
 from semel.operations.status import registrations, subscription_of, workers
 from semel.runtime.deploys import Binding, Deploy, details_of, with_details
 from semel.runtime.services import Services
@@ -61,7 +61,7 @@ async def retire(services: Services, name: str, *, force: bool = False) -> Retir
         in_queue += await _left_in(services, details_of(handler).stale)
         _refuse_leftovers(name, in_queue, await _counts(store, names))
     for worker in team:  # silent for their lease: burying them frees what they were running
-        await store.workers.bury(worker.process)
+        await store.workers.deregister(worker.process)
     await _make_dead(store, names)
     await _unbind(services, details_of(handler).stale)
     if is_own:
@@ -141,14 +141,14 @@ async def _make_dead(store: Store, names: list[str]) -> None:
     """Claims as a worker would, but with no heartbeat: if killed, its claims are free at once."""
     asker, tokens = f"retire-{secrets.token_hex(8)}", count(secrets.randbits(52))
     room = dict.fromkeys(names, _AT_ONCE)
-    holds = [hold for hold in await store.lanes.holds(_ALL) if hold.head.handler in names]
-    await store.letters.replay([hold.head for hold in holds])  # to get at those behind them
-    while claims := await store.records.take(Ticket(asker, next(tokens)), room, _FOR_EVER):
-        await store.records.park([_as_dead(claim) for claim in claims])
+    holds = [hold for hold in await store.ordering.blocked(_ALL) if hold.head.handler in names]
+    await store.dead_letters.replay([hold.head for hold in holds])  # to get at those behind them
+    while claims := await store.records.take(Claimant(asker, next(tokens)), room, _FOR_EVER):
+        await store.records.reschedule([_as_dead(claim) for claim in claims])
 
 
-def _as_dead(claim: Claim) -> Park:
+def _as_dead(claim: Claim) -> Reschedule:
     envelope = claim.envelope or b""
-    topic = one_line(unseal(envelope).parcel.topic)
+    topic = one_line(decode_envelope(envelope).raw.topic)
     facts = claim, topic, envelope, claim.attempts, 0, claim.history
-    return Park(*facts, _RETIRED, "no-handler", leaves_lane=claim.lane is not None)
+    return Reschedule(*facts, _RETIRED, "no-handler", leaves_lane=claim.lane is not None)

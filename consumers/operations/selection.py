@@ -151,7 +151,7 @@ def ambiguous(id: str, letters: Sequence[Record], remedy: str) -> UsageError:
 async def scan(store: Store, where: Filter, limit: int | None) -> AsyncIterator[list[Record]]:
     last, seen = None, 0
     while size := PAGE if limit is None else min(PAGE, limit - seen):
-        page = await store.letters.page(where, last, size)
+        page = await store.dead_letters.page(where, last, size)
         if page:
             yield page
         if len(page) < size:

@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import TypeVar
 
 from semel.brokers.contract import Backlog, Subscription
-from semel.dedupe.model import Brake, Counts, Member, OutboxCounts, Record, Registration
+from semel.dedupe.model import Counts, FlowControl, Member, OutboxCounts, Record, Registration
 from semel.errors import SemelError, Unavailable, UsageError
 from semel.monitoring.score import Score, score_in
 from semel.runtime.services import Services
@@ -55,7 +55,7 @@ class Holder:
 
 
 @dataclass(frozen=True)
-class HeldKey:
+class BlockedKeyStatus:
     handler: str
     key: str | None
     behind: int
@@ -81,7 +81,7 @@ class Status:
     app: str
     time: datetime
     handlers: Sequence[HandlerStatus]
-    held_keys: Sequence[HeldKey]
+    held_keys: Sequence[BlockedKeyStatus]
     """Up to HELD_KEYS of them, the longest first."""
     outbox: OutboxCounts
     workers: Sequence[WorkerStatus]
@@ -98,11 +98,11 @@ async def status(services: Services) -> Status:
         backlogs, broker_error = {}, str(error)
     counts = await store.handlers.counts()
     team = await workers(services)
-    brakes, now = await store.brakes.read()
+    brakes, now = await store.flow_control.read()
 
     def row(name: str) -> HandlerStatus:
         one, backlog, count = known.get(name), backlogs.get(name), counts.get(name, Counts())
-        handler, brake = services.definition.handlers.get(name), brakes.get(name, Brake())
+        handler, brake = services.definition.handlers.get(name), brakes.get(name, FlowControl())
         return HandlerStatus(
             name=name,
             in_app=handler is not None,
@@ -125,8 +125,8 @@ async def status(services: Services) -> Status:
     rows = [row(name) for name in (*known, *others)]
     outbox = await store.outbox.counts()
     held = [
-        HeldKey(hold.head.handler, hold.head.lane, hold.behind, holder_of(hold.head))
-        for hold in await store.lanes.holds(HELD_KEYS)
+        BlockedKeyStatus(hold.head.handler, hold.head.lane, hold.behind, holder_of(hold.head))
+        for hold in await store.ordering.blocked(HELD_KEYS)
     ]
     return Status(services.definition.name, now, rows, held, outbox, team, broker_error)
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from semel.api.dead_letter import LoggedStep, Tally
 from semel.dedupe.model import Record, Step
-from semel.errors import SemelError, Unfit, UsageError
+from semel.errors import NonRetryable, SemelError, UsageError
 from semel.messages import codecs
 from semel.messages.limits import Limits
 from semel.operations.inspection import records_of
@@ -134,9 +134,9 @@ def _checked_result(result: bytes, limits: Limits) -> bytes:
         )
     try:
         codecs.parse(result, "json", limits)
-    except Unfit as unfit:
+    except NonRetryable as non_retryable:
         raise UsageError(
-            f"the result is not usable JSON ({unfit.__context__ or unfit}). "
+            f"the result is not usable JSON ({non_retryable.__context__ or non_retryable}). "
             """A string needs its quotes, as in '"ch_1"'."""
         ) from None
     return codecs.text_of(result).encode()

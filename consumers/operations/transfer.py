@@ -52,7 +52,7 @@ async def import_lines(
         found = await store.records.find([letter.key for letter in batch if letter.content])
         records = {record.key: record for record in found}
         letters = [_with_logged_steps(letter, records.get(letter.key)) for letter in batch]
-        added += sum(await store.letters.add(letters))
+        added += sum(await store.dead_letters.add(letters))
         read, size = read + len(batch), 0
         progress(len(batch))
         batch.clear()

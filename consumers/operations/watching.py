@@ -33,7 +33,7 @@ class Sighting:
 class Watch:
     def __init__(self, services: Services) -> None:
         self._services = services
-        self._speedometer = Speedometer()
+        self._rate_tracker = RateTracker()
 
     async def check(self) -> None:
         """Raise for a wrong URL or password, which no amount of watching will mend."""
@@ -46,12 +46,12 @@ class Watch:
             report = await promptly("store", status(self._services), 2 * PATIENCE)
         except SemelError as error:
             return Sighting(None, {}, str(error))
-        self._speedometer.note(report.time, report.workers)
-        rates = {one.name: self._speedometer.rates(one.name) for one in report.handlers}
+        self._rate_tracker.note(report.time, report.workers)
+        rates = {one.name: self._rate_tracker.rates(one.name) for one in report.handlers}
         return Sighting(report, rates, None)
 
 
-class Speedometer:
+class RateTracker:
     """Rates from the scores of workers that come and go. No I/O.
 
     Each worker is compared only with itself: a sum of scores would fall when one left.

@@ -11,7 +11,7 @@ from aiohttp import web
 from semel.api.definition import Definition
 from semel.integrations.prometheus import CONTENT_TYPE, exposition
 from semel.monitoring.totals import Totals
-from semel.processes.health_probe import Lookout
+from semel.processes.health_probe import HealthProbe
 from semel.processes.program import Program
 from semel.processes.serving import Address, listening
 from semel.runtime.services import Services
@@ -36,7 +36,7 @@ class Monitored:
         self._totals = totals
         self._app = app
         self._address = address
-        self._lookout = Lookout(Services(app))
+        self._health_probe = HealthProbe(Services(app))
         self.started = program.started
 
     async def run(self) -> None:
@@ -44,7 +44,7 @@ class Monitored:
         site.router.add_get("/healthz", self._health)
         site.router.add_get("/readyz", self._readiness)
         site.router.add_get("/metrics", self._metrics)
-        async with aclosing(self._lookout), listening(site, self._address) as address:
+        async with aclosing(self._health_probe), listening(site, self._address) as address:
             log.info("serving /healthz, /readyz and /metrics on http://%s", address)
             await self._program.run()
 
@@ -57,7 +57,7 @@ class Monitored:
     async def _readiness(self, request: web.Request) -> web.Response:
         if faults := self._program.why_unready():
             return _verdict(faults)
-        reachable = await self._lookout.reachable()
+        reachable = await self._health_probe.reachable()
         return _verdict(
             [f"the {role} is not reachable" for role, up in reachable.items() if not up]
         )
@@ -66,8 +66,10 @@ class Monitored:
         reachable: dict[str, bool] = {}
         status = None
         if self.started.is_set():  # until then, the store may not be set up
-            lookout = self._lookout
-            reachable, status = await asyncio.gather(lookout.reachable(), lookout.status())
+            health_probe = self._health_probe
+            reachable, status = await asyncio.gather(
+                health_probe.reachable(), health_probe.status()
+            )
         body = exposition(self._app, self._totals, reachable, status)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})
 

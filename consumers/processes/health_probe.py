@@ -63,7 +63,7 @@ class Question(Generic[T]):
         self._kept_until = self._answered_at + keep
 
 
-class Lookout:
+class HealthProbe:
     def __init__(self, services: Services) -> None:
         self._services = services
         self._probes = {

@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from semel.api.definition import Definition
-from semel.drivers.reconnect import Link
+from semel.drivers.reconnect import Reconnector
 from semel.errors import SemelError, UsageError
 from semel.monitoring.totals import Totals
 from semel.processes.child import PULSE_INTERVAL, Assignment, Child, Order, Report
@@ -28,8 +28,8 @@ log = logging.getLogger("semel")
 
 _TO_KILL = TO_CLOSE + 1
 """Seconds past the grace. A child that can still act has exited by itself before."""
-_TO_BURY = 2.0
-TO_CLOSE_ALL = _TO_KILL + _TO_BURY + 2
+_TO_DEREGISTER = 2.0
+TO_CLOSE_ALL = _TO_KILL + _TO_DEREGISTER + 2
 
 _HEALTHY = 10.0
 """A child that lived this many seconds is restarted as quickly as the first."""
@@ -53,7 +53,7 @@ class Supervisor:
         self._processes = processes
         self._reload = reload
         self._services = Services(app, assignment.options.lease)
-        self._store = Link("store")
+        self._store = Reconnector("store")
         self._children: set[Child] = set()
         self._chores = Tasks(self._wind_down)
         self._failure: SemelError | None = None
@@ -177,15 +177,15 @@ class Supervisor:
         cause = await child.wait()
         self._children.remove(child)
         # In an outage the successor starts regardless, and the burial follows when it can.
-        buried = asyncio.Event()
-        self._chores.spawn(self._bury(process, buried))
+        deregistered = asyncio.Event()
+        self._chores.spawn(self._deregister(process, deregistered))
         with suppress(TimeoutError):
-            await asyncio.wait_for(buried.wait(), _TO_BURY)
+            await asyncio.wait_for(deregistered.wait(), _TO_DEREGISTER)
         return child, cause
 
-    async def _bury(self, process: str, buried: asyncio.Event) -> None:
+    async def _deregister(self, process: str, deregistered: asyncio.Event) -> None:
         """Free a dead child's claims now. Failing that, its lease will."""
-        bury = partial(self._services.store.workers.bury, process)
+        deregister = partial(self._services.store.workers.deregister, process)
         with suppress(SemelError, TimeoutError):
-            await asyncio.wait_for(self._store.call(bury), self._assignment.options.lease)
-        buried.set()
+            await asyncio.wait_for(self._store.call(deregister), self._assignment.options.lease)
+        deregistered.set()

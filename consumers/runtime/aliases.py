@@ -13,10 +13,10 @@ from msgspec.structs import replace
 from semel.api.definition import Definition
 from semel.api.handler import Handler
 from semel.dedupe.model import Record
-from semel.errors import Unfit
+from semel.errors import NonRetryable
 from semel.messages.envelope import Envelope
-from semel.messages.identity import loose_key
-from semel.runtime.decoding import Reading
+from semel.messages.identity import unkeyed_key
+from semel.runtime.decoding import DecodedMessage
 
 
 class Alias(Struct, frozen=True):
@@ -27,7 +27,7 @@ class Alias(Struct, frozen=True):
 
 
 def note_key(app: str, handler: str, old_id: str) -> bytes:
-    return loose_key(app, handler, old_id, "\0aliases", b"")
+    return unkeyed_key(app, handler, old_id, "\0aliases", b"")
 
 
 def aliases_in(notes: Sequence[Record]) -> list[Alias]:
@@ -40,11 +40,13 @@ def new_id_of(content: bytes, notes: Sequence[Record]) -> str | None:
 
 
 def handler_of(app: Definition, filed_under: str, envelope: Envelope) -> Handler:
-    """The handler that would get a dead letter. Raises `Unfit` if the app has none."""
+    """The handler that would get a dead letter. Raises `NonRetryable` if the app has none."""
     for queue in app.queues():
         if filed_under in queue.names_in_store:
-            return queue.handler_for(envelope.parcel.topic)
-    raise Unfit("no-handler", f"the app has no handler {filed_under!r}. Name the app that has it.")
+            return queue.handler_for(envelope.raw.topic)
+    raise NonRetryable(
+        "no-handler", f"the app has no handler {filed_under!r}. Name the app that has it."
+    )
 
 
 def delivered_content(app: Definition, filed_under: str, envelope: Envelope) -> bytes:
@@ -53,7 +55,7 @@ def delivered_content(app: Definition, filed_under: str, envelope: Envelope) -> 
         return envelope.original
     try:
         handler = handler_of(app, filed_under, envelope)
-        reading = Reading(handler, replace(envelope, assigned_id="any"), app.limits)
+        reading = DecodedMessage(handler, replace(envelope, assigned_id="any"), app.limits)
         return reading.identify().content or b""
-    except Unfit:
+    except NonRetryable:
         return b""

@@ -10,14 +10,14 @@ from semel.api import threads
 from semel.api.context import Context, SyncContext
 from semel.api.guards import Reruns, reruns
 from semel.api.handler import Handler
-from semel.api.unit_of_work import Work
+from semel.api.unit_of_work import UnitOfWork
 from semel.errors import UsageError
 
 Middleware: TypeAlias = Callable[..., Awaitable[Any]]
 
 
 def call(
-    handler: Handler, middleware: Sequence[Middleware], work: Work, argument: Any
+    handler: Handler, middleware: Sequence[Middleware], work: UnitOfWork, argument: Any
 ) -> Awaitable[Any]:
     if not middleware:
         return _call_handler(handler, work, argument)
@@ -25,7 +25,7 @@ def call(
     return _Layer(work, rest).run(middleware[0])
 
 
-async def _call_handler(handler: Handler, work: Work, argument: Any) -> Any:
+async def _call_handler(handler: Handler, work: UnitOfWork, argument: Any) -> Any:
     signature = handler.signature
     context = Context(work) if signature.is_async else SyncContext(work)
     keywords = {signature.context: context} if signature.context else {}
@@ -47,9 +47,9 @@ async def _call_handler(handler: Handler, work: Work, argument: Any) -> Any:
     return result
 
 
-def _refuse_rerun(work: Work) -> None:
+def _refuse_rerun(work: UnitOfWork) -> None:
     """It does not raise, since the wrapper would only try again."""
-    work.doom(
+    work.mark_failed(
         UsageError(
             "a wrapper ran the handler again, on top of the writes of its last try. "
             "Remove the decorator, and pass retry=."
@@ -71,7 +71,7 @@ def _check_result(result: object) -> None:
 class _Layer:
     """A middleware may skip the layers within or replace their error, but not hide or redo them."""
 
-    def __init__(self, work: Work, within: Callable[[], Awaitable[Any]]) -> None:
+    def __init__(self, work: UnitOfWork, within: Callable[[], Awaitable[Any]]) -> None:
         self._work = work
         self._within = within
         self._may_enter = True
@@ -84,7 +84,7 @@ class _Layer:
         if self._raised:
             raise self._raised
         if self._unfinished:  # whatever becomes of it now, nobody is left to hear
-            self._work.doom(
+            self._work.mark_failed(
                 UsageError("a middleware returned before call_next had ended. Await it to its end.")
             )
         return result
@@ -96,7 +96,7 @@ class _Layer:
     async def _enter(self) -> Any:
         self._work.check_open()
         if not self._may_enter:
-            raise self._work.doom(
+            raise self._work.mark_failed(
                 UsageError(
                     "a middleware ran the handler twice, or after it had returned. "
                     "Await call_next once, and leave retries to semel."

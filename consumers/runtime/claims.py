@@ -11,50 +11,58 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from semel.dedupe.contract import Records
-from semel.dedupe.model import Arrival, Claim, Park, Seen, Ticket
-from semel.drivers.reconnect import BatchRequest, Link
+from semel.dedupe.model import Claim, Claimant, ClaimRefusal, ClaimRequest, Reschedule
+from semel.drivers.reconnect import BatchRequest, Reconnector
 from semel.errors import UnknownError
 from semel.runtime.batcher import Batcher
 from semel.runtime.heartbeat import Heartbeat
 from semel.runtime.tasks import Spawn
 
-Answers = TypeVar("Answers", bound=Sequence[Claim | Seen])
+Answers = TypeVar("Answers", bound=Sequence[Claim | ClaimRefusal])
 
 
 class Claims:
-    def __init__(self, records: Records, link: Link, heartbeat: Heartbeat, spawn: Spawn) -> None:
+    def __init__(
+        self, records: Records, reconnector: Reconnector, heartbeat: Heartbeat, spawn: Spawn
+    ) -> None:
         self._records = records
-        self._link = link
+        self._reconnector = reconnector
         self._heartbeat = heartbeat
         self._tokens = count(secrets.randbits(52))
         self._asking: set[int] = set()
         self._held: dict[int, tuple[Claim, str]] = {}
         """By `id()` of the claim, with the worker id that it was granted to."""
-        self._parks = Batcher(BatchRequest(link, records.park), spawn)
-        self._exposures = Batcher(self._expose_all, spawn)
+        self._reschedules = Batcher(BatchRequest(reconnector, records.reschedule), spawn)
+        self._crash_counts = Batcher(self._count_crashes_of_all, spawn)
 
-    async def claim(self, requests: list[Arrival]) -> list[Claim | Seen]:
+    async def claim(self, requests: list[ClaimRequest]) -> list[Claim | ClaimRefusal]:
         """One try. At most one request for a key may be under way."""
-        return await self._ask(partial(self._records.claim, arrivals=requests))
+        return await self._ask(partial(self._records.claim, requests=requests))
 
     async def take(self, room: Mapping[str, int]) -> list[Claim]:
-        return await self._link.call(partial(self._ask, partial(self._records.take, room=room)))
+        return await self._reconnector.call(
+            partial(self._ask, partial(self._records.take, room=room))
+        )
 
-    async def park(self, park: Park) -> bool:
-        size = len(park.envelope) + len(park.history or b"")
-        while isinstance(answer := await self._parks.submit(park, size), UnknownError):
+    async def reschedule(self, reschedule: Reschedule) -> bool:
+        size = len(reschedule.envelope) + len(reschedule.history or b"")
+        while isinstance(answer := await self._reschedules.submit(reschedule, size), UnknownError):
             # The message must be kept, so try without the texts that the store may have refused.
-            error = park.error and f"its error could not be stored: {ascii(str(answer))[1:-1]}"
-            park = replace(park, topic=ascii(park.topic)[1:-1][:1000], error=error)
+            error = (
+                reschedule.error and f"its error could not be stored: {ascii(str(answer))[1:-1]}"
+            )
+            reschedule = replace(
+                reschedule, topic=ascii(reschedule.topic)[1:-1][:1000], error=error
+            )
         return answer
 
-    def expose(self, claim: Claim, exposed: bool = True) -> Awaitable[None]:
+    def count_crashes(self, claim: Claim, exposed: bool = True) -> Awaitable[None]:
         """Say whether, from now on, this worker's crash counts against the claim."""
-        return self._exposures.submit(([claim], exposed))
+        return self._crash_counts.submit(([claim], exposed))
 
     def count_no_crash(self) -> asyncio.Future[None]:
         """This worker has been told to stop, so its death is no message's fault."""
-        return self._exposures.submit(([claim for claim, _ in self._held.values()], False))
+        return self._crash_counts.submit(([claim for claim, _ in self._held.values()], False))
 
     async def is_current(self, claim: Claim) -> bool:
         """False if this worker has been declared dead since it got the claim."""
@@ -66,21 +74,21 @@ class Claims:
     def let_go(self, claim: Claim) -> None:
         del self._held[id(claim)]
 
-    async def _ask(self, request: Callable[[Ticket], Awaitable[Answers]]) -> Answers:
+    async def _ask(self, request: Callable[[Claimant], Awaitable[Answers]]) -> Answers:
         worker = await self._heartbeat.identity()
         held = self._asking | {claim.token for claim, _ in self._held.values()}
-        ticket = Ticket(worker, next(self._tokens), list(held))
+        claimant = Claimant(worker, next(self._tokens), list(held))
         # If the reply is lost, the token ends up not held, which frees what it was granted.
-        self._asking.add(ticket.token)
+        self._asking.add(claimant.token)
         try:
-            answers = await request(ticket)
+            answers = await request(claimant)
         finally:
-            self._asking.remove(ticket.token)
+            self._asking.remove(claimant.token)
         self._held |= {id(one): (one, worker) for one in answers if isinstance(one, Claim)}
         return answers
 
-    async def _expose_all(self, changes: list[tuple[list[Claim], bool]]) -> list[None]:
+    async def _count_crashes_of_all(self, changes: list[tuple[list[Claim], bool]]) -> list[None]:
         for exposed, run in groupby(changes, itemgetter(1)):
             if claims := [claim for some, _ in run for claim in some]:
-                await self._link.call(partial(self._records.expose, claims, exposed))
+                await self._reconnector.call(partial(self._records.count_crashes, claims, exposed))
         return [None] * len(changes)

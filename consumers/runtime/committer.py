@@ -7,8 +7,8 @@ from functools import partial
 from msgspec.structs import replace
 
 from semel.api.retry import after_failure, behind_breaker, trips_breaker
-from semel.api.unit_of_work import Work
-from semel.dedupe.model import Claim, Commit, Fenced, Park, PartialCommit
+from semel.api.unit_of_work import UnitOfWork
+from semel.dedupe.model import Claim, Commit, Fenced, PartialCommit, Reschedule
 from semel.drivers.reconnect import BatchRequest
 from semel.drivers.text import one_line
 from semel.errors import SemelError, UnknownError
@@ -55,11 +55,11 @@ class Committer:
         self._handler = controller.handler
         self._settle = settle
         self._lose = lose
-        self._commit_all = BatchRequest(runtime.link, runtime.store.effects.commit)
+        self._commit_all = BatchRequest(runtime.reconnector, runtime.store.effects.commit)
         self._to_commit: Batcher[Job, None] = Batcher(self._commit_shared, runtime.spawn)
         self._may_fail_halfway = not runtime.store.effects.can_roll_back
 
-    async def commit(self, job: Job, work: Work) -> None:
+    async def commit(self, job: Job, work: UnitOfWork) -> None:
         """Commit the handler's own transaction, or else leave its writes for a shared one."""
         commit = Commit(work.claim, self._handler.ttl, work.writes[work.sent :], work.outgoing)
         if self._may_fail_halfway:  # such a commit must itself make the dead letter
@@ -124,10 +124,10 @@ class Committer:
             self._runtime.spawn(self._reschedule(job, claim, outcome))
 
     async def _reschedule(self, job: Job, claim: Claim, outcome: Waiting | Dead) -> None:
-        park = park_of(job, claim, outcome)
+        reschedule = reschedule_of(job, claim, outcome)
         if isinstance(outcome, Dead):
-            park = replace(park, leaves_lane=self._leaves_ordering_key(claim))
-        if not await self._runtime.claims.park(park):
+            reschedule = replace(reschedule, leaves_lane=self._leaves_ordering_key(claim))
+        if not await self._runtime.claims.reschedule(reschedule):
             job.error = Fenced()
         elif isinstance(outcome, Waiting) and outcome.delay < _WORTH_A_TIMER:
             asyncio.get_running_loop().call_later(outcome.delay + _SLACK, self._runtime.wake_poller)
@@ -146,11 +146,13 @@ class Committer:
         return claim.lane is not None and self._handler.on_dead == "skip"
 
 
-def park_of(job: Job, claim: Claim, outcome: Waiting | Dead) -> Park:
-    park = partial(Park, claim, one_line(job.ref.topic), job.encoded(), error=outcome.error)
+def reschedule_of(job: Job, claim: Claim, outcome: Waiting | Dead) -> Reschedule:
+    reschedule = partial(
+        Reschedule, claim, one_line(job.ref.topic), job.encoded(), error=outcome.error
+    )
     if isinstance(outcome, Waiting) and not outcome.spent:
-        deferred = outcome.put_off or claim.deferred_for > 0  # a release does not reset that clock
-        return park(
+        deferred = outcome.deferred or claim.deferred_for > 0  # a release does not reset that clock
+        return reschedule(
             claim.attempts, claim.deaths, claim.history, delay=outcome.delay, deferred=deferred
         )
     # A worker's crash is no attempt, and a run that ends in an error clears all suspicion.
@@ -158,5 +160,5 @@ def park_of(job: Job, claim: Claim, outcome: Waiting | Dead) -> Park:
     step = outcome.changed_step if isinstance(outcome, Dead) else None
     history = with_failure(claim.history, attempts, outcome.error or "", outcome.cause, step)
     if isinstance(outcome, Waiting):
-        return park(attempts, deaths=0, history=history, delay=outcome.delay)
-    return park(attempts, deaths=0, history=history, reason=outcome.reason)
+        return reschedule(attempts, deaths=0, history=history, delay=outcome.delay)
+    return reschedule(attempts, deaths=0, history=history, reason=outcome.reason)

@@ -7,17 +7,17 @@ from functools import partial
 
 from semel.api import threads
 from semel.api.dead_letter import DeadLetter
-from semel.api.events import Subject
+from semel.api.events import MessageRef
 from semel.api.handler import DEFAULTS
 from semel.dedupe.model import Claim, Commit, Record
 from semel.drivers.text import one_line
 from semel.errors import seconds
-from semel.messages.envelope import Envelope, seal, unseal, with_failure
-from semel.messages.identity import loose_key
+from semel.messages.envelope import Envelope, decode_envelope, encode_envelope, with_failure
+from semel.messages.identity import unkeyed_key
 from semel.messages.outcomes import Dead
 from semel.runtime.aliases import delivered_content, new_id_of, note_key
 from semel.runtime.batcher import Batcher
-from semel.runtime.committer import park_of
+from semel.runtime.committer import reschedule_of
 from semel.runtime.job import Job, Runtime
 
 log = logging.getLogger("semel")
@@ -34,11 +34,11 @@ class DeadLetterWriter:
     async def add(self, job: Job, dead: Dead) -> bytes:
         """Store an unkeyed dead letter. Returns its key, or nothing if the store already had it."""
         if job.holder and job.holder.history:  # it was replayed, and dies again in its place
-            is_stored = await self._runtime.claims.park(park_of(job, job.holder, dead))
+            is_stored = await self._runtime.claims.reschedule(reschedule_of(job, job.holder, dead))
             return job.holder.key if is_stored else b""
         if dead.reason in ("conflict", "no-id") and await self._has_new_id(job):
             return b""
-        record = loose_letter(self._runtime.app.name, job.envelope, job.ref, dead)
+        record = unkeyed_dead_letter(self._runtime.app.name, job.envelope, job.ref, dead)
         return record.key if await self._additions.submit(record, job.size) else b""
 
     async def remove(self, holder: Claim) -> None:
@@ -47,7 +47,7 @@ class DeadLetterWriter:
         If an operator changed the message, copies of the original will not find its record. They
         would come to the holder's key, so that key stays taken.
         """
-        envelope = unseal(holder.envelope or b"")
+        envelope = decode_envelope(holder.envelope or b"")
         ttl: float | None = 0
         if envelope.assigned_id or envelope.original is not None:
             handler = self._runtime.app.handlers.get(holder.handler)
@@ -55,7 +55,7 @@ class DeadLetterWriter:
         await self._removals.submit(Commit(holder, ttl))
         self._runtime.claims.let_go(holder)
 
-    async def announce(self, key: bytes, ref: Subject, dead: Dead) -> None:
+    async def announce(self, key: bytes, ref: MessageRef, dead: Dead) -> None:
         dead_letter = DeadLetter(
             id=key.hex(),
             message_id=ref.message_id,
@@ -79,30 +79,36 @@ class DeadLetterWriter:
         if not ref.message_id:
             return False
         key = note_key(app.name, ref.handler, ref.message_id)
-        notes = await self._runtime.link.call(partial(self._runtime.store.records.find, [key]))
+        notes = await self._runtime.reconnector.call(
+            partial(self._runtime.store.records.find, [key])
+        )
         content = delivered_content(app, ref.handler, job.envelope) if notes else b""
         return new_id_of(content, notes) is not None
 
     async def _add_all(self, records: list[Record]) -> list[bool]:
-        return await self._runtime.link.call(partial(self._runtime.store.letters.add, records))
+        return await self._runtime.reconnector.call(
+            partial(self._runtime.store.dead_letters.add, records)
+        )
 
     async def _remove_all(self, commits: list[Commit]) -> list[Exception | None]:
-        return await self._runtime.link.call(partial(self._runtime.store.effects.commit, commits))
+        return await self._runtime.reconnector.call(
+            partial(self._runtime.store.effects.commit, commits)
+        )
 
 
-def loose_letter(app: str, envelope: Envelope, subject: Subject, dead: Dead) -> Record:
-    parcel = envelope.parcel
+def unkeyed_dead_letter(app: str, envelope: Envelope, ref: MessageRef, dead: Dead) -> Record:
+    raw = envelope.raw
     return Record(
-        key=loose_key(app, subject.handler, subject.message_id, parcel.topic, parcel.body),
-        handler=subject.handler,
-        message_id=subject.message_id,
+        key=unkeyed_key(app, ref.handler, ref.message_id, raw.topic, raw.body),
+        handler=ref.handler,
+        message_id=ref.message_id,
         content=None,
         life=0,
         state="dead",
         changed_at=None,
-        topic=one_line(parcel.topic),
+        topic=one_line(raw.topic),
         reason=dead.reason,
         error=dead.error,
-        envelope=seal(envelope),
+        envelope=encode_envelope(envelope),
         history=with_failure(None, 0, dead.error, dead.cause),
     )

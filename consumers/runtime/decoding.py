@@ -1,6 +1,6 @@
 """From an envelope to what a handler is given: decode, identify, validate. No I/O.
 
-Whatever cannot be read raises `Unfit`, with the reason of its dead letter.
+Whatever cannot be read raises `NonRetryable`, with the reason of its dead letter.
 """
 
 from collections.abc import Callable
@@ -8,17 +8,17 @@ from functools import partial
 from typing import Any
 
 from semel.api.handler import Handler
-from semel.brokers.contract import Parcel
-from semel.dedupe.model import Arrival
+from semel.brokers.contract import RawMessage
+from semel.dedupe.model import ClaimRequest
 from semel.drivers.text import describe, one_line
-from semel.errors import Reason, Unfit
+from semel.errors import NonRetryable, Reason
 from semel.messages import codecs
 from semel.messages.envelope import Envelope
 from semel.messages.identity import (
     by_content,
     check_identifying,
     content_hash,
-    lane_of,
+    ordering_key_of,
     record_key,
     selection_hash,
 )
@@ -27,10 +27,10 @@ from semel.messages.message import Message
 from semel.messages.producers import CLOUD_EVENT, id_text, producer_id, unwrap_cloud_event
 from semel.messages.selectors import Missing, Pick
 from semel.messages.snapshots import snapshot
-from semel.messages.validation import shape_of
+from semel.messages.validation import validator_of
 
 
-class Reading:
+class DecodedMessage:
     """One envelope, as one handler reads it."""
 
     __slots__ = ("_syntax", "envelope", "handler", "message")
@@ -38,15 +38,15 @@ class Reading:
     def __init__(self, handler: Handler, envelope: Envelope, limits: Limits) -> None:
         self.handler = handler
         self.envelope = envelope
-        parcel = envelope.parcel
-        body = codecs.inflate(parcel, limits)
-        if codecs.media_type(parcel.content_type) == CLOUD_EVENT:
-            parcel = unwrap_cloud_event(parcel, body, limits)
-            body = parcel.body
-        syntax = _syntax_for(handler, parcel)
+        raw = envelope.raw
+        body = codecs.inflate(raw, limits)
+        if codecs.media_type(raw.content_type) == CLOUD_EVENT:
+            raw = unwrap_cloud_event(raw, body, limits)
+            body = raw.body
+        syntax = _syntax_for(handler, raw)
         # A copy, since the envelope is encoded only after a failure, and must be as it came.
-        headers = snapshot(parcel.headers) if parcel.headers else {}
-        facts = producer_id(parcel) or "", parcel.topic, body, headers, parcel.content_type
+        headers = snapshot(raw.headers) if raw.headers else {}
+        facts = producer_id(raw) or "", raw.topic, body, headers, raw.content_type
         self.message = Message(*facts, partial(codecs.parse, body, syntax, limits))
         self._syntax: codecs.Syntax | None = syntax
         if handler.decode:  # it is given the message as semel would read it
@@ -59,33 +59,33 @@ class Reading:
         when = self.handler.when
         return not when or bool(_call("when", when, self.message, "invalid"))
 
-    def identify(self) -> Arrival:
+    def identify(self) -> ClaimRequest:
         handler, message = self.handler, self.message
         message.id = self.envelope.assigned_id or self._id()
         key = record_key(handler.app, handler.name, message.id, message.topic if handler.id else "")
         content = self._content_hash()
         lane = (
-            lane_of(self._name("order_by", handler.order_by, "invalid"))
+            ordering_key_of(self._name("order_by", handler.order_by, "invalid"))
             if handler.order_by
             else None
         )
         ignores_conflict = handler.on_conflict == "ignore"
-        return Arrival(key, handler.name, message.id, content, b"", lane, ignores_conflict)
+        return ClaimRequest(key, handler.name, message.id, content, b"", lane, ignores_conflict)
 
     def argument(self) -> Any:
         """The handler's first argument."""
         signature, message = self.handler.signature, self.message
         payload = message.payload
         # What `decode` returns may hold Decimals, whatever the annotation.
-        shape = signature.shape or (self.handler.decode and shape_of(Any))
-        if not shape:
+        validator = signature.validator or (self.handler.decode and validator_of(Any))
+        if not validator:
             return message if signature.wants_message else payload
         try:
-            argument = shape.convert(payload, message.body, self._syntax)
+            argument = validator.convert(payload, message.body, self._syntax)
         except ValueError as error:
-            raise Unfit(
+            raise NonRetryable(
                 "invalid",
-                f"the payload is not a valid {shape.name}: {one_line(str(error), 600)}. "
+                f"the payload is not a valid {validator.name}: {one_line(str(error), 600)}. "
                 "Correct the annotation, or edit the dead letter; then replay.",
             ) from None
         if not signature.wants_message:
@@ -101,7 +101,7 @@ class Reading:
         try:
             return (selection_hash if pick else content_hash)(message.topic, content)
         except (TypeError, ValueError, RecursionError) as error:
-            raise Unfit(
+            raise NonRetryable(
                 "invalid",
                 f"its content cannot be compared ({describe(error)}). "
                 "Have decode= and content= return plain values or models.",
@@ -114,7 +114,7 @@ class Reading:
             return self._name("id", self.handler.id, "no-id")
         if self.message.id:
             return self.message.id
-        raise Unfit(
+        raise NonRetryable(
             "no-id", 'the message has no id. Set message_id when publishing, or pass id="order.id".'
         )
 
@@ -122,28 +122,32 @@ class Reading:
         value = _call(option, pick, self.message, reason)
         if name := id_text(value):
             return name
-        raise Unfit(
+        raise NonRetryable(
             reason,
             f"{option}= gave {one_line(repr(value), 80)}. "
             "Have it give a non-empty string, an integer, a UUID, or a tuple of those.",
         )
 
 
-def _syntax_for(handler: Handler, parcel: Parcel) -> codecs.Syntax:
+def _syntax_for(handler: Handler, raw: RawMessage) -> codecs.Syntax:
     # With `decode`, the annotation describes what that returns, and says nothing of the body.
     wanted = "any" if handler.decode else handler.signature.wanted
-    if parcel.flat and wanted != "bytes":
+    if raw.flat and wanted != "bytes":
         return "fields"
-    return codecs.syntax_of(parcel.content_type, wanted)
+    return codecs.syntax_of(raw.content_type, wanted)
 
 
 def _call(option: str, function: Callable[[Message], Any], message: Message, reason: Reason) -> Any:
     """Call a user's function. Its failure is this message's, never the worker's."""
     try:
         return function(message)
-    except Unfit:
+    except NonRetryable:
         raise
     except Missing as error:
-        raise Unfit(reason, f"{error}, which {option}= names. Correct one of them.") from None
+        raise NonRetryable(
+            reason, f"{error}, which {option}= names. Correct one of them."
+        ) from None
     except (Exception, SystemExit) as error:
-        raise Unfit(reason, f"{option}= raised {describe(error)}. Mend it, then replay.") from error
+        raise NonRetryable(
+            reason, f"{option}= raised {describe(error)}. Mend it, then replay."
+        ) from error

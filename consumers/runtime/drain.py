@@ -6,7 +6,7 @@ from functools import partial
 
 from semel.api.handler import Queue
 from semel.dedupe.model import Counts
-from semel.drivers.reconnect import Link
+from semel.drivers.reconnect import Reconnector
 from semel.drivers.text import counted, one_line
 from semel.errors import SemelError
 from semel.runtime.services import Services
@@ -27,8 +27,8 @@ class Drain:
         self,
         services: Services,
         queues: Sequence[Queue],
-        store: Link,
-        broker: Link,
+        store: Reconnector,
+        broker: Reconnector,
         progress: Callable[[], int | None],
     ) -> None:
         """`progress` is None while the worker is busy, else a number that all work changes."""
@@ -53,7 +53,7 @@ class Drain:
         progress, store = self._progress(), self._services.store
         if progress is None:
             return None
-        brakes, _ = await self._store.call(store.brakes.read)
+        brakes, _ = await self._store.call(store.flow_control.read)
         paused = {name for name, brake in brakes.items() if brake.paused}
         try:
             stuck = [

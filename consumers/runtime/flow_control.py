@@ -12,13 +12,13 @@ from msgspec.structs import replace
 
 from semel.api.flow import BOOKING_AHEAD, Flow, count_runs, flow_of, take_trial, take_turns
 from semel.api.handler import Handler
-from semel.dedupe.contract import Brakes
-from semel.dedupe.model import Brake
+from semel.dedupe.contract import FlowControls
+from semel.dedupe.model import FlowControl
 from semel.runtime.batcher import Batcher
 from semel.runtime.job import Runtime
 
 T = TypeVar("T")
-Decide = Callable[[Brake, datetime], tuple[Brake, T]]
+Decide = Callable[[FlowControl, datetime], tuple[FlowControl, T]]
 
 log = logging.getLogger("semel")
 
@@ -26,12 +26,12 @@ _POLL = 0.5
 
 
 async def change_flow_control(
-    brakes: Brakes, handler: str, decide: Decide[T]
-) -> tuple[Brake, datetime, T]:
+    brakes: FlowControls, handler: str, decide: Decide[T]
+) -> tuple[FlowControl, datetime, T]:
     """Decide afresh until nobody else has changed it meanwhile."""
     while True:
         stored, now = await brakes.read()
-        old = stored.get(handler, Brake())
+        old = stored.get(handler, FlowControl())
         new, answer = decide(old, now)
         if new == old or await brakes.swap(handler, new := replace(new, version=old.version + 1)):
             return new, now, answer
@@ -42,7 +42,7 @@ class FlowController:
 
     def __init__(self, handler: Handler, runtime: Runtime) -> None:
         self.handler = handler
-        self.brake = Brake()
+        self.brake = FlowControl()
         self.flow = Flow.FULL
         self.flow_since = 0.0
         self.watchers: list[Callable[[], None]] = []
@@ -50,7 +50,7 @@ class FlowController:
         self._runtime = runtime
         self._turns = Batcher(self._take_turns, runtime.spawn)
 
-    def learn(self, brake: Brake, now: datetime) -> None:
+    def learn(self, brake: FlowControl, now: datetime) -> None:
         if 0 < brake.version < self.brake.version:  # a poll that this worker's own change overtook
             return
         before, self.brake = self._state(), brake
@@ -92,16 +92,18 @@ class FlowController:
         return await self._change(partial(take_turns, self.handler.interval, len(waiting)))
 
     async def _change(self, decide: Decide[T]) -> T:
-        change = partial(change_flow_control, self._runtime.store.brakes, self.handler.name, decide)
-        brake, now, answer = await self._runtime.link.call(change)
+        change = partial(
+            change_flow_control, self._runtime.store.flow_control, self.handler.name, decide
+        )
+        brake, now, answer = await self._runtime.reconnector.call(change)
         self.learn(brake, now)
         return answer
 
 
 async def read_flow_controls(runtime: Runtime, controllers: Iterable[FlowController]) -> None:
-    stored, now = await runtime.link.call(runtime.store.brakes.read)
+    stored, now = await runtime.reconnector.call(runtime.store.flow_control.read)
     for controller in controllers:
-        controller.learn(stored.get(controller.handler.name, Brake()), now)
+        controller.learn(stored.get(controller.handler.name, FlowControl()), now)
 
 
 async def follow_flow_controls(runtime: Runtime, controllers: Iterable[FlowController]) -> None:

@@ -14,7 +14,7 @@ from itertools import count
 
 from semel.dedupe.contract import Workers
 from semel.dedupe.model import Member
-from semel.drivers.reconnect import Link
+from semel.drivers.reconnect import Reconnector
 from semel.errors import Unavailable
 from semel.monitoring.score import Scorer
 from semel.runtime.services import Services
@@ -77,16 +77,16 @@ class Heartbeat:
     async def _beat_until_stopped(self) -> None:
         store = self._services.new_store()
         stop = asyncio.wrap_future(self._stop)
-        link, beat = Link("store"), partial(self._beat, store.workers)
+        reconnector, beat = Reconnector("store"), partial(self._beat, store.workers)
         try:
             while not stop.done():
                 try:
-                    await asyncio.wait_for(link.once(beat), max(self._lease, 5))
+                    await asyncio.wait_for(reconnector.once(beat), max(self._lease, 5))
                 except (Unavailable, TimeoutError):
                     self._contact_since = float("inf")
                 await asyncio.wait([stop], timeout=self._interval)
             with suppress(Unavailable):  # then the lease does it
-                await link.once(partial(store.workers.bury, self._services.process))
+                await reconnector.once(partial(store.workers.deregister, self._services.process))
         finally:
             await store.close()
 

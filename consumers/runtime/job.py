@@ -7,19 +7,19 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from semel.api.definition import Definition
-from semel.api.events import Kind, Subject
-from semel.api.unit_of_work import Workplace
+from semel.api.events import Kind, MessageRef
+from semel.api.unit_of_work import WorkerContext
 from semel.brokers.contract import Delivery
-from semel.dedupe.model import Arrival, Claim, Commit
-from semel.messages.envelope import Envelope, seal
+from semel.dedupe.model import Claim, ClaimRequest, Commit
+from semel.messages.envelope import Envelope, encode_envelope
 from semel.runtime.claims import Claims
-from semel.runtime.decoding import Reading
+from semel.runtime.decoding import DecodedMessage
 from semel.runtime.limiter import ConcurrencyLimiter
 from semel.runtime.tasks import Spawn
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Runtime(Workplace):
+class Runtime(WorkerContext):
     app: Definition
     claims: Claims
     limiter: ConcurrencyLimiter
@@ -44,7 +44,7 @@ class Job:
         *("envelope", "error", "holder", "ref", "request", "size", "source"),
     )
 
-    ref: Subject
+    ref: MessageRef
     """Set once the message has been identified, or claimed."""
 
     def __init__(
@@ -57,12 +57,12 @@ class Job:
         self.source = source
         self.envelope = envelope
         self.delivery = delivery
-        self.size = len(envelope.parcel.body)
+        self.size = len(envelope.raw.body)
         self.context = runtime.context.copy()
         self.holder: Claim | None = None
         """The claim to the record that holds it, if it was stored before it was identified."""
-        self.decoded: Reading | None = None
-        self.request: Arrival | None = None
+        self.decoded: DecodedMessage | None = None
+        self.request: ClaimRequest | None = None
         self.copies: list[Job] | None = None
         """Those with its id that have arrived since, and wait for its outcome."""
         self.claim: Claim | None = None
@@ -79,7 +79,7 @@ class Job:
 
     def encoded(self) -> bytes:
         """The whole message, as the store keeps it."""
-        return (self.claim and self.claim.envelope) or seal(self.envelope)
+        return (self.claim and self.claim.envelope) or encode_envelope(self.envelope)
 
     def emit(self, kind: Kind, detail: Any = None) -> None:
         """Tell the listeners, in the job's context. Not for use from within that context."""

@@ -12,19 +12,19 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from semel.api.events import Subject
+from semel.api.events import MessageRef
 from semel.api.handler import Queue
-from semel.dedupe.model import Arrival, Claim, Seen
+from semel.dedupe.model import Claim, ClaimRefusal, ClaimRequest
 from semel.drivers.reconnect import BatchRequest
 from semel.drivers.text import describe
-from semel.errors import Unfit, UnknownError
-from semel.messages.envelope import unseal
+from semel.errors import NonRetryable, UnknownError
+from semel.messages.envelope import decode_envelope
 from semel.messages.outcomes import CRASHED, DUPLICATE, SKIPPED, Dead, Outcome
 from semel.messages.producers import producer_id
 from semel.runtime.batcher import Batcher
 from semel.runtime.committer import Committer
 from semel.runtime.dead_letters import DeadLetterWriter
-from semel.runtime.decoding import Reading
+from semel.runtime.decoding import DecodedMessage
 from semel.runtime.flow_control import FlowController
 from semel.runtime.job import Job, Runtime
 from semel.runtime.quarantine import CRASHES_WHEN_READ, Quarantine
@@ -49,11 +49,11 @@ class Pipeline:
         self.queue = queue
         self.quarantine = Quarantine(runtime, queue)
         self._runtime = runtime
-        self._unread = Subject(queue.name, "", None)
+        self._unread = MessageRef(queue.name, "", None)
         self._under_way: dict[bytes, Job] = {}
         """By the key of its record, the one job that may ask for that record."""
-        self._claim_all = BatchRequest(runtime.link, runtime.claims.claim)
-        self._enqueue_all = BatchRequest(runtime.link, runtime.store.lanes.enqueue)
+        self._claim_all = BatchRequest(runtime.reconnector, runtime.claims.claim)
+        self._enqueue_all = BatchRequest(runtime.reconnector, runtime.store.ordering.enqueue)
         self._to_claim: Batcher[Job, None] = Batcher(self._claim, runtime.spawn)
         self._to_enqueue: Batcher[Job, None] = Batcher(self._enqueue, runtime.spawn)
         self._dead_letters = DeadLetterWriter(runtime)
@@ -73,17 +73,17 @@ class Pipeline:
 
     def _identify(self, job: Job) -> Outcome | None:
         """Give the job its request for a claim. If it needs or can have none, say how it ends."""
-        raw, decoded, emit = job.envelope.parcel, None, self._runtime.events.emit
+        raw, decoded, emit = job.envelope.raw, None, self._runtime.events.emit
         emit("opened", self._unread, raw)
         try:
             handler = self.queue.handler_for(raw.topic)
-            decoded = Reading(handler, job.envelope, self._runtime.limits)
+            decoded = DecodedMessage(handler, job.envelope, self._runtime.limits)
             job.request = decoded.identify() if decoded.is_wanted() else None
         except Exception as error:
             message_id = decoded.message.id if decoded else producer_id(raw)
-            job.ref = Subject(self.queue.name_for(raw.topic), raw.topic, message_id or None)
+            job.ref = MessageRef(self.queue.name_for(raw.topic), raw.topic, message_id or None)
             return _unreadable(error)
-        job.ref = Subject(handler.name, raw.topic, decoded.message.id)
+        job.ref = MessageRef(handler.name, raw.topic, decoded.message.id)
         if not job.request:
             return SKIPPED
         inflated = len(decoded.message.body)
@@ -110,19 +110,21 @@ class Pipeline:
         for job, answer in zip(jobs, answers, strict=True):
             if isinstance(answer, Claim):
                 self._run(job, answer)
-            elif answer is Seen.RUNNING:  # on a worker that may yet die, so leave it this copy
+            elif (
+                answer is ClaimRefusal.RUNNING
+            ):  # on a worker that may yet die, so leave it this copy
                 self._to_enqueue.put(job, job.size)
-            elif answer is Seen.CONFLICT and job.has_come_back:
+            elif answer is ClaimRefusal.CONFLICT and job.has_come_back:
                 self._runtime.spawn(self._await_rival(job))
             else:
                 self._refuse(job, answer)
 
     def _run(self, job: Job, claim: Claim) -> None:
         if claim.envelope and job.request:  # the record's envelope runs: it may have been edited
-            job.envelope, job.decoded = unseal(claim.envelope), None
-        raw = job.envelope.parcel
+            job.envelope, job.decoded = decode_envelope(claim.envelope), None
+        raw = job.envelope.raw
         job.claim, job.error = claim, None
-        job.ref = Subject(claim.handler, raw.topic, claim.message_id, claim.attempts + 1)
+        job.ref = MessageRef(claim.handler, raw.topic, claim.message_id, claim.attempts + 1)
         job.emit("claimed", raw)
         self._runners[claim.handler].put(job)  # they go on to the committer, and it to `_settle`
 
@@ -159,7 +161,7 @@ class Pipeline:
         sequence. A reader gets that sequence without gaps, and stores it front to back. So even one
         that has lost its place to another can only offer what is next, or what the store has.
         """
-        by_handler: dict[str, list[tuple[Job, Arrival]]] = {}
+        by_handler: dict[str, list[tuple[Job, ClaimRequest]]] = {}
         for job in jobs:
             assert job.request
             whole = replace(job.request, envelope=job.encoded())
@@ -171,13 +173,13 @@ class Pipeline:
                 self._after_enqueue(job, request, answer)
 
     def _after_enqueue(
-        self, job: Job, request: Arrival, answer: Seen | UnknownError | None
+        self, job: Job, request: ClaimRequest, answer: ClaimRefusal | UnknownError | None
     ) -> None:
-        is_unread = request.content is None and isinstance(answer, Seen)
-        if not answer or is_unread or (answer is Seen.RUNNING and job.has_come_back):
+        is_unread = request.content is None and isinstance(answer, ClaimRefusal)
+        if not answer or is_unread or (answer is ClaimRefusal.RUNNING and job.has_come_back):
             job.emit("enqueued")
             self._finish(job)
-        elif answer is Seen.CONFLICT:  # only a claim can tell one from an abandoned record
+        elif answer is ClaimRefusal.CONFLICT:  # only a claim can tell one from an abandoned record
             self._to_claim.put(job)
         else:
             self._refuse(job, answer)
@@ -194,9 +196,9 @@ class Pipeline:
         if claim.content is not None:
             self._run(job, claim)
             return
-        job.holder, topic = claim, job.envelope.parcel.topic  # it has never been identified
+        job.holder, topic = claim, job.envelope.raw.topic  # it has never been identified
         if claim.deaths >= CRASHED:
-            job.ref = Subject(self.queue.name_for(topic), topic, claim.message_id or None)
+            job.ref = MessageRef(self.queue.name_for(topic), topic, claim.message_id or None)
             self._end_unclaimed(job, CRASHES_WHEN_READ)
             return
         async with self.quarantine.reading(claim) as may_read:
@@ -211,12 +213,12 @@ class Pipeline:
 
     # The other ways
 
-    def _refuse(self, job: Job, answer: Seen | UnknownError) -> None:
+    def _refuse(self, job: Job, answer: ClaimRefusal | UnknownError) -> None:
         if isinstance(answer, UnknownError):
             text = f"the store keeps failing for this message alone: {describe(answer)}"
             self._end_unclaimed(job, Dead("failed", text, answer.__cause__))
         else:
-            self._end_unclaimed(job, _CONFLICT if answer is Seen.CONFLICT else DUPLICATE)
+            self._end_unclaimed(job, _CONFLICT if answer is ClaimRefusal.CONFLICT else DUPLICATE)
 
     def _end_unclaimed(self, job: Job, outcome: Outcome) -> None:
         if isinstance(outcome, Dead):
@@ -238,9 +240,9 @@ class Pipeline:
         """
         assert job.request
         find = partial(self._runtime.store.records.find, [job.request.key])
-        records = await self._runtime.link.call(find)
+        records = await self._runtime.reconnector.call(find)
         if not any(one.state == "running" and not one.envelope for one in records):
-            self._refuse(job, Seen.CONFLICT)
+            self._refuse(job, ClaimRefusal.CONFLICT)
         elif not self._runtime.limiter.stopping:
             await asyncio.sleep(_POLL)
             self._to_claim.put(job)
@@ -262,7 +264,7 @@ class Pipeline:
 
 
 def _unreadable(error: Exception) -> Dead:
-    if isinstance(error, Unfit):
+    if isinstance(error, NonRetryable):
         return Dead(error.reason, describe(error), error.__cause__)
     return Dead(
         "undecodable", f"reading it raised {describe(error)}. Fix that, then replay.", error

@@ -12,9 +12,9 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
-from semel.api.events import Subject
+from semel.api.events import MessageRef
 from semel.api.handler import Queue
-from semel.dedupe.model import Arrival, Claim
+from semel.dedupe.model import Claim, ClaimRequest
 from semel.messages.identity import unread_key
 from semel.messages.outcomes import SUSPECT, Dead
 from semel.messages.producers import producer_id
@@ -76,18 +76,18 @@ class Quarantine:
             if claim.deaths >= SUSPECT:
                 await stack.enter_async_context(limiter.alone())
             if claim.deaths and not limiter.stopping:
-                await claims.expose(claim)
-                stack.push_async_callback(claims.expose, claim, False)
+                await claims.count_crashes(claim)
+                stack.push_async_callback(claims.count_crashes, claim, False)
             yield not limiter.stopping
 
     def _mark_unread(self, job: Job) -> asyncio.Future[None]:
-        raw, queue = job.envelope.parcel, self._queue.name
+        raw, queue = job.envelope.raw, self._queue.name
         id = producer_id(raw)
         key = unread_key(self._runtime.app.name, queue, id, raw)
-        job.ref = Subject(self._queue.name_for(raw.topic), raw.topic, id)
-        job.request = Arrival(key, queue, id or "", None, b"", self._ordering_key)
+        job.ref = MessageRef(self._queue.name_for(raw.topic), raw.topic, id)
+        job.request = ClaimRequest(key, queue, id or "", None, b"", self._ordering_key)
         return job.turn_ended()
 
     async def _has_unread(self) -> bool:
-        first = partial(self._runtime.store.lanes.head, self._queue.name, _UNREAD)
-        return await self._runtime.link.call(first) is not None
+        first = partial(self._runtime.store.ordering.head, self._queue.name, _UNREAD)
+        return await self._runtime.reconnector.call(first) is not None

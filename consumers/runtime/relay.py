@@ -4,15 +4,15 @@ from functools import partial
 
 import msgspec
 
-from semel.api.events import Kind, Subject
+from semel.api.events import Kind, MessageRef
 from semel.api.retry import Retry, pause_after
-from semel.api.unit_of_work import Workplace
+from semel.api.unit_of_work import WorkerContext
 from semel.brokers.contract import Refusal
 from semel.dedupe.model import Queued
-from semel.drivers.reconnect import BatchRequest, Link
+from semel.drivers.reconnect import BatchRequest, Reconnector
 from semel.drivers.text import one_line
 from semel.errors import UnknownError
-from semel.messages.envelope import Envelope, unseal
+from semel.messages.envelope import Envelope, decode_envelope
 from semel.runtime.services import Services
 from semel.runtime.tasks import Sleeper
 
@@ -24,12 +24,12 @@ _UNREADABLE = Refusal("its envelope was not written by semel. Discard it, and pu
 
 class Relay:
     def __init__(
-        self, services: Services, place: Workplace, broker: Link, sleeper: Sleeper
+        self, services: Services, place: WorkerContext, broker: Reconnector, sleeper: Sleeper
     ) -> None:
         self._services = services
         self._outbox = place.store.outbox
         self._place = place
-        self._store = place.link
+        self._store = place.reconnector
         self._publish = BatchRequest(broker, services.publish)
         self._sleeper = sleeper
         self.is_idle = False
@@ -52,8 +52,8 @@ class Relay:
     async def _send(self, batch: list[Queued]) -> None:
         envelopes = list(map(_envelope_of, batch))
         self._emit("relay-taken", batch)
-        parcels = [envelope.parcel for envelope in envelopes if envelope]
-        answers = iter(await self._publish(parcels) if parcels else ())
+        raw_messages = [envelope.raw for envelope in envelopes if envelope]
+        answers = iter(await self._publish(raw_messages) if raw_messages else ())
         sent, refused = [], []
         for queued, envelope in zip(batch, envelopes, strict=True):
             refusal = next(answers) if envelope else _UNREADABLE
@@ -74,12 +74,12 @@ class Relay:
 
     def _emit(self, kind: Kind, messages: list[Queued], error: str | None = None) -> None:
         for queued in messages:
-            subject = Subject("", queued.topic, queued.message_id, queued.refusals + 1)
-            self._place.events.emit(kind, subject, queued if error is None else error)
+            ref = MessageRef("", queued.topic, queued.message_id, queued.refusals + 1)
+            self._place.events.emit(kind, ref, queued if error is None else error)
 
 
 def _envelope_of(queued: Queued) -> Envelope | None:
     try:
-        return unseal(queued.envelope or b"")
+        return decode_envelope(queued.envelope or b"")
     except msgspec.DecodeError:
         return None

@@ -11,13 +11,13 @@ from typing import Any
 from semel.api.deadlines import Deadline
 from semel.api.events import handling
 from semel.api.flow import Flow
-from semel.api.unit_of_work import Work
+from semel.api.unit_of_work import UnitOfWork
 from semel.dedupe.model import Claim, Fenced
 from semel.errors import Unavailable
 from semel.messages.outcomes import CRASHED, SUSPECT
 from semel.runtime.calling import call
 from semel.runtime.committer import Committer, Crashed, Released
-from semel.runtime.decoding import Reading
+from semel.runtime.decoding import DecodedMessage
 from semel.runtime.flow_control import FlowController
 from semel.runtime.job import Job, Runtime
 
@@ -117,14 +117,14 @@ class Runners:
                 await self._check_in(claim)
             # The limits may have changed since a stored message came, so this can raise too.
             decoded, job.decoded = (
-                job.decoded or Reading(handler, job.envelope, runtime.limits),
+                job.decoded or DecodedMessage(handler, job.envelope, runtime.limits),
                 None,
             )
         except Exception as error:
             job.error = error
             return
         decoded.message.id = claim.message_id or ""
-        work = Work(runtime, claim, decoded.message, job.ref)
+        work = UnitOfWork(runtime, claim, decoded.message, job.ref)
         work.deadline = deadline = Deadline(self._limiter.deadlines, handler.timeout, work.give_up)
         began, emit = time.monotonic(), runtime.events.emit
         inside = handling.set(job.ref)
@@ -160,15 +160,15 @@ class Runners:
         if not await claims.is_current(claim):
             raise Fenced
         if claim.deaths and admitted and not self._limiter.stopping:
-            await claims.expose(claim)
+            await claims.count_crashes(claim)
         if self._limiter.stopping or not admitted:
             raise Released
 
-    async def _undo(self, work: Work, error: BaseException) -> Exception:
+    async def _undo(self, work: UnitOfWork, error: BaseException) -> Exception:
         """Roll back, and return the true cause of the failure."""
         cause = await work.undo(error, 0 if self._limiter.out_of_grace else self._handler.timeout)
         if self._limiter.abandoned:
-            self._runtime.events.emit("dropped", work.subject, cause)
+            self._runtime.events.emit("dropped", work.ref, cause)
             raise asyncio.CancelledError from None
         if isinstance(cause, Exception):
             return cause
@@ -181,7 +181,7 @@ class Runners:
         """Why the deadline cut a handler short."""
         if self._limiter.out_of_grace:
             return Released()
-        if self._runtime.link.last_fault > began:
+        if self._runtime.reconnector.last_fault > began:
             return Unavailable("the handler timed out during an outage of the store.")
         late = TimeoutError(f"the handler ran past its timeout of {self._handler.timeout:g} s")
         late.__cause__ = error  # its traceback shows where the handler was

@@ -6,7 +6,7 @@ from typing import Self
 
 from semel.api.definition import Definition
 from semel.brokers import broker_for
-from semel.brokers.contract import Broker, BrokerOptions, Parcel, Refusal
+from semel.brokers.contract import Broker, BrokerOptions, RawMessage, Refusal
 from semel.dedupe import store_for
 from semel.dedupe.contract import Store
 from semel.dedupe.model import StoreOptions
@@ -78,9 +78,9 @@ class Services:
                 await self.broker.declare(queue.subscription)
             self._declared = True
 
-    async def publish(self, parcels: Sequence[Parcel]) -> list[Refusal | None]:
+    async def publish(self, raw_messages: Sequence[RawMessage]) -> list[Refusal | None]:
         await self.declare()  # first, so that publishing before the first run loses nothing
-        return await self.broker.publish(parcels)
+        return await self.broker.publish(raw_messages)
 
     async def close(self) -> None:
         await self._tasks.cancel()

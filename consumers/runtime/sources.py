@@ -9,8 +9,8 @@ from functools import partial
 from semel.api.flow import Flow
 from semel.brokers.contract import Broker
 from semel.dedupe.model import Claim
-from semel.drivers.reconnect import Link
-from semel.messages.envelope import Envelope, unseal
+from semel.drivers.reconnect import Reconnector
+from semel.messages.envelope import Envelope, decode_envelope
 from semel.runtime.batcher import Batcher
 from semel.runtime.flow_control import FlowController
 from semel.runtime.job import Job, Runtime
@@ -37,7 +37,7 @@ class BrokerSource:
         runtime: Runtime,
         pipeline: Pipeline,
         broker: Broker,
-        reconnector: Link,
+        reconnector: Reconnector,
         name: str,
         controllers: Sequence[FlowController],
     ) -> None:
@@ -84,7 +84,7 @@ class BrokerSource:
         runtime, pipeline = self._runtime, self._pipeline
         while True:
             deliveries = await self._reconnector.wait(self._consumer.receive, self._probe)
-            jobs = [Job(runtime, self, Envelope(each.parcel), each) for each in deliveries]
+            jobs = [Job(runtime, self, Envelope(each.raw), each) for each in deliveries]
             async for part in pipeline.quarantine.screen(jobs):
                 self._unacknowledged += len(part)
                 pipeline.handle(part)
@@ -99,7 +99,7 @@ class BrokerSource:
         self._window.note_ended(len(jobs))
         self._resize()
         for job, delivery in zip(jobs, deliveries, strict=True):
-            job.emit("acknowledged", delivery.parcel)
+            job.emit("acknowledged", delivery.raw)
 
     def _linger(self, gathered: int) -> float:
         """How long acknowledgements wait for company: only while plenty of work is at hand.
@@ -186,7 +186,9 @@ class _StoreSource:
         self.held += len(claims)
         self.window.note_bodies(len(claims), sum(len(one.envelope or b"") for one in claims))
         for claim in claims:
-            self._pipeline.resume(Job(self._runtime, self, unseal(claim.envelope or b"")), claim)
+            self._pipeline.resume(
+                Job(self._runtime, self, decode_envelope(claim.envelope or b"")), claim
+            )
         if self.may_have_more and self.window.size() > self.held:
             self._runtime.wake_poller()
 

@@ -13,7 +13,7 @@ from typing import Any
 from semel.api.definition import Definition
 from semel.api.events import Events
 from semel.api.handler import Queue
-from semel.drivers.reconnect import Link
+from semel.drivers.reconnect import Reconnector
 from semel.monitoring.logs import log_events
 from semel.monitoring.score import Scorer
 from semel.monitoring.tracing import trace_events
@@ -66,7 +66,7 @@ class Worker:
         self._queues = select_queues(app, options.only)
         self._handlers = [handler for queue in self._queues for handler in queue.handlers]
         self._limiter = ConcurrencyLimiter()
-        self._store, self._broker = Link("store"), Link("broker")
+        self._store, self._broker = Reconnector("store"), Reconnector("broker")
         self._poll_sleeper, self._relay_sleeper = Sleeper(), Sleeper()
         self.started, self._stop = asyncio.Event(), asyncio.Event()
         self._messages = Tasks(self._stop.set)

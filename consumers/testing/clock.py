@@ -11,16 +11,16 @@ from typing import Any, NamedTuple, cast
 
 from msgspec.structs import replace
 
-from semel.api.events import Kind, Subject
+from semel.api.events import Kind, MessageRef
 from semel.dedupe.contract import Store
-from semel.dedupe.model import Claim, Outgoing, Park, Queued, Ticket
+from semel.dedupe.model import Claim, Claimant, Outgoing, Queued, Reschedule
 
 _ROUNDING = 1e-6
 
 
 class _Retry(NamedTuple):
     due: float
-    park: Park
+    reschedule: Reschedule
 
 
 class Clock:
@@ -35,7 +35,7 @@ class Clock:
         self._kept: dict[int, Queued] = {}
         """What the outbox has handed out before its time, by row."""
         self.record_looks, self.outbox_looks = Looks(), Looks()
-        records = _Overlay(store.records, park=self._park, take=self._take_records)
+        records = _Overlay(store.records, reschedule=self._park, take=self._take_records)
         outbox = _Overlay(store.outbox, take=self._take_outbox)
         self.store = cast(Store, _Overlay(store, records=records, outbox=outbox))
 
@@ -60,7 +60,7 @@ class Clock:
         times = [*self._delays.values(), *(retry.due for retry in self._retries.values())]
         return min((due - self._now for due in times if due > self._now), default=float("inf"))
 
-    def note_delays(self, kind: Kind, subject: Subject, published: Sequence[Outgoing]) -> None:
+    def note_delays(self, kind: Kind, ref: MessageRef, published: Sequence[Outgoing]) -> None:
         for one in published:
             if one.delay:
                 self._delays[one.topic, one.message_id] = self._now + one.delay
@@ -70,25 +70,27 @@ class Clock:
     def _allows(self, due: float) -> bool:
         return bool(self._releasing) and due <= self._now + _ROUNDING
 
-    async def _park(self, parks: Sequence[Park]) -> list[bool]:
-        parked = await self._store.records.park(parks)
-        for park, applied in zip(parks, parked, strict=True):
-            if applied and not park.reason:
-                self._retries[park.claim.key] = _Retry(self._now + park.delay, park)
-        return parked
+    async def _park(self, reschedules: Sequence[Reschedule]) -> list[bool]:
+        rescheduled = await self._store.records.reschedule(reschedules)
+        for reschedule, applied in zip(reschedules, rescheduled, strict=True):
+            if applied and not reschedule.reason:
+                self._retries[reschedule.claim.key] = _Retry(
+                    self._now + reschedule.delay, reschedule
+                )
+        return rescheduled
 
-    async def _take_records(self, ticket: Ticket, room: Mapping[str, int]) -> list[Claim]:
+    async def _take_records(self, claimant: Claimant, room: Mapping[str, int]) -> list[Claim]:
         with self.record_looks.looking():
             claims, early = [], []
-            for claim in await self._store.records.take(ticket, room):
+            for claim in await self._store.records.take(claimant, room):
                 retry = self._retries.get(claim.key)
                 if retry and not self._allows(retry.due):
-                    early.append(replace(retry.park, claim=claim, delay=0))
+                    early.append(replace(retry.reschedule, claim=claim, delay=0))
                 else:
                     self._retries.pop(claim.key, None)
                     claims.append(claim)
             if early:
-                await self._store.records.park(early)
+                await self._store.records.reschedule(early)
             self.record_looks.found += len(claims)
             return claims
 

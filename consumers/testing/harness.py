@@ -13,18 +13,23 @@ from uuid import uuid4
 
 from semel.api.dead_letter import DeadLetter
 from semel.api.definition import Definition
-from semel.api.events import Kind, Subject
+from semel.api.events import Kind, MessageRef
 from semel.app import App, definition_of, redirected
-from semel.brokers.contract import Parcel
+from semel.brokers.contract import RawMessage
 from semel.brokers.topics import matches
 from semel.dedupe.contract import Transaction
 from semel.errors import Duration, UsageError, seconds
-from semel.messages.envelope import seal
+from semel.messages.envelope import encode_envelope
 from semel.messages.message import Message
 from semel.messages.outcomes import Outcome
 from semel.messages.outgoing import MessageId
 from semel.testing.results import Result, Row, first_turn, message_of, result_of, worst_of
-from semel.testing.scratch_worker import Rig, check_routed, in_environment, parcel_for
+from semel.testing.scratch_worker import (
+    ScratchWorker,
+    check_routed,
+    in_environment,
+    raw_message_for,
+)
 
 _settled: ContextVar[Result] = ContextVar("semel.testing.settled")
 """Within a delivery's task: how it ended."""
@@ -46,7 +51,7 @@ class Harness:
         self._state = state
         self._store = store
         self._timeout = seconds(timeout, "timeout")
-        self._opened: Rig | None = None
+        self._opened: ScratchWorker | None = None
         self.results: list[Result] = []
         """Every result so far, in order: also of retries, and of messages that handlers sent."""
 
@@ -66,12 +71,14 @@ class Harness:
             stack.enter_context(in_environment(*urls))
             stack.enter_context(redirected(self._app, *urls))
             await stack.enter_async_context(self._app)
-            rig = Rig(_with_state(definition_of(self._app), self._state), self._timeout)
-            rig.events.listen(self._on_settled, "settled")
-            rig.events.listen(self._on_enqueued, "enqueued")
-            rig.events.listen(self._on_acknowledged, "acknowledged")
-            await stack.enter_async_context(rig.running())
-            self._opened, self._stack = rig, stack.pop_all()
+            scratch_worker = ScratchWorker(
+                _with_state(definition_of(self._app), self._state), self._timeout
+            )
+            scratch_worker.events.listen(self._on_settled, "settled")
+            scratch_worker.events.listen(self._on_enqueued, "enqueued")
+            scratch_worker.events.listen(self._on_acknowledged, "acknowledged")
+            await stack.enter_async_context(scratch_worker.running())
+            self._opened, self._stack = scratch_worker, stack.pop_all()
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -92,17 +99,17 @@ class Harness:
         It gets a new id unless given one; with `id=None` it has none. Bytes are sent as they are.
         If several handlers take it, the result is the worst, and `by_handler` has them all.
         """
-        parcel = parcel_for(
+        raw = raw_message_for(
             topic, payload, str(uuid4()) if id is ... else id, headers, content_type
         )
-        rig, call, sealed = self._rig, object(), seal(parcel)
+        scratch_worker, call, encoded = self._scratch_worker, object(), encode_envelope(raw)
         check_routed(definition_of(self._app), topic)
         results: dict[str, Result] = {}
         earlier = len(self.results)
-        self._delivered[sealed] += 1
-        self._under_way[call] = sealed, results
+        self._delivered[encoded] += 1
+        self._under_way[call] = encoded, results
         try:
-            await rig.send(parcel)
+            await scratch_worker.send(raw)
             await self._rest()
         finally:
             del self._under_way[call]
@@ -110,12 +117,12 @@ class Harness:
 
     async def advance(self, duration: Duration) -> None:
         """Let time pass for retries, delays, steps and TTLs. Nothing runs until `drain`."""
-        await self._rig.clock.advance(seconds(duration, "advance", zero=True))
+        await self._scratch_worker.clock.advance(seconds(duration, "advance", zero=True))
 
     async def drain(self) -> list[Result]:
         """Run all that is due by now, and return its results. It waits for nothing that is not."""
         earlier = len(self.results)
-        with self._rig.clock.releasing():
+        with self._scratch_worker.clock.releasing():
             await self._rest()
         return self.results[earlier:]
 
@@ -125,7 +132,7 @@ class Harness:
 
     async def dead_letters(self) -> list[DeadLetter]:
         """Oldest first."""
-        return await self._rig.dead_letters()
+        return await self._scratch_worker.dead_letters()
 
     async def fetch(self, sql: str, *args: Any) -> list[Any]:
         """Query the store. Each row is a tuple that can also be read by column name."""
@@ -140,42 +147,42 @@ class Harness:
 
     async def execute(self, sql: str, *args: Any) -> None:
         """Write to the store, to set a scene."""
-        await self._rig.services.store.effects.execute(sql, args)
+        await self._scratch_worker.services.store.effects.execute(sql, args)
 
     @property
-    def _rig(self) -> Rig:
+    def _scratch_worker(self) -> ScratchWorker:
         if not self._opened:
             raise UsageError("this Harness is not running. Use it within `async with`.")
         return self._opened
 
     @asynccontextmanager
     async def _transaction(self) -> AsyncIterator[Transaction]:
-        transaction = await self._rig.services.store.effects.begin()
+        transaction = await self._scratch_worker.services.store.effects.begin()
         try:
             yield transaction
         finally:
             await transaction.rollback()
 
     async def _rest(self) -> None:
-        await self._rig.rest()
+        await self._scratch_worker.rest()
         async with self._reading:
-            for parcel in await self._rig.overheard():
-                if self._delivered[sealed := seal(parcel)]:
-                    self._delivered[sealed] -= 1
+            for raw in await self._scratch_worker.overheard():
+                if self._delivered[encoded := encode_envelope(raw)]:
+                    self._delivered[encoded] -= 1
                 else:
-                    self._published.append(message_of(parcel, definition_of(self._app).limits))
+                    self._published.append(message_of(raw, definition_of(self._app).limits))
 
-    def _on_settled(self, kind: Kind, subject: Subject, outcome: Outcome) -> None:
-        self.results.append(result := result_of(subject, outcome))
+    def _on_settled(self, kind: Kind, ref: MessageRef, outcome: Outcome) -> None:
+        self.results.append(result := result_of(ref, outcome))
         _settled.set(result)
 
-    def _on_enqueued(self, kind: Kind, subject: Subject, detail: None) -> None:
-        _settled.set(Result("waiting", subject.handler, subject.topic, subject.message_id, 0))
+    def _on_enqueued(self, kind: Kind, ref: MessageRef, detail: None) -> None:
+        _settled.set(Result("waiting", ref.handler, ref.topic, ref.message_id, 0))
 
-    def _on_acknowledged(self, kind: Kind, subject: Subject, parcel: Parcel) -> None:
-        for sealed, results in self._under_way.values():
-            if subject.handler not in results and sealed == seal(parcel):
-                results[subject.handler] = _settled.get()
+    def _on_acknowledged(self, kind: Kind, ref: MessageRef, raw: RawMessage) -> None:
+        for encoded, results in self._under_way.values():
+            if ref.handler not in results and encoded == encode_envelope(raw):
+                results[ref.handler] = _settled.get()
                 return
 
 

@@ -6,8 +6,8 @@ from functools import partial
 from operator import attrgetter
 from typing import Any, Self
 
-from semel.api.events import Subject
-from semel.brokers.contract import Parcel
+from semel.api.events import MessageRef
+from semel.brokers.contract import RawMessage
 from semel.messages import codecs
 from semel.messages.limits import Limits
 from semel.messages.message import Message
@@ -34,8 +34,8 @@ class Result:
     """From `deliver`: the result in each handler of the topic."""
 
 
-def result_of(subject: Subject, outcome: Outcome) -> Result:
-    about = subject.handler, subject.topic, subject.message_id, subject.attempt
+def result_of(ref: MessageRef, outcome: Outcome) -> Result:
+    about = ref.handler, ref.topic, ref.message_id, ref.attempt
     result = partial(Result, outcome.name, *about)
     match outcome:
         case Dead(reason, error, cause):
@@ -59,10 +59,10 @@ def worst_of(results: Sequence[Result]) -> Result:
     return replace(worst, by_handler={one.handler: one for one in results})
 
 
-def message_of(parcel: Parcel, limits: Limits) -> Message:
-    decode = partial(codecs.parse, parcel.body, codecs.syntax_of(parcel.content_type), limits)
-    id = parcel.message_id or ""
-    return Message(id, parcel.topic, parcel.body, parcel.headers, parcel.content_type, decode)
+def message_of(raw: RawMessage, limits: Limits) -> Message:
+    decode = partial(codecs.parse, raw.body, codecs.syntax_of(raw.content_type), limits)
+    id = raw.message_id or ""
+    return Message(id, raw.topic, raw.body, raw.headers, raw.content_type, decode)
 
 
 class Row(tuple[Any, ...]):

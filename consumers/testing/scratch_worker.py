@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from semel.api.dead_letter import DeadLetter
 from semel.api.definition import Definition
-from semel.api.events import Kind, Subject
-from semel.brokers.contract import Parcel, Subscription
+from semel.api.events import Kind, MessageRef
+from semel.brokers.contract import RawMessage, Subscription
 from semel.brokers.topics import matches
 from semel.dedupe.contract import Store
 from semel.drivers.text import one_line
@@ -43,7 +43,7 @@ class _HeldServices(Services):
         return self.clock.store
 
 
-class Rig:
+class ScratchWorker:
     def __init__(self, app: Definition, timeout: float, process: str | None = None) -> None:
         self._app = app = _without_brakes(app)
         self._timeout = timeout
@@ -53,8 +53,8 @@ class Rig:
         self.clock = self.services.clock
         self.events = self._worker.events
         self._heard = 0
-        self._last: Subject | None = None
-        self._claimed: dict[Subject, None] = {}
+        self._last: MessageRef | None = None
+        self._claimed: dict[MessageRef, None] = {}
         self.events.listen(self._hear)
         self.events.listen(self._follow, "claimed", "settled", "dropped")
         self.events.listen(self.clock.note_delays, "handled")
@@ -80,8 +80,8 @@ class Rig:
                 self._worker.stop()
                 await self._running
 
-    async def send(self, parcel: Parcel) -> None:
-        [refusal] = await self.services.publish([parcel])
+    async def send(self, raw: RawMessage) -> None:
+        [refusal] = await self.services.publish([raw])
         if refusal:
             raise UsageError(refusal.error)
 
@@ -93,17 +93,17 @@ class Rig:
         """As `rest`, and skip every wait, until nothing is left."""
         await self._in_time(self._until_finished(), "finish", self._timeout)
 
-    async def overheard(self) -> list[Parcel]:
+    async def overheard(self) -> list[RawMessage]:
         """All that has reached the broker since the last call."""
-        parcels = []
-        tap = self.services.broker.salvage(_TAP.queue)
+        raw_messages = []
+        tap = self.services.broker.importer(_TAP.queue)
         try:
             while deliveries := await tap.receive():
-                parcels += [delivery.parcel for delivery in deliveries]
+                raw_messages += [delivery.raw for delivery in deliveries]
                 await tap.ack(deliveries)
         finally:
             await tap.close()
-        return parcels
+        return raw_messages
 
     async def dead_letters(self) -> list[DeadLetter]:
         return [letter async for letter in listing(self.services, Selection())]
@@ -157,15 +157,15 @@ class Rig:
     def _movement(self) -> int:
         return self._heard + self.clock.record_looks.found + self.clock.outbox_looks.found
 
-    def _hear(self, kind: Kind, subject: Subject, detail: Any) -> None:
+    def _hear(self, kind: Kind, ref: MessageRef, detail: Any) -> None:
         self._heard += 1
-        self._last = subject
+        self._last = ref
 
-    def _follow(self, kind: Kind, subject: Subject, detail: Any) -> None:
+    def _follow(self, kind: Kind, ref: MessageRef, detail: Any) -> None:
         if kind == "claimed":
-            self._claimed[subject] = None
+            self._claimed[ref] = None
         else:
-            self._claimed.pop(subject, None)
+            self._claimed.pop(ref, None)
 
     async def _in_time(self, waiting: Coroutine[Any, Any, Any], goal: str, limit: float) -> None:
         """Wait, but neither past the timeout nor for a worker that has failed."""
@@ -187,10 +187,10 @@ class Rig:
     def _holdup(self) -> str:
         if not self._worker.started.is_set():
             return "its lifespan has not yielded"
-        if not (subject := next(iter(self._claimed), self._last)):
+        if not (ref := next(iter(self._claimed), self._last)):
             return "no message has reached a handler"
-        message = one_line(f"message {subject.message_id!r} on {subject.topic!r}", 200)
-        return f"{subject.handler or 'the outbox'} is still at {message}"
+        message = one_line(f"message {ref.message_id!r} on {ref.topic!r}", 200)
+        return f"{ref.handler or 'the outbox'} is still at {message}"
 
 
 def _without_brakes(app: Definition) -> Definition:
@@ -202,18 +202,18 @@ def _without_brakes(app: Definition) -> Definition:
     return dataclasses.replace(app, handlers=handlers)
 
 
-def parcel_for(
+def raw_message_for(
     topic: str,
     payload: Any,
     id: MessageId | None,
     headers: Mapping[str, Any] | None,
     content_type: str | None,
-) -> Parcel:
+) -> RawMessage:
     """As another producer might send it: perhaps with no id, and heedless of the app's limits."""
     unlimited = Limits(max_body=2**31, max_nesting=2**31)
     given = "none" if id is None else id
-    parcel = envelope_for(topic, payload, given, headers, content_type, "keep", unlimited).parcel
-    return replace(parcel, message_id=None) if id is None else parcel
+    raw = envelope_for(topic, payload, given, headers, content_type, "keep", unlimited).raw
+    return replace(raw, message_id=None) if id is None else raw
 
 
 def check_routed(app: Definition, topic: str) -> None:

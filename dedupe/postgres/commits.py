@@ -7,7 +7,7 @@ from operator import itemgetter
 from semel.dedupe.model import Commit, Fenced, Write
 from semel.dedupe.postgres.database import Connection, Database
 from semel.dedupe.postgres.faults import Kind, kind_of
-from semel.dedupe.postgres.ordering import PostgresLanes
+from semel.dedupe.postgres.ordering import PostgresOrdering
 from semel.dedupe.postgres.rows import columns
 from semel.dedupe.statements import refuse_transaction_control
 from semel.dedupe.texts import id_bytes
@@ -22,7 +22,7 @@ class Committer:
         self._db = database
         self._app = database.app
         self._sql = database.scripts(__file__)
-        self._lanes = PostgresLanes(database)
+        self._ordering = PostgresOrdering(database)
         self.reset = self._sql["reset"].replace("{session_name}", database.session_name)
 
     def check(self, write: Write) -> None:
@@ -46,13 +46,15 @@ class Committer:
 
     def fence(self, commits: Sequence[Commit]) -> list[Write]:
         """The statements that make the records done, or raise FENCED if any claim has been lost."""
-        lock = self._lanes.lock_to_leave([commit.claim for commit in commits])
+        lock = self._ordering.lock_to_leave([commit.claim for commit in commits])
         if len(commits) == 1 and not lock:
             return [(self._finish_one(commits[0]), ())]
         fences = [(one.claim.key, one.claim.token, one.ttl) for one in commits]
         fences.sort(key=itemgetter(0))  # locks in key order cannot deadlock
         finish, arrays = self._sql["finish_all"], tuple(columns(fences))
-        return [lock, (self._lanes.with_successors(finish), arrays)] if lock else [(finish, arrays)]
+        return (
+            [lock, (self._ordering.with_successors(finish), arrays)] if lock else [(finish, arrays)]
+        )
 
     async def check_configuration(self, commit: Commit, error: Exception) -> None:
         """Raise `UsageError` if the table or right that a commit lacked is one that semel needs."""
@@ -78,7 +80,7 @@ class Committer:
         if claim.lane is None:
             return self._finish_one(commit)
         fence = [claim.key], [claim.token], [commit.ttl]
-        if not await self._lanes.leave_in(connection, [claim], self._sql["finish"], *fence):
+        if not await self._ordering.leave_in(connection, [claim], self._sql["finish"], *fence):
             raise Fenced
         return ""
 

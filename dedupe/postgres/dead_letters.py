@@ -6,17 +6,17 @@ from typing import Any
 import asyncpg
 from msgspec.structs import astuple
 
-from semel.dedupe.model import Arrival, Filter, Group, Move, Note, Record
+from semel.dedupe.model import ClaimRequest, Filter, Group, Move, Note, Record
 from semel.dedupe.postgres.database import Connection, Database
-from semel.dedupe.postgres.ordering import PostgresLanes
+from semel.dedupe.postgres.ordering import PostgresOrdering
 from semel.dedupe.postgres.rows import as_read, columns, value_of
 from semel.dedupe.texts import id_bytes, storable
 
 
-class PostgresLetters:
+class PostgresDeadLetters:
     def __init__(self, database: Database) -> None:
         self._db = database
-        self._lanes = PostgresLanes(database)
+        self._ordering = PostgresOrdering(database)
         self._sql = database.scripts(__file__)
 
     async def add(self, letters: Sequence[Record]) -> list[bool]:
@@ -60,16 +60,16 @@ class PostgresLetters:
         return bool(await self._db.fetch(self._sql["edit"], *args))
 
     async def move(
-        self, letter: Record, arrivals: Sequence[Arrival], ttl: float | None, note: Note | None
+        self, letter: Record, requests: Sequence[ClaimRequest], ttl: float | None, note: Note | None
     ) -> Move:
         try:
             async with self._db.transaction() as connection:
                 # The lanes' lock also makes the writers of a handler's notes take turns.
-                await self._lanes.lock_to_append(connection, {one.handler for one in arrivals})
-                if refusal := await self._refusal(connection, letter, arrivals, note):
+                await self._ordering.lock_to_append(connection, {one.handler for one in requests})
+                if refusal := await self._refusal(connection, letter, requests, note):
                     return refusal
-                for arrival in arrivals:
-                    await self._lanes.append(connection, [arrival])
+                for request in requests:
+                    await self._ordering.append(connection, [request])
                 await connection.execute(self._sql["mark_moved"], letter.key, ttl)
                 if note:
                     row = note.key, self._db.app, note.handler, id_bytes(note.message_id)
@@ -79,12 +79,16 @@ class PostgresLetters:
         return Move.DONE
 
     async def _refusal(
-        self, connection: Connection, letter: Record, arrivals: Sequence[Arrival], note: Note | None
+        self,
+        connection: Connection,
+        letter: Record,
+        requests: Sequence[ClaimRequest],
+        note: Note | None,
     ) -> Move | None:
         args = letter.key, letter.changed_at, letter.envelope
         if not await connection.fetch(self._sql["lock_unchanged"], *args):
             return Move.STALE
-        keys = [one.key for one in (*arrivals, note) if one]
+        keys = [one.key for one in (*requests, note) if one]
         await connection.execute(self._sql["delete_expired"], keys)
         rows = await connection.fetch(self._sql["histories"], keys)
         histories = {row["key"]: row["history"] for row in rows}
@@ -93,7 +97,9 @@ class PostgresLetters:
         return Move.TAKEN if histories else None
 
     async def discard(self, letters: Sequence[Record], ttl: float | None) -> int:
-        return len(await self._lanes.leave(letters, self._sql["discard"], *as_read(letters), ttl))
+        return len(
+            await self._ordering.leave(letters, self._sql["discard"], *as_read(letters), ttl)
+        )
 
     def _matching(self, where: Filter) -> tuple[Any, ...]:
         return (

@@ -11,7 +11,7 @@ from typing import Any
 import asyncpg
 
 from semel.dedupe.decisions import refusal
-from semel.dedupe.model import Arrival, Claim, Hold, Record, Seen, Write
+from semel.dedupe.model import BlockedKey, Claim, ClaimRefusal, ClaimRequest, Record, Write
 from semel.dedupe.postgres.database import Connection, Database, lock_id
 from semel.dedupe.postgres.rows import columns, value_of
 from semel.dedupe.texts import id_bytes
@@ -20,42 +20,44 @@ from semel.errors import UsageError
 Leaving = Sequence[Claim | Record]
 
 
-class PostgresLanes:
+class PostgresOrdering:
     def __init__(self, database: Database) -> None:
         self._db = database
         self._sql = database.scripts(__file__)
 
-    async def enqueue(self, arrivals: Sequence[Arrival]) -> list[Seen | None]:
-        if not arrivals:
+    async def enqueue(self, requests: Sequence[ClaimRequest]) -> list[ClaimRefusal | None]:
+        if not requests:
             return []
         try:
             async with self._db.transaction() as connection:
-                await self.lock_to_append(connection, [arrivals[0].handler])
-                seen = await self._judge(connection, {each.key: each for each in arrivals})
-                await self.append(connection, [each for each in arrivals if each.key not in seen])
+                await self.lock_to_append(connection, [requests[0].handler])
+                seen = await self._judge(connection, {each.key: each for each in requests})
+                await self.append(connection, [each for each in requests if each.key not in seen])
         except asyncpg.UniqueViolationError:
-            if len({each.key for each in arrivals}) < len(arrivals):
+            if len({each.key for each in requests}) < len(requests):
                 raise
-            return await self.enqueue(arrivals)  # a claim or a letter has taken one of the keys
-        return [seen.get(each.key) for each in arrivals]
+            return await self.enqueue(requests)  # a claim or a letter has taken one of the keys
+        return [seen.get(each.key) for each in requests]
 
     async def _judge(
-        self, connection: Connection, arrivals: dict[bytes, Arrival]
-    ) -> dict[bytes, Seen | None]:
+        self, connection: Connection, requests: dict[bytes, ClaimRequest]
+    ) -> dict[bytes, ClaimRefusal | None]:
         """Answer for the arrivals that have a record, and clear the way for the others."""
-        rows = await connection.fetch(self._sql["judge"], list(arrivals))
+        rows = await connection.fetch(self._sql["judge"], list(requests))
         seen = {
-            key: refusal(arrivals[key], state, content, abandoned=False)
+            key: refusal(requests[key], state, content, abandoned=False)
             for key, state, content, is_expired in rows
             if not is_expired
         }
         if expired := [row["key"] for row in rows if row["expired"]]:
             await connection.execute(self._sql["delete"], expired)
-        if running := [(key, arrivals[key].envelope) for key in seen if seen[key] is Seen.RUNNING]:
+        if running := [
+            (key, requests[key].envelope) for key in seen if seen[key] is ClaimRefusal.RUNNING
+        ]:
             await connection.execute(self._sql["hand_over"], *columns(running))
         return seen
 
-    async def append(self, connection: Connection, new: Sequence[Arrival]) -> None:
+    async def append(self, connection: Connection, new: Sequence[ClaimRequest]) -> None:
         rows = (
             (one.key, id_bytes(one.message_id), one.content, one.envelope, one.lane) for one in new
         )
@@ -103,16 +105,16 @@ class PostgresLanes:
                 "semel's user, or write with ctx.stage."
             )
 
-    async def holds(self, limit: int) -> list[Hold]:
-        return list(map(_hold, await self._db.fetch(self._sql["holds"], self._db.app, limit)))
+    async def blocked(self, limit: int) -> list[BlockedKey]:
+        return list(map(_hold, await self._db.fetch(self._sql["blocked"], self._db.app, limit)))
 
     async def head(self, handler: str, lane: str) -> Record | None:
         rows = await self._db.fetch(self._sql["head"], self._db.app, handler, lane)
         return value_of(Record, rows[0]) if rows else None
 
 
-def _hold(row: asyncpg.Record) -> Hold:
-    def hold(behind: int, **head: Any) -> Hold:
-        return Hold(Record(**head), behind)
+def _hold(row: asyncpg.Record) -> BlockedKey:
+    def hold(behind: int, **head: Any) -> BlockedKey:
+        return BlockedKey(Record(**head), behind)
 
     return value_of(hold, row)

@@ -72,7 +72,7 @@ select * from gone
 key, handler, message_id, content, life, state, changed_at, attempts, deaths, topic, reason, error,
     owner, due_at, length(envelope) as size, lane
 
--- name: holds
+-- name: blocked
 select {fields}, (
     select max(place) from semel.records
     where app = $1 and handler = head.handler and lane = head.lane

@@ -4,109 +4,137 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from semel.dedupe.decisions import conflicts, new_life, refusal
-from semel.dedupe.model import Arrival, Claim, Park, Record, Seen, Step, Ticket
+from semel.dedupe.model import Claim, Claimant, ClaimRefusal, ClaimRequest, Record, Reschedule, Step
 from semel.dedupe.postgres.database import Connection, Database
-from semel.dedupe.postgres.ordering import PostgresLanes
+from semel.dedupe.postgres.ordering import PostgresOrdering
 from semel.dedupe.postgres.rows import columns, value_of
 from semel.dedupe.texts import id_bytes, storable
 
-Answers = dict[bytes, Claim | Seen]
+Answers = dict[bytes, Claim | ClaimRefusal]
 
 
 class PostgresRecords:
     def __init__(self, database: Database) -> None:
         self._db = database
-        self._lanes = PostgresLanes(database)
+        self._ordering = PostgresOrdering(database)
         self._sql = database.scripts(__file__)
         self._own = self._sql["own"].replace("{keys}", "$3::bytea[]")
         self._take = self._sql["own"].replace("{keys}", f"array({self._sql['choose']})")
 
-    async def claim(self, ticket: Ticket, arrivals: Sequence[Arrival]) -> list[Claim | Seen]:
+    async def claim(
+        self, claimant: Claimant, requests: Sequence[ClaimRequest]
+    ) -> list[Claim | ClaimRefusal]:
         answers: Answers = {}
         # The second round is for records that were expired, or were purged under our hands.
-        while undecided := {each.key: each for each in arrivals if each.key not in answers}:
-            answers |= await self._claim_unlocked(ticket, undecided)
+        while undecided := {each.key: each for each in requests if each.key not in answers}:
+            answers |= await self._claim_unlocked(claimant, undecided)
             if contested := {key: each for key, each in undecided.items() if key not in answers}:
                 async with self._db.transaction() as connection:
-                    answers |= await self._claim_locked(connection, ticket, contested)
-        return [answers[each.key] for each in arrivals]
+                    answers |= await self._claim_locked(connection, claimant, contested)
+        return [answers[each.key] for each in requests]
 
-    async def _claim_unlocked(self, ticket: Ticket, arrivals: dict[bytes, Arrival]) -> Answers:
+    async def _claim_unlocked(
+        self, claimant: Claimant, requests: dict[bytes, ClaimRequest]
+    ) -> Answers:
         """Decide what one statement can: new messages, and copies of those no longer running."""
         asked = columns(
             (key, each.handler, id_bytes(each.message_id), each.content)
-            for key, each in arrivals.items()
+            for key, each in requests.items()
         )
         existing = await self._db.fetch(
-            self._sql["create"], self._db.app, ticket.worker, ticket.token, *asked
+            self._sql["create"], self._db.app, claimant.worker, claimant.token, *asked
         )
-        answers: Answers = {key: new_life(ticket, each) for key, each in arrivals.items()}
+        answers: Answers = {key: new_life(claimant, each) for key, each in requests.items()}
         for key, state, content in existing:
             del answers[key]
             # A running record is left undecided, since only under its lock can it be judged.
             if state not in (None, "running"):
-                is_conflict = conflicts(arrivals[key], content)
-                answers[key] = Seen.CONFLICT if is_conflict else Seen.DUPLICATE
+                is_conflict = conflicts(requests[key], content)
+                answers[key] = ClaimRefusal.CONFLICT if is_conflict else ClaimRefusal.DUPLICATE
         return answers
 
     async def _claim_locked(
-        self, connection: Connection, ticket: Ticket, arrivals: dict[bytes, Arrival]
+        self, connection: Connection, claimant: Claimant, requests: dict[bytes, ClaimRequest]
     ) -> Answers:
         """Decide the running records, and delete the expired ones for the next round."""
         answers: Answers = {}
         expired, abandoned, rehashed = [], [], []
-        locked = [key for (key,) in await connection.fetch(self._sql["lock"], list(arrivals))]
+        locked = [key for (key,) in await connection.fetch(self._sql["lock"], list(requests))]
         for key, is_expired, state, content, *standing in await connection.fetch(
-            self._sql["judge"], ticket.worker, ticket.token, ticket.held, locked
+            self._sql["judge"], claimant.worker, claimant.token, claimant.held, locked
         ):
             if is_expired:
                 expired.append(key)
-            elif seen := refusal(arrivals[key], state, content, *standing):
+            elif seen := refusal(requests[key], state, content, *standing):
                 answers[key] = seen
             else:
                 abandoned.append(key)
-                if conflicts(arrivals[key], content):
-                    rehashed.append((key, arrivals[key].content))
+                if conflicts(requests[key], content):
+                    rehashed.append((key, requests[key].content))
         if rehashed:
             await connection.execute(self._sql["set_content"], *columns(rehashed))
         if expired:
             await connection.execute(self._sql["delete"], expired)
-        running = [key for key, seen in answers.items() if seen is Seen.RUNNING]
-        if running := [key for key in running if arrivals[key].envelope]:
-            envelopes = [arrivals[key].envelope for key in running]
+        running = [key for key, seen in answers.items() if seen is ClaimRefusal.RUNNING]
+        if running := [key for key in running if requests[key].envelope]:
+            envelopes = [requests[key].envelope for key in running]
             await connection.execute(self._sql["hand_over"], running, envelopes)
         if abandoned:
-            for row in await connection.fetch(self._own, ticket.worker, ticket.token, abandoned):
+            for row in await connection.fetch(
+                self._own, claimant.worker, claimant.token, abandoned
+            ):
                 answers[row["key"]] = value_of(Claim, row)
         return answers
 
-    async def take(self, ticket: Ticket, room: Mapping[str, int], ahead: float = 0) -> list[Claim]:
-        asker = ticket.worker, ticket.token, ticket.held, self._db.app
+    async def take(
+        self, claimant: Claimant, room: Mapping[str, int], ahead: float = 0
+    ) -> list[Claim]:
+        asker = claimant.worker, claimant.token, claimant.held, self._db.app
         rows = await self._db.fetch(self._take, *asker, list(room), list(room.values()), ahead)
         return [value_of(Claim, row) for row in rows]
 
-    async def expose(self, claims: Sequence[Claim], exposed: bool) -> None:
+    async def count_crashes(self, claims: Sequence[Claim], exposed: bool) -> None:
         if fences := columns(sorted((claim.key, claim.token) for claim in claims)):
-            await self._db.fetch(self._sql["expose"], *fences, exposed)
+            await self._db.fetch(self._sql["count_crashes"], *fences, exposed)
 
-    async def park(self, parks: Sequence[Park]) -> list[bool]:
-        parked = await self._park([park for park in parks if not park.leaves_lane], leaving=False)
-        parked |= await self._park([park for park in parks if park.leaves_lane], leaving=True)
-        return [(park.claim.key, park.claim.token) in parked for park in parks]
+    async def reschedule(self, reschedules: Sequence[Reschedule]) -> list[bool]:
+        rescheduled = await self._park(
+            [reschedule for reschedule in reschedules if not reschedule.leaves_lane], leaving=False
+        )
+        rescheduled |= await self._park(
+            [reschedule for reschedule in reschedules if reschedule.leaves_lane], leaving=True
+        )
+        return [
+            (reschedule.claim.key, reschedule.claim.token) in rescheduled
+            for reschedule in reschedules
+        ]
 
-    async def _park(self, parks: Sequence[Park], leaving: bool) -> set[tuple[bytes, int]]:
-        if not parks:
+    async def _park(
+        self, reschedules: Sequence[Reschedule], leaving: bool
+    ) -> set[tuple[bytes, int]]:
+        if not reschedules:
             return set()
         arrays = columns(
             (
-                *(park.claim.key, park.claim.token, storable(park.topic), park.envelope),
-                *(park.attempts, park.deaths, park.history, storable(park.error), park.reason),
-                *(park.delay, park.deferred),
+                *(
+                    reschedule.claim.key,
+                    reschedule.claim.token,
+                    storable(reschedule.topic),
+                    reschedule.envelope,
+                ),
+                *(
+                    reschedule.attempts,
+                    reschedule.deaths,
+                    reschedule.history,
+                    storable(reschedule.error),
+                    reschedule.reason,
+                ),
+                *(reschedule.delay, reschedule.deferred),
             )
-            for park in sorted(parks, key=lambda park: park.claim.key)
+            for reschedule in sorted(reschedules, key=lambda reschedule: reschedule.claim.key)
         )
-        claims = [park.claim for park in parks] if leaving else []
-        rows = await self._lanes.leave(claims, self._sql["park"], *arrays, leaving)
+        claims = [reschedule.claim for reschedule in reschedules] if leaving else []
+        rows = await self._ordering.leave(claims, self._sql["reschedule"], *arrays, leaving)
         return {(key, token) for key, token in rows}
 
     async def find(self, keys: Sequence[bytes]) -> list[Record]:

@@ -86,13 +86,13 @@ select key, token, handler, message_id, content, life, attempts, deaths, envelop
 from owned
 order by due_at nulls first
 
--- name: expose
+-- name: count_crashes
 update semel.records r
 set exposed = $3
 from unnest($1::bytea[], $2::bigint[]) as claim (key, token)
 where r.key = claim.key and r.token = claim.token
 
--- name: park
+-- name: reschedule
 update semel.records r
 set state = case when park.reason is null then 'waiting' else 'dead' end,
     owner = null, token = null, changed_at = now(),

@@ -6,11 +6,11 @@ from pathlib import Path
 from semel.dedupe.migrations import listing, pending, scripts_in
 from semel.dedupe.model import StoreOptions
 from semel.dedupe.postgres.database import Connection, Database, ddl_lock
-from semel.dedupe.postgres.dead_letters import PostgresLetters
+from semel.dedupe.postgres.dead_letters import PostgresDeadLetters
 from semel.dedupe.postgres.effects import PostgresEffects
-from semel.dedupe.postgres.flow_control import PostgresBrakes
+from semel.dedupe.postgres.flow_control import PostgresFlowControls
 from semel.dedupe.postgres.handlers import PostgresHandlers
-from semel.dedupe.postgres.ordering import PostgresLanes
+from semel.dedupe.postgres.ordering import PostgresOrdering
 from semel.dedupe.postgres.outbox import PostgresOutbox
 from semel.dedupe.postgres.records import PostgresRecords
 from semel.dedupe.postgres.steps import PostgresSteps
@@ -27,9 +27,9 @@ class PostgresStore:
         self._sql = database.scripts(__file__)
         self.records = PostgresRecords(database)
         self.effects = PostgresEffects(database)
-        self.letters = PostgresLetters(database)
-        self.lanes = PostgresLanes(database)
-        self.brakes = PostgresBrakes(database)
+        self.dead_letters = PostgresDeadLetters(database)
+        self.ordering = PostgresOrdering(database)
+        self.flow_control = PostgresFlowControls(database)
         self.steps = PostgresSteps(database)
         self.outbox = PostgresOutbox(database)
         self.workers = PostgresWorkers(database)

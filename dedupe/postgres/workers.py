@@ -22,8 +22,8 @@ class PostgresWorkers:
     async def reap(self, contact: float) -> list[Member]:
         return list(map(_member, await self._db.fetch(self._sql["reap"], self._db.app, contact)))
 
-    async def bury(self, process: str) -> None:
-        await self._db.fetch(self._sql["bury"], self._db.app, process)
+    async def deregister(self, process: str) -> None:
+        await self._db.fetch(self._sql["deregister"], self._db.app, process)
 
     async def members(self) -> list[Member]:
         return list(map(_member, await self._db.fetch(self._sql["members"], self._db.app)))

@@ -22,7 +22,7 @@ select dead.*, (
 ) as sessions_ended
 from dead
 
--- name: bury
+-- name: deregister
 delete from semel.workers where app = $1 and process = $2
 
 -- name: members

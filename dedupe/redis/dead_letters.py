@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from semel.dedupe.model import Arrival, Filter, Group, Move, Note, Record
+from semel.dedupe.model import ClaimRequest, Filter, Group, Move, Note, Record
 from semel.dedupe.redis.database import Database
 from semel.dedupe.redis.rows import arrival_row, as_read, record_of, row_of
 from semel.dedupe.times import instant_of, span_of, time_of
@@ -13,7 +13,7 @@ _LAST_KEY = "g"
 """Sorts after every key in hex."""
 
 
-class RedisLetters:
+class RedisDeadLetters:
     def __init__(self, database: Database) -> None:
         self._lua = database.scripts(__file__)
 
@@ -58,13 +58,13 @@ class RedisLetters:
         return bool(await self._lua.run("edit", **read, envelope=envelope))
 
     async def move(
-        self, letter: Record, arrivals: Sequence[Arrival], ttl: float | None, note: Note | None
+        self, letter: Record, requests: Sequence[ClaimRequest], ttl: float | None, note: Note | None
     ) -> Move:
         answer = await self._lua.run(
             "move",
             letter=as_read(letter),
             before=letter.envelope,
-            arrivals=list(map(arrival_row, arrivals)),
+            requests=list(map(arrival_row, requests)),
             ttl=span_of(ttl),
             note=note and row_of(note, key=note.key.hex()),
         )

@@ -20,7 +20,7 @@ return each(function(arrival)
   return seen
 end)
 
--- name: holds
+-- name: blocked
 -- flags: no-writes
 -- One stretch of the index, and where the next starts, if there is one to look at.
 local STRETCH = 500

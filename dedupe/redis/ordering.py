@@ -3,27 +3,27 @@
 from collections.abc import Sequence
 from typing import Any
 
-from semel.dedupe.model import Arrival, Hold, Record, Seen
+from semel.dedupe.model import BlockedKey, ClaimRefusal, ClaimRequest, Record
 from semel.dedupe.redis.database import Database
 from semel.dedupe.redis.rows import arrival_row, record_of
 
 
-class RedisLanes:
+class RedisOrdering:
     def __init__(self, database: Database) -> None:
         self._lua = database.scripts(__file__)
 
-    async def enqueue(self, arrivals: Sequence[Arrival]) -> list[Seen | None]:
-        answers = await self._lua.each("enqueue", map(arrival_row, arrivals))
-        return [Seen(answer.decode()) if answer else None for answer in answers]
+    async def enqueue(self, requests: Sequence[ClaimRequest]) -> list[ClaimRefusal | None]:
+        answers = await self._lua.each("enqueue", map(arrival_row, requests))
+        return [ClaimRefusal(answer.decode()) if answer else None for answer in answers]
 
-    async def holds(self, limit: int) -> list[Hold]:
+    async def blocked(self, limit: int) -> list[BlockedKey]:
         start, longest = "-", []
         while start:
-            start, rows = await self._lua.run("holds", start=start)
+            start, rows = await self._lua.run("blocked", start=start)
             longest += rows
             longest.sort(key=_longest_then_oldest)
             del longest[limit:]
-        return [Hold(record_of(head), behind) for behind, head in longest]
+        return [BlockedKey(record_of(head), behind) for behind, head in longest]
 
     async def head(self, handler: str, lane: str) -> Record | None:
         row = await self._lua.run("head", handler=handler, lane=lane)

@@ -123,7 +123,7 @@ for handler, room in pairs(request.room) do
 end
 return { taken, more }
 
--- name: expose
+-- name: count_crashes
 return each(function(claim)
   local record = fenced(claim)
   if not record then return end
@@ -131,7 +131,7 @@ return each(function(claim)
   save(record)
 end)
 
--- name: park
+-- name: reschedule
 return each(function(park)
   local record = fenced(park)
   if not record then return false end

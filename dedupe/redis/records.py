@@ -5,7 +5,7 @@ from operator import itemgetter
 from typing import Any
 
 from semel.dedupe.decisions import new_life
-from semel.dedupe.model import Arrival, Claim, Park, Record, Seen, Ticket
+from semel.dedupe.model import Claim, Claimant, ClaimRefusal, ClaimRequest, Record, Reschedule
 from semel.dedupe.redis.database import Database
 from semel.dedupe.redis.rows import arrival_row, claim_of, fence, record_of, row_of
 from semel.dedupe.times import span_of
@@ -15,20 +15,26 @@ class RedisRecords:
     def __init__(self, database: Database) -> None:
         self._lua = database.scripts(__file__)
 
-    async def claim(self, ticket: Ticket, arrivals: Sequence[Arrival]) -> list[Claim | Seen]:
-        answers = await self._lua.each("claim", map(arrival_row, arrivals), ticket=_ticket(ticket))
+    async def claim(
+        self, claimant: Claimant, requests: Sequence[ClaimRequest]
+    ) -> list[Claim | ClaimRefusal]:
+        answers = await self._lua.each(
+            "claim", map(arrival_row, requests), claimant=_claimant(claimant)
+        )
         return [
-            new_life(ticket, arrival) if answer == b"new" else _answer(answer)
-            for arrival, answer in zip(arrivals, answers, strict=True)
+            new_life(claimant, request) if answer == b"new" else _answer(answer)
+            for request, answer in zip(requests, answers, strict=True)
         ]
 
-    async def take(self, ticket: Ticket, room: Mapping[str, int], ahead: float = 0) -> list[Claim]:
+    async def take(
+        self, claimant: Claimant, room: Mapping[str, int], ahead: float = 0
+    ) -> list[Claim]:
         left = dict(room)
         taken: list[tuple[int, Claim]] = []
         more = True
         while more:
             rows, more = await self._lua.run(
-                "take", ticket=_ticket(ticket), room=left, ahead=span_of(ahead)
+                "take", claimant=_claimant(claimant), room=left, ahead=span_of(ahead)
             )
             for due_since, row in rows:
                 claim = claim_of(row)
@@ -36,11 +42,11 @@ class RedisRecords:
                 taken.append((due_since, claim))
         return [claim for _, claim in sorted(taken, key=itemgetter(0))]
 
-    async def expose(self, claims: Sequence[Claim], exposed: bool) -> None:
-        await self._lua.each("expose", map(fence, claims), exposed=exposed)
+    async def count_crashes(self, claims: Sequence[Claim], exposed: bool) -> None:
+        await self._lua.each("count_crashes", map(fence, claims), exposed=exposed)
 
-    async def park(self, parks: Sequence[Park]) -> list[bool]:
-        return await self._lua.each("park", map(_park, parks))
+    async def reschedule(self, reschedules: Sequence[Reschedule]) -> list[bool]:
+        return await self._lua.each("reschedule", map(_park, reschedules))
 
     async def find(self, keys: Sequence[bytes]) -> list[Record]:
         return [record_of(row) for row in await self._lua.each("find", map(bytes.hex, keys)) if row]
@@ -50,13 +56,15 @@ class RedisRecords:
         return 0
 
 
-def _ticket(ticket: Ticket) -> dict[str, Any]:
-    return row_of(ticket, held=list(ticket.held))
+def _claimant(claimant: Claimant) -> dict[str, Any]:
+    return row_of(claimant, held=list(claimant.held))
 
 
-def _park(park: Park) -> dict[str, Any]:
-    return row_of(park, claim=None, delay=span_of(park.delay), **fence(park.claim))
+def _park(reschedule: Reschedule) -> dict[str, Any]:
+    return row_of(
+        reschedule, claim=None, delay=span_of(reschedule.delay), **fence(reschedule.claim)
+    )
 
 
-def _answer(answer: bytes | list[Any]) -> Claim | Seen:
-    return Seen(answer.decode()) if isinstance(answer, bytes) else claim_of(answer)
+def _answer(answer: bytes | list[Any]) -> Claim | ClaimRefusal:
+    return ClaimRefusal(answer.decode()) if isinstance(answer, bytes) else claim_of(answer)

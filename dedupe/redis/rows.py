@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from semel.dedupe.model import Arrival, Claim, Record, Step
+from semel.dedupe.model import Claim, ClaimRequest, Record, Step
 from semel.dedupe.texts import id_text, storable
 from semel.dedupe.times import instant_of, time_of
 
@@ -33,9 +33,9 @@ def fence(claim: Claim) -> dict[str, Any]:
     return {"key": claim.key.hex(), "token": claim.token}
 
 
-def arrival_row(arrival: Arrival) -> dict[str, Any]:
+def arrival_row(request: ClaimRequest) -> dict[str, Any]:
     """As `row_of`, without the conversions that no field needs: every message comes this way."""
-    return asdict(arrival) | {"key": arrival.key.hex()}
+    return asdict(request) | {"key": request.key.hex()}
 
 
 def as_read(letter: Record) -> dict[str, Any]:

@@ -10,11 +10,11 @@ from redis.exceptions import ResponseError
 from semel.dedupe.migrations import pending, scripts_in
 from semel.dedupe.model import StoreOptions
 from semel.dedupe.redis.database import Database
-from semel.dedupe.redis.dead_letters import RedisLetters
+from semel.dedupe.redis.dead_letters import RedisDeadLetters
 from semel.dedupe.redis.effects import RedisEffects
-from semel.dedupe.redis.flow_control import RedisBrakes
+from semel.dedupe.redis.flow_control import RedisFlowControls
 from semel.dedupe.redis.handlers import RedisHandlers
-from semel.dedupe.redis.ordering import RedisLanes
+from semel.dedupe.redis.ordering import RedisOrdering
 from semel.dedupe.redis.outbox import RedisOutbox
 from semel.dedupe.redis.records import RedisRecords
 from semel.dedupe.redis.settings import risks, unfitness
@@ -34,9 +34,9 @@ class RedisStore:
         self._lua = database.scripts(__file__)
         self.records = RedisRecords(database)
         self.effects = RedisEffects(database)
-        self.letters = RedisLetters(database)
-        self.lanes = RedisLanes(database)
-        self.brakes = RedisBrakes(database)
+        self.dead_letters = RedisDeadLetters(database)
+        self.ordering = RedisOrdering(database)
+        self.flow_control = RedisFlowControls(database)
         self.steps = RedisSteps(database)
         self.outbox = RedisOutbox(database)
         self.workers = RedisWorkers(database)

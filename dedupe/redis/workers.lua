@@ -34,7 +34,7 @@ for _, member in ipairs(members()) do
 end
 return dead
 
--- name: bury
+-- name: deregister
 -- flags: allow-oom
 for _, member in ipairs(members()) do
   if member.process == request.process then call('HDEL', workers, member.id) end

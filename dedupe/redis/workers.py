@@ -21,8 +21,8 @@ class RedisWorkers:
     async def reap(self, contact: float) -> list[Member]:
         return _members(await self._lua.run("reap", contact=contact))
 
-    async def bury(self, process: str) -> None:
-        await self._lua.run("bury", process=process)
+    async def deregister(self, process: str) -> None:
+        await self._lua.run("deregister", process=process)
 
     async def members(self) -> list[Member]:
         return _members(await self._lua.run("members"))

@@ -5,7 +5,7 @@ from sqlite3 import Connection
 
 from semel.dedupe.model import Commit, Outgoing, Write
 from semel.dedupe.sqlite.database import Database
-from semel.dedupe.sqlite.ordering import SqliteLanes
+from semel.dedupe.sqlite.ordering import SqliteOrdering
 from semel.dedupe.sqlite.rows import later, now
 from semel.dedupe.sqlite.statements import bound
 from semel.dedupe.statements import refuse_transaction_control, verb
@@ -17,7 +17,7 @@ class Committer:
     def __init__(self, database: Database) -> None:
         self._app = database.app
         self._sql = database.scripts(__file__)
-        self._lanes = SqliteLanes(database)
+        self._ordering = SqliteOrdering(database)
 
     def check(self, write: Write) -> None:
         statement, _ = write
@@ -46,7 +46,7 @@ class Committer:
         fence = at, later(at, commit.ttl), claim.key, claim.token
         if not connection.execute(self._sql["finish"], fence).rowcount:
             return False
-        self._lanes.move_up(connection, claim)
+        self._ordering.move_up(connection, claim)
         self.send(connection, commit.writes)
         self.publish(connection, commit.outgoing)
         return True

@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from sqlite3 import Connection
 
-from semel.dedupe.model import Arrival, Filter, Group, Move, Note, Record
+from semel.dedupe.model import ClaimRequest, Filter, Group, Move, Note, Record
 from semel.dedupe.sqlite.database import Database
-from semel.dedupe.sqlite.ordering import SqliteLanes
+from semel.dedupe.sqlite.ordering import SqliteOrdering
 from semel.dedupe.sqlite.rows import as_read, later, now, row_of, value_of
 from semel.dedupe.times import instant_of
 
 
-class SqliteLetters:
+class SqliteDeadLetters:
     def __init__(self, database: Database) -> None:
         self._db = database
-        self._lanes = SqliteLanes(database)
+        self._ordering = SqliteOrdering(database)
         self._sql = database.scripts(__file__)
 
     async def add(self, letters: Sequence[Record]) -> list[bool]:
@@ -53,14 +53,14 @@ class SqliteLetters:
         return bool(await self._db.main.change_each(self._sql["edit"], rows))
 
     async def move(
-        self, letter: Record, arrivals: Sequence[Arrival], ttl: float | None, note: Note | None
+        self, letter: Record, requests: Sequence[ClaimRequest], ttl: float | None, note: Note | None
     ) -> Move:
         def move(connection: Connection) -> Move:
             at = now()
-            if refusal := self._refusal(connection, letter, arrivals, note):
+            if refusal := self._refusal(connection, letter, requests, note):
                 return refusal
-            for arrival in arrivals:
-                self._lanes._enqueue(connection, arrival)
+            for request in requests:
+                self._ordering._enqueue(connection, request)
             times = {"now": at, "expires_at": later(at, ttl)}
             connection.execute(self._sql["mark_moved"], as_read(letter) | times)
             if note:
@@ -70,7 +70,11 @@ class SqliteLetters:
         return await self._db.main.write(move)
 
     def _refusal(
-        self, connection: Connection, letter: Record, arrivals: Sequence[Arrival], note: Note | None
+        self,
+        connection: Connection,
+        letter: Record,
+        requests: Sequence[ClaimRequest],
+        note: Note | None,
     ) -> Move | None:
         def history(key: bytes) -> list[bytes | None]:
             return [one for (one,) in connection.execute(self._sql["history"], (key, now()))]
@@ -80,7 +84,7 @@ class SqliteLetters:
             return Move.STALE
         if note and (history(note.key) or [None]) != [note.before]:
             return Move.STALE
-        return Move.TAKEN if any(history(arrival.key) for arrival in arrivals) else None
+        return Move.TAKEN if any(history(request.key) for request in requests) else None
 
     async def discard(self, letters: Sequence[Record], ttl: float | None) -> int:
         def discard(connection: Connection) -> int:
@@ -93,5 +97,5 @@ class SqliteLetters:
         args = as_read(letter) | {"now": at, "expires_at": later(at, ttl)}
         discarded = bool(connection.execute(self._sql["discard"], args).rowcount)
         if discarded:
-            self._lanes.move_up(connection, letter)
+            self._ordering.move_up(connection, letter)
         return discarded

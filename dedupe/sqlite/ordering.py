@@ -5,42 +5,42 @@ from sqlite3 import Connection, Row
 from typing import Any
 
 from semel.dedupe.decisions import refusal
-from semel.dedupe.model import Arrival, Claim, Hold, Record, Seen
+from semel.dedupe.model import BlockedKey, Claim, ClaimRefusal, ClaimRequest, Record
 from semel.dedupe.sqlite.database import Database
 from semel.dedupe.sqlite.rows import now, value_of
 from semel.dedupe.texts import id_bytes
 
 
-class SqliteLanes:
+class SqliteOrdering:
     def __init__(self, database: Database) -> None:
         self._db = database
         self._sql = database.scripts(__file__)
 
-    async def enqueue(self, arrivals: Sequence[Arrival]) -> list[Seen | None]:
-        def enqueue(connection: Connection) -> list[Seen | None]:
-            return [self._enqueue(connection, each) for each in arrivals]
+    async def enqueue(self, requests: Sequence[ClaimRequest]) -> list[ClaimRefusal | None]:
+        def enqueue(connection: Connection) -> list[ClaimRefusal | None]:
+            return [self._enqueue(connection, each) for each in requests]
 
-        return await self._db.main.write(enqueue) if arrivals else []
+        return await self._db.main.write(enqueue) if requests else []
 
-    def _enqueue(self, connection: Connection, arrival: Arrival) -> Seen | None:
-        if self._append(connection, arrival):
+    def _enqueue(self, connection: Connection, request: ClaimRequest) -> ClaimRefusal | None:
+        if self._append(connection, request):
             return None
-        args = {"key": arrival.key, "envelope": arrival.envelope, "now": now()}
+        args = {"key": request.key, "envelope": request.envelope, "now": now()}
         [(state, content, expired)] = connection.execute(self._sql["judge"], args)
         if expired:
             connection.execute(self._sql["delete"], args)
-            return self._enqueue(connection, arrival)
-        seen = refusal(arrival, state, content, abandoned=False)
-        if seen is Seen.RUNNING:
+            return self._enqueue(connection, request)
+        seen = refusal(request, state, content, abandoned=False)
+        if seen is ClaimRefusal.RUNNING:
             connection.execute(self._sql["hand_over"], args)
         return seen
 
-    def _append(self, connection: Connection, arrival: Arrival) -> bool:
-        at, lane = now(), (self._db.app, arrival.handler, arrival.lane)
+    def _append(self, connection: Connection, request: ClaimRequest) -> bool:
+        at, lane = now(), (self._db.app, request.handler, request.lane)
         [(last,)] = connection.execute(self._sql["last_place"], lane)
-        message = arrival.key, id_bytes(arrival.message_id), arrival.content, arrival.envelope
+        message = request.key, id_bytes(request.message_id), request.content, request.envelope
         place, due_at = (1, at) if last is None else (last + 1, None)
-        row = *lane, *message, at, at, None if arrival.lane is None else place, due_at
+        row = *lane, *message, at, at, None if request.lane is None else place, due_at
         return bool(connection.execute(self._sql["append"], row).rowcount)
 
     def move_up(self, connection: Connection, left: Claim | Record) -> None:
@@ -48,8 +48,8 @@ class SqliteLanes:
         if left.lane is not None:
             connection.execute(self._sql["move_up"], (now(), self._db.app, left.handler, left.lane))
 
-    async def holds(self, limit: int) -> list[Hold]:
-        rows = await self._db.main.read(self._sql["holds"], app=self._db.app, limit=limit)
+    async def blocked(self, limit: int) -> list[BlockedKey]:
+        rows = await self._db.main.read(self._sql["blocked"], app=self._db.app, limit=limit)
         return list(map(_hold, rows))
 
     async def head(self, handler: str, lane: str) -> Record | None:
@@ -58,8 +58,8 @@ class SqliteLanes:
         return value_of(Record, rows[0]) if rows else None
 
 
-def _hold(row: Row) -> Hold:
-    def hold(behind: int, **head: Any) -> Hold:
-        return Hold(Record(**head), behind)
+def _hold(row: Row) -> BlockedKey:
+    def hold(behind: int, **head: Any) -> BlockedKey:
+        return BlockedKey(Record(**head), behind)
 
     return value_of(hold, row)

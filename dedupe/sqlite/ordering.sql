@@ -32,7 +32,7 @@ where rowid = (
 key, handler, message_id, content, life, state, changed_at, attempts, deaths, topic, reason, error,
     owner, due_at, length(envelope) as size, lane
 
--- name: holds
+-- name: blocked
 select {fields}, (
     select max(place) from semel_records indexed by semel_records_lanes
     where app = :app and handler = head.handler and lane = head.lane

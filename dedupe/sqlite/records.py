@@ -8,9 +8,9 @@ from typing import Any
 import orjson
 
 from semel.dedupe.decisions import conflicts, new_life, refusal
-from semel.dedupe.model import Arrival, Claim, Park, Record, Seen, Step, Ticket
+from semel.dedupe.model import Claim, Claimant, ClaimRefusal, ClaimRequest, Record, Reschedule, Step
 from semel.dedupe.sqlite.database import Database
-from semel.dedupe.sqlite.ordering import SqliteLanes
+from semel.dedupe.sqlite.ordering import SqliteOrdering
 from semel.dedupe.sqlite.rows import later, now, row_of, value_of
 from semel.dedupe.texts import id_bytes, id_text
 
@@ -18,50 +18,62 @@ from semel.dedupe.texts import id_bytes, id_text
 class SqliteRecords:
     def __init__(self, database: Database) -> None:
         self._db = database
-        self._lanes = SqliteLanes(database)
+        self._ordering = SqliteOrdering(database)
         self._sql = database.scripts(__file__)
 
-    async def claim(self, ticket: Ticket, arrivals: Sequence[Arrival]) -> list[Claim | Seen]:
-        def claim(connection: Connection) -> list[Claim | Seen]:
-            created = [self._create(connection, ticket, each) for each in arrivals]
-            asker = {} if all(created) else self._asker(ticket)
+    async def claim(
+        self, claimant: Claimant, requests: Sequence[ClaimRequest]
+    ) -> list[Claim | ClaimRefusal]:
+        def claim(connection: Connection) -> list[Claim | ClaimRefusal]:
+            created = [self._create(connection, claimant, each) for each in requests]
+            asker = {} if all(created) else self._asker(claimant)
             return [
-                new or self._contest(connection, ticket, asker, each)
-                for each, new in zip(arrivals, created, strict=True)
+                new or self._contest(connection, claimant, asker, each)
+                for each, new in zip(requests, created, strict=True)
             ]
 
-        return await self._db.main.write(claim) if arrivals else []
+        return await self._db.main.write(claim) if requests else []
 
-    def _create(self, connection: Connection, ticket: Ticket, arrival: Arrival) -> Claim | None:
-        message = arrival.key, arrival.handler, id_bytes(arrival.message_id), arrival.content
-        owner = self._db.app, ticket.worker, ticket.token, ticket.token, now()
+    def _create(
+        self, connection: Connection, claimant: Claimant, request: ClaimRequest
+    ) -> Claim | None:
+        message = request.key, request.handler, id_bytes(request.message_id), request.content
+        owner = self._db.app, claimant.worker, claimant.token, claimant.token, now()
         created = connection.execute(self._sql["create"], message + owner).rowcount
-        return new_life(ticket, arrival) if created else None
+        return new_life(claimant, request) if created else None
 
     def _contest(
-        self, connection: Connection, ticket: Ticket, asker: dict[str, Any], arrival: Arrival
-    ) -> Claim | Seen:
+        self,
+        connection: Connection,
+        claimant: Claimant,
+        asker: dict[str, Any],
+        request: ClaimRequest,
+    ) -> Claim | ClaimRefusal:
         """Answer for an arrival that has a record."""
-        args = asker | {"key": arrival.key, "envelope": arrival.envelope}
+        args = asker | {"key": request.key, "envelope": request.envelope}
         [(rowid, expired, state, content, *standing)] = connection.execute(self._sql["judge"], args)
         if expired:
             connection.execute(self._sql["delete"], args)
-            self._create(connection, ticket, arrival)
-            return new_life(ticket, arrival)
-        seen = refusal(arrival, state, content, *standing)
-        if seen is Seen.RUNNING and arrival.envelope:
+            self._create(connection, claimant, request)
+            return new_life(claimant, request)
+        seen = refusal(request, state, content, *standing)
+        if seen is ClaimRefusal.RUNNING and request.envelope:
             connection.execute(self._sql["hand_over"], args)
-        elif not seen and conflicts(arrival, content):
-            connection.execute(self._sql["set_content"], (arrival.content, rowid))
+        elif not seen and conflicts(request, content):
+            connection.execute(self._sql["set_content"], (request.content, rowid))
         return seen or self._own(connection, asker, [rowid])[0]
 
-    async def take(self, ticket: Ticket, room: Mapping[str, int], ahead: float = 0) -> list[Claim]:
+    async def take(
+        self, claimant: Claimant, room: Mapping[str, int], ahead: float = 0
+    ) -> list[Claim]:
         def any_to_take(connection: Connection) -> bool:
             one_each = {handler: min(size, 1) for handler, size in room.items()}
-            return bool(self._choose(connection, self._asker(ticket) | {"ahead": ahead}, one_each))
+            return bool(
+                self._choose(connection, self._asker(claimant) | {"ahead": ahead}, one_each)
+            )
 
         def take(connection: Connection) -> list[Claim]:
-            asker = self._asker(ticket) | {"ahead": ahead}
+            asker = self._asker(claimant) | {"ahead": ahead}
             return self._own(connection, asker, self._choose(connection, asker, room))
 
         if not await self._db.main.reader.run(any_to_take):
@@ -88,46 +100,48 @@ class SqliteRecords:
         }
         return [claims[rowid] for rowid in rowids]
 
-    def _asker(self, ticket: Ticket) -> dict[str, Any]:
+    def _asker(self, claimant: Claimant) -> dict[str, Any]:
         """What decides whether a record is abandoned.
 
         Read it under the write lock: else a worker could join and claim since, and pass for dead.
         """
         [(workers,)] = self._db.side.read_blocking(self._sql["workers"])
-        held = orjson.dumps(list(ticket.held)).decode()
-        return row_of(ticket, held=held, workers=workers, app=self._db.app, now=now())
+        held = orjson.dumps(list(claimant.held)).decode()
+        return row_of(claimant, held=held, workers=workers, app=self._db.app, now=now())
 
-    async def expose(self, claims: Sequence[Claim], exposed: bool) -> None:
+    async def count_crashes(self, claims: Sequence[Claim], exposed: bool) -> None:
         # A stopping worker must not wait for its own handler's open transaction. So it leaves an
         # excuse in the side file, and whoever next takes a record over brings that across.
         fences = [(claim.key, claim.token) for claim in claims]
         sql = self._sql["drop_excuse" if exposed else "excuse"]
         await self._db.side.change_each(sql, fences)
         if exposed:
-            await self._db.main.write(lambda main: self._expose(main, fences, True))
+            await self._db.main.write(lambda main: self._count_crashes(main, fences, True))
 
     def _carry_over_excuses(self, connection: Connection) -> None:
         if excuses := self._db.side.read_blocking(self._sql["excuses"]):
-            self._expose(connection, excuses, False)
+            self._count_crashes(connection, excuses, False)
             sql = self._sql["drop_excuse"]
             self._db.side.write_blocking(lambda side: side.executemany(sql, excuses))
 
-    def _expose(self, connection: Connection, fences: Sequence[Any], exposed: bool) -> None:
-        connection.executemany(self._sql["expose"], [(exposed, *fence) for fence in fences])
+    def _count_crashes(self, connection: Connection, fences: Sequence[Any], exposed: bool) -> None:
+        connection.executemany(self._sql["count_crashes"], [(exposed, *fence) for fence in fences])
 
-    async def park(self, parks: Sequence[Park]) -> list[bool]:
-        def park(connection: Connection) -> list[bool]:
-            return [self._park(connection, one) for one in parks]
+    async def reschedule(self, reschedules: Sequence[Reschedule]) -> list[bool]:
+        def reschedule(connection: Connection) -> list[bool]:
+            return [self._park(connection, one) for one in reschedules]
 
-        return await self._db.main.write(park) if parks else []
+        return await self._db.main.write(reschedule) if reschedules else []
 
-    def _park(self, connection: Connection, park: Park) -> bool:
-        at, claim = now(), park.claim
-        args = row_of(park, key=claim.key, token=claim.token, now=at, due_at=later(at, park.delay))
-        parked = bool(connection.execute(self._sql["park"], args).rowcount)
-        if parked and park.leaves_lane:
-            self._lanes.move_up(connection, claim)
-        return parked
+    def _park(self, connection: Connection, reschedule: Reschedule) -> bool:
+        at, claim = now(), reschedule.claim
+        args = row_of(
+            reschedule, key=claim.key, token=claim.token, now=at, due_at=later(at, reschedule.delay)
+        )
+        rescheduled = bool(connection.execute(self._sql["reschedule"], args).rowcount)
+        if rescheduled and reschedule.leaves_lane:
+            self._ordering.move_up(connection, claim)
+        return rescheduled
 
     async def find(self, keys: Sequence[bytes]) -> list[Record]:
         def find(connection: Connection) -> list[Row]:

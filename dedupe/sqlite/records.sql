@@ -53,7 +53,7 @@ where rowid in (select value from json_each(:rowids))
 returning rowid, key, token, handler, message_id, content, life, attempts, deaths,
     coalesce(:now - deferred_at, 0) / 1e6, envelope, history, lane
 
--- name: expose
+-- name: count_crashes
 update semel_records set exposed = ? where key = ? and token = ?
 
 -- name: excuse
@@ -66,7 +66,7 @@ select record, token from semel_excuses
 -- name: drop_excuse
 delete from semel_excuses where record = ? and token = ?
 
--- name: park
+-- name: reschedule
 update semel_records
 set state = case when :reason is null then 'waiting' else 'dead' end,
     owner = null, token = null, changed_at = :now,

@@ -8,11 +8,11 @@ from sqlite3 import Connection
 from semel.dedupe.migrations import listing, pending, scripts_in
 from semel.dedupe.model import StoreOptions
 from semel.dedupe.sqlite.database import Database, File
-from semel.dedupe.sqlite.dead_letters import SqliteLetters
+from semel.dedupe.sqlite.dead_letters import SqliteDeadLetters
 from semel.dedupe.sqlite.effects import SqliteEffects
-from semel.dedupe.sqlite.flow_control import SqliteBrakes
+from semel.dedupe.sqlite.flow_control import SqliteFlowControls
 from semel.dedupe.sqlite.handlers import SqliteHandlers
-from semel.dedupe.sqlite.ordering import SqliteLanes
+from semel.dedupe.sqlite.ordering import SqliteOrdering
 from semel.dedupe.sqlite.outbox import SqliteOutbox
 from semel.dedupe.sqlite.records import SqliteRecords
 from semel.dedupe.sqlite.rows import now
@@ -31,9 +31,9 @@ class SqliteStore:
         self._sql = database.scripts(__file__)
         self.records = SqliteRecords(database)
         self.effects = SqliteEffects(database)
-        self.letters = SqliteLetters(database)
-        self.lanes = SqliteLanes(database)
-        self.brakes = SqliteBrakes(database)
+        self.dead_letters = SqliteDeadLetters(database)
+        self.ordering = SqliteOrdering(database)
+        self.flow_control = SqliteFlowControls(database)
         self.steps = SqliteSteps(database)
         self.outbox = SqliteOutbox(database)
         self.workers = SqliteWorkers(database)

@@ -25,8 +25,8 @@ class SqliteWorkers:
         args = {"app": self._db.app, "contact": contact, "now": now()}
         return list(map(_member, await self._db.side.change(self._sql["reap"], **args)))
 
-    async def bury(self, process: str) -> None:
-        await self._change("bury", process=process)
+    async def deregister(self, process: str) -> None:
+        await self._change("deregister", process=process)
 
     async def members(self) -> list[Member]:
         return list(map(_member, await self._db.side.read(self._sql["members"], app=self._db.app)))

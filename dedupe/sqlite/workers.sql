@@ -11,7 +11,7 @@ delete from semel_workers
 where app = :app and lease <= :contact and seen_at < :now - lease * 1e6
 returning id, process, host, pid, handlers, lease, seen_at, score
 
--- name: bury
+-- name: deregister
 delete from semel_workers where app = :app and process = :process
 
 -- name: members

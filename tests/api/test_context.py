@@ -311,4 +311,4 @@ async def test_validation_is_exposed_to_blame_like_the_handler(make_trial):
     async def never(payload: Checked): ...
 
     await trial.deliver()
-    assert ([subject.message_id for subject in seen], trial.tally()) == (["m-1"], {"failed": 1})
+    assert ([ref.message_id for ref in seen], trial.tally()) == (["m-1"], {"failed": 1})

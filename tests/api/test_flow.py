@@ -13,7 +13,7 @@ from semel.api.flow import (
     take_trial,
     take_turns,
 )
-from semel.dedupe.model import Brake
+from semel.dedupe.model import FlowControl
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 BREAKER = Breaker(failures=3, cooldown=60)
@@ -38,7 +38,7 @@ def test_other_rates_are_refused(rate):
 
 
 def test_turns_are_evenly_spaced_whoever_asks_and_however_often():
-    brake, runs = Brake(), []
+    brake, runs = FlowControl(), []
     for tick in range(100):
         brake, waits = take_turns(0.02, 1 + tick % 40, brake, later(tick / 10))
         runs += [tick / 10 + wait for wait in waits if wait <= BOOKING_AHEAD]
@@ -48,12 +48,12 @@ def test_turns_are_evenly_spaced_whoever_asks_and_however_often():
 
 
 def test_idle_time_earns_no_burst_and_an_old_lower_rate_is_forgotten():
-    assert take_turns(1, 2, Brake(next_run=later(-3600)), NOW)[1] == [0, 1]
-    assert take_turns(0.1, 1, Brake(next_run=later(3600)), NOW)[1] == [BOOKING_AHEAD + 0.1]
+    assert take_turns(1, 2, FlowControl(next_run=later(-3600)), NOW)[1] == [0, 1]
+    assert take_turns(0.1, 1, FlowControl(next_run=later(3600)), NOW)[1] == [BOOKING_AHEAD + 0.1]
 
 
 def test_breaker_opens_only_on_failures_in_a_row():
-    brake, is_open = count_runs(BREAKER, [True, True, False, True, True], Brake(), NOW)
+    brake, is_open = count_runs(BREAKER, [True, True, False, True, True], FlowControl(), NOW)
     assert (any(is_open), flow_of(brake, BREAKER, NOW)) == (False, Flow.FULL)
     brake, is_open = count_runs(BREAKER, [True, True], brake, NOW)
     assert (is_open, flow_of(brake, BREAKER, later(59))) == ([True, True], Flow.NONE)
@@ -61,7 +61,7 @@ def test_breaker_opens_only_on_failures_in_a_row():
 
 
 def test_one_message_tries_after_the_cooldown_and_its_success_closes_the_breaker():
-    brake, may_run = take_trial(BREAKER, Brake(failures=3, open_until=NOW), NOW)
+    brake, may_run = take_trial(BREAKER, FlowControl(failures=3, open_until=NOW), NOW)
     assert may_run
     assert take_trial(BREAKER, brake, later(1)) == (brake, False)
-    assert count_runs(BREAKER, [False], brake, later(2)) == (Brake(), [False])
+    assert count_runs(BREAKER, [False], brake, later(2)) == (FlowControl(), [False])

@@ -12,7 +12,7 @@ import pytest
 from msgspec.structs import replace
 
 from semel.brokers import broker_for
-from semel.brokers.contract import BrokerOptions, Parcel, Subscription
+from semel.brokers.contract import BrokerOptions, RawMessage, Subscription
 from semel.errors import Unavailable, UsageError
 from tests.brokers.traffic import (
     ORDERS,
@@ -89,16 +89,16 @@ async def test_parcels_arrive_as_they_were_sent(broker):
         "numbers": [0, -1, 2**63 - 1, 0.5, 0.1, 1e300, True, None],
         "n" * 128: {"nested": {"empty": []}},
     }
-    parcels = [
-        Parcel("orders", b"\xff\x00", "ü\x00 1", "application/x-thing", "gzip", headers),
-        Parcel("orders", b"", "empty", headers={"plain": "json"}),
-        Parcel("orders", random.Random(0).randbytes(3_000_000), "large"),
-        Parcel("orders", b"no id"),
+    raw_messages = [
+        RawMessage("orders", b"\xff\x00", "ü\x00 1", "application/x-thing", "gzip", headers),
+        RawMessage("orders", b"", "empty", headers={"plain": "json"}),
+        RawMessage("orders", random.Random(0).randbytes(3_000_000), "large"),
+        RawMessage("orders", b"no id"),
     ]
     await broker.declare(ORDERS)
-    assert await broker.publish(parcels) == [None] * 4
+    assert await broker.publish(raw_messages) == [None] * 4
     deliveries = await take(broker.consumer(ORDERS, "a", 10), 4)
-    assert [replace(each.parcel, position=None) for each in deliveries] == parcels
+    assert [replace(each.raw, position=None) for each in deliveries] == raw_messages
 
 
 async def test_a_backlog_arrives_in_order_and_in_batches(broker):
@@ -120,7 +120,7 @@ async def test_each_subscription_gets_its_own_copy_of_its_own_topics(broker):
         await broker.declare(subscription)
     await broker.publish(numbered(1) + numbered(1, "refunds", start=1))
     audited = await take(broker.consumer(both, "a", 10), 2, ack=True)
-    assert {each.parcel.topic for each in audited} == {"orders", "refunds"}
+    assert {each.raw.topic for each in audited} == {"orders", "refunds"}
     booker = broker.consumer(ORDERS, "a", 10)
     assert numbers(await take(booker, 1)) == [0]
     await assert_silent(booker)
@@ -248,7 +248,7 @@ async def test_a_reader_first_gets_what_its_namesake_left(holder, connect, broke
 
 async def test_concurrent_publishers_each_get_their_own_answers(broker):
     await broker.declare(ORDERS)
-    bad = Parcel("orders", b"", "\ud800")
+    bad = RawMessage("orders", b"", "\ud800")
     calls = [[*numbered(1, start=n), *[bad] * (n % 2)] for n in range(60)]
     answers = await asyncio.gather(*map(broker.publish, calls))
     assert [[bool(each) for each in answer] for answer in answers] == [[False], [False, True]] * 30
@@ -261,7 +261,7 @@ async def test_concurrent_publishers_each_get_their_own_answers(broker):
 async def test_a_header_that_cannot_travel_refuses_its_parcel_alone(broker, value):
     await broker.declare(ORDERS)
     refusal, taken = await broker.publish(
-        [Parcel("orders", b"", headers={"h": value}), *numbered(1)]
+        [RawMessage("orders", b"", headers={"h": value}), *numbered(1)]
     )
     assert "header 'h'" in refusal.error
     assert not refusal.unrouted
@@ -275,13 +275,13 @@ async def test_wildcards_route_one_copy(broker):
     everything = Subscription("shop.all", ("#",))
     await broker.declare(subscription)
     topics = ["orders.paid", "orders", "paid", "orders.a.b", "orders.", ""]
-    answers = await broker.publish([Parcel(topic, b"", "same id") for topic in topics])
+    answers = await broker.publish([RawMessage(topic, b"", "same id") for topic in topics])
     assert [bool(each and each.unrouted) for each in answers] == [0, 1, 0, 1, 0, 1]
     assert "'orders.a.b'" in answers[3].error
     deliveries = await take(broker.consumer(subscription, "a", 10), 3)
-    assert [each.parcel.topic for each in deliveries] == ["orders.paid", "paid", "orders."]
+    assert [each.raw.topic for each in deliveries] == ["orders.paid", "paid", "orders."]
     await broker.declare(everything)
-    assert await broker.publish([Parcel("", b"")]) == [None]
+    assert await broker.publish([RawMessage("", b"")]) == [None]
 
 
 async def test_backlog_counts_what_is_left(broker):
@@ -340,15 +340,15 @@ async def test_a_foreign_subscription_must_exist(broker):
 
 async def test_salvage_ends_when_empty_and_deletes_only_what_is_acknowledged(broker):
     with pytest.raises(UsageError, match="dead"):
-        await broker.salvage("dead").receive()
+        await broker.importer("dead").receive()
     await fill(broker, 150, Subscription("dead", ("dead",)))
-    reader = broker.salvage("dead")
+    reader = broker.importer("dead")
     held = await take(reader, 150)
     assert numbers(held) == list(range(150))
     assert await reader.receive() == []
     await reader.ack(held[:70] + held[71:])
     await reader.close()
-    reader = broker.salvage("dead")
+    reader = broker.importer("dead")
     assert numbers(await reader.receive()) == [70]
     assert await reader.receive() == []
 
@@ -393,8 +393,8 @@ async def pump(broker, count, disturb):
 
     async def produce():
         for start in range(0, count, 10):
-            parcels = numbered(10, start=start)
-            while any(await persistently(broker.publish, parcels)):
+            raw_messages = numbered(10, start=start)
+            while any(await persistently(broker.publish, raw_messages)):
                 await asyncio.sleep(0.02)
 
     async def consume():

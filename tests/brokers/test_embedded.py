@@ -17,7 +17,7 @@ from tests.brokers.traffic import ORDERS, assert_silent, fill, numbered, numbers
 PEER = """
 import asyncio, sys
 from semel.brokers import broker_for
-from semel.brokers.contract import BrokerOptions, Parcel, Subscription
+from semel.brokers.contract import BrokerOptions, RawMessage, Subscription
 
 async def exchange(url, name):
     broker = broker_for(url, BrokerOptions(lease=600))
@@ -25,9 +25,9 @@ async def exchange(url, name):
     await broker.declare(orders)
     consumer = broker.consumer(orders, name, 1)
     for number in range(40):
-        await broker.publish([Parcel("orders", b"", f"{name}-{number}")])
+        await broker.publish([RawMessage("orders", b"", f"{name}-{number}")])
         [delivery] = await consumer.receive()
-        print(delivery.parcel.message_id)
+        print(delivery.raw.message_id)
         await consumer.ack([delivery])
     await broker.close()
 

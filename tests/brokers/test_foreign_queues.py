@@ -47,7 +47,7 @@ async def test_a_stream_is_refused_even_to_a_user_who_may_only_read(
         with pytest.raises(UsageError, match="queue 'log' is a stream") as refusal:
             await broker.declare(foreign("log"))
         with pytest.raises(UsageError, match="queue 'log' is a stream"):
-            await broker.salvage("log").receive()
+            await broker.importer("log").receive()
         assert await broker.warnings(foreign("log")) == [str(refusal.value)]
         assert await broker.warnings(foreign("plain")) == []
 

@@ -12,7 +12,7 @@ from pamqp.header import ContentHeader
 from pamqp.heartbeat import Heartbeat
 
 from semel.brokers.rabbitmq.frames import FrameFilter
-from semel.brokers.rabbitmq.messages import parcel_of
+from semel.brokers.rabbitmq.messages import raw_message_of
 
 words = st.none() | st.text(max_size=20)
 properties = st.builds(
@@ -52,7 +52,9 @@ def test_deliveries_are_taken_whole_and_other_frames_pass_however_they_are_cut(s
         for at in range(0, len(body), 7):
             stream += beat + frame.marshal(ContentBody(body[at : at + 7]), 1)
         stream += other
-        expected.append((tag, again, parcel_of(topic, frame.unmarshal(header)[2].properties, body)))
+        expected.append(
+            (tag, again, raw_message_of(topic, frame.unmarshal(header)[2].properties, body))
+        )
 
     class Socket:
         chunks = iter([stream[at : at + cut] for at in range(0, len(stream), cut)])

@@ -13,7 +13,7 @@ import pytest
 from msgspec.structs import replace
 from yarl import URL
 
-from semel.brokers.contract import Parcel, Subscription
+from semel.brokers.contract import RawMessage, Subscription
 from semel.brokers.rabbitmq.connection import AmqpConnection
 from semel.brokers.rabbitmq.probes import queue_settings
 from semel.brokers.raw_messages import is_plain
@@ -57,7 +57,7 @@ async def arrival(broker, channel):
     async def arrival(**properties):
         channel.basic_publish("semel", "orders", b"body", pika.BasicProperties(**properties))
         [delivery] = await take(consumer, 1, ack=True)
-        return delivery.parcel
+        return delivery.raw
 
     return arrival
 
@@ -81,7 +81,7 @@ async def test_own_queues_are_quorum_queues_and_messages_are_persistent(broker, 
 async def test_another_client_reads_the_headers(broker, channel):
     headers = {"rate": 0.1, "raw": b"\xff", "deep": {"list": [1, "é", None, True], "empty": {}}}
     await broker.declare(ORDERS)
-    assert await broker.publish([Parcel("orders", b"", headers=headers)]) == [None]
+    assert await broker.publish([RawMessage("orders", b"", headers=headers)]) == [None]
     _, properties, _ = channel.basic_get(ORDERS.queue)
     assert {name: properties.headers[name] for name in headers} == headers
 
@@ -91,7 +91,9 @@ async def test_semel_and_rabbitmq_agree_on_what_a_pattern_matches(connect, rabbi
     for number, (pattern, topic, expected) in enumerate(CASES):
         channel.exchange_declare(f"x{number}", "topic")
         channel.queue_bind("sink", f"x{number}", pattern)
-        [refusal] = await connect(rabbitmq_url, exchange=f"x{number}").publish([Parcel(topic, b"")])
+        [refusal] = await connect(rabbitmq_url, exchange=f"x{number}").publish(
+            [RawMessage(topic, b"")]
+        )
         assert (refusal is None) == expected, (pattern, topic)
 
 
@@ -112,11 +114,11 @@ async def test_a_deleted_exchange_is_an_outage_and_is_then_declared_anew(broker,
 
 
 async def test_a_message_without_an_id_gets_none(arrival):
-    assert await arrival() == Parcel("orders", b"body")
+    assert await arrival() == RawMessage("orders", b"body")
 
 
 async def test_properties_become_headers_unless_a_header_has_the_name(arrival):
-    parcel = await arrival(
+    raw = await arrival(
         correlation_id="c",
         reply_to="r",
         type="property",
@@ -127,7 +129,7 @@ async def test_properties_become_headers_unless_a_header_has_the_name(arrival):
         delivery_mode=2,
         headers={"type": "header", "at": NOON, "price": Decimal("-1.25"), "deep": [{"at": NOON}]},
     )
-    assert parcel.headers == {
+    assert raw.headers == {
         "correlation_id": "c",
         "reply_to": "r",
         "type": "header",
@@ -143,14 +145,14 @@ async def test_properties_become_headers_unless_a_header_has_the_name(arrival):
 
 async def test_odd_properties_harm_neither_the_message_nor_the_connection(arrival):
     for scale in (1, 10**3, 10**6, 10**9):
-        parcel = await arrival(timestamp=int(NOON.timestamp()) * scale)
-        assert parcel.headers == {"timestamp": NOON.isoformat()}
+        raw = await arrival(timestamp=int(NOON.timestamp()) * scale)
+        assert raw.headers == {"timestamp": NOON.isoformat()}
 
-    parcel = await arrival(
+    raw = await arrival(
         message_id=b"id\xff", content_type=b"\xfe", headers={b"n\xff": {b"\xfd": b"\xfc"}}
     )
-    assert (parcel.message_id, parcel.content_type) == ("id\\xff", "\\xfe")
-    assert parcel.headers == {"n\\xff": {"\\xfd": b"\xfc"}}
+    assert (raw.message_id, raw.content_type) == ("id\\xff", "\\xfe")
+    assert raw.headers == {"n\\xff": {"\\xfd": b"\xfc"}}
 
 
 async def test_no_header_can_close_the_connection(arrival, monkeypatch):
@@ -183,7 +185,7 @@ async def test_no_header_can_close_the_connection(arrival, monkeypatch):
 
 async def test_a_message_without_an_id_is_still_found_unrouted(broker):
     await broker.declare(ORDERS)
-    lost, taken = await broker.publish([Parcel("nowhere", b""), Parcel("orders", b"")])
+    lost, taken = await broker.publish([RawMessage("nowhere", b""), RawMessage("orders", b"")])
     assert (lost.unrouted, taken) == (True, None)
 
 
@@ -217,7 +219,7 @@ async def test_aio_pika_works_beside_semel_and_still_logs(broker, rabbitmq_url, 
     await broker.declare(ORDERS)
     await send_with_aio_pika(rabbitmq_url, message_id="7")
     [delivery] = await take(broker.consumer(ORDERS, "a", 1), 1)
-    assert delivery.parcel == Parcel("orders", b"body", "7")
+    assert delivery.raw == RawMessage("orders", b"body", "7")
     link = proxy(rabbitmq_url)
     link.down()
     with pytest.raises(ConnectionError):
@@ -228,13 +230,13 @@ async def test_aio_pika_works_beside_semel_and_still_logs(broker, rabbitmq_url, 
 async def test_one_id_in_flight_twice_gets_two_right_answers(broker):
     await broker.declare(ORDERS)
     topics = ["nowhere", "orders", "orders", "nowhere", "nowhere"] * 300
-    answers = await broker.publish([Parcel(topic, b"", "same") for topic in topics])
+    answers = await broker.publish([RawMessage(topic, b"", "same") for topic in topics])
     assert [bool(each and each.unrouted) for each in answers] == [t == "nowhere" for t in topics]
     await await_ready(broker, 600)
 
 
 async def test_what_amqp_cannot_carry_is_refused_by_name_and_harms_no_other(broker):
-    good = Parcel("orders", b"", "é" * 127 + "x")
+    good = RawMessage("orders", b"", "é" * 127 + "x")
     causes = {
         "message id has 256 bytes": replace(good, message_id="é" * 128),
         "topic has 256 bytes": replace(good, topic="é" * 128),
@@ -253,7 +255,7 @@ async def test_what_amqp_cannot_carry_is_refused_by_name_and_harms_no_other(brok
         assert cause in refusal.error
         assert not refusal.unrouted
     consumer = broker.consumer(ORDERS, "a", 20)
-    assert [each.parcel for each in await take(consumer, 2, ack=True)] == [good, good]
+    assert [each.raw for each in await take(consumer, 2, ack=True)] == [good, good]
     await consumer.close()
     await assert_drained(broker)
 
@@ -285,8 +287,8 @@ async def test_salvage_restores_the_first_topic(broker, channel):
     channel.basic_publish("", "dead", b"put here")
     channel.basic_publish("semel", "payments.due", b"died twice")
     await await_ready(broker, 2, Subscription("dead", ()))
-    deliveries = await take(broker.salvage("dead"), 2)
-    assert [each.parcel.topic for each in deliveries] == ["dead", "payments.due"]
+    deliveries = await take(broker.importer("dead"), 2)
+    assert [each.raw.topic for each in deliveries] == ["dead", "payments.due"]
 
 
 async def test_an_old_delivery_cannot_acknowledge_one_with_its_tag(connect, rabbitmq_url, proxy):
@@ -389,7 +391,7 @@ async def test_a_strict_server_times_out_rejects_and_blocks_without_loss(connect
     await consumer.close()
 
     # A body over max_message_size closes the channel under the other parcels in flight.
-    large, huge = (Parcel("orders", bytes(size), "-1") for size in (100_001, 2_000_000))
+    large, huge = (RawMessage("orders", bytes(size), "-1") for size in (100_001, 2_000_000))
     answers = await broker.publish([*numbered(3), large, *numbered(3, start=3), huge])
     assert [bool(each) for each in answers] == [0, 0, 0, 1, 0, 0, 0, 1]
     assert "100000" in answers[3].error

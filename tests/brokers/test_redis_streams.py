@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from msgspec import msgpack as structs
 from msgspec.structs import replace
 
-from semel.brokers.contract import Backlog, Parcel, Subscription
+from semel.brokers.contract import Backlog, RawMessage, Subscription
 from semel.brokers.redis_streams.entries import unpack, unpack_dead
 from semel.drivers.redis import RedisServer
 from semel.errors import Unavailable, UsageError
@@ -42,8 +42,8 @@ def arrival(broker, client):
     async def arrival(*entry):
         entry_id = client.execute_command("XADD", "orders", "*", *entry)
         [delivery] = await take(consumer, 1, ack=True)
-        assert delivery.parcel.position == f"orders/{entry_id.decode()}"
-        return replace(delivery.parcel, position=None)
+        assert delivery.raw.position == f"orders/{entry_id.decode()}"
+        return replace(delivery.raw, position=None)
 
     return arrival
 
@@ -61,8 +61,8 @@ def pend(client, consumer, count):
 
 
 async def test_semel_writes_its_documented_layout(broker, client):
-    await broker.publish([Parcel("orders", b"{}", "1", "application/json", "gzip", {"a": 1})])
-    await broker.publish([Parcel("orders", b"", "2")])
+    await broker.publish([RawMessage("orders", b"{}", "1", "application/json", "gzip", {"a": 1})])
+    await broker.publish([RawMessage("orders", b"", "2")])
     assert [fields for _, fields in client.xrange("orders")] == [
         {
             b"message_id": b"1",
@@ -75,9 +75,9 @@ async def test_semel_writes_its_documented_layout(broker, client):
 
 
 async def test_a_flat_entry_keeps_every_byte(arrival):
-    parcel = await arrival("id", "7", b"\xff", b"\x00\xfe", "id", "8", "message_id", b"m\xff")
-    assert (parcel.flat, parcel.message_id) == (True, "m\\xff")
-    assert msgpack.unpackb(parcel.body, object_pairs_hook=list) == [
+    raw = await arrival("id", "7", b"\xff", b"\x00\xfe", "id", "8", "message_id", b"m\xff")
+    assert (raw.flat, raw.message_id) == (True, "m\\xff")
+    assert msgpack.unpackb(raw.body, object_pairs_hook=list) == [
         (b"id", b"7"),
         (b"\xff", b"\x00\xfe"),
         (b"id", b"8"),
@@ -88,33 +88,33 @@ async def test_a_flat_entry_keeps_every_byte(arrival):
 
 
 async def test_unreadable_headers_are_kept_as_bytes(arrival):
-    for raw in (b"{broken", b"\xc1", b"\x01", b'{"n": 18446744073709551616}', b"\x91" * 5000):
-        parcel = await arrival("message_id", "1", "body", "b", "headers", raw)
-        assert parcel == Parcel("orders", b"b", "1", headers={"headers": raw})
+    for headers in (b"{broken", b"\xc1", b"\x01", b'{"n": 18446744073709551616}', b"\x91" * 5000):
+        raw = await arrival("message_id", "1", "body", "b", "headers", headers)
+        assert raw == RawMessage("orders", b"b", "1", headers={"headers": headers})
 
 
 async def test_watermill_entries_are_unpacked(arrival):
     uuid = "_watermill_message_uuid"
-    parcel = await arrival(uuid, "u", "metadata", msgpack.packb({"k": "v"}), "payload", "{}")
-    assert parcel == Parcel("orders", b"{}", headers={uuid: "u", "k": "v"})
-    parcel = await arrival(uuid, "u", "metadata", "", "payload", "")
-    assert parcel == Parcel("orders", b"", headers={uuid: "u"})
+    raw = await arrival(uuid, "u", "metadata", msgpack.packb({"k": "v"}), "payload", "{}")
+    assert raw == RawMessage("orders", b"{}", headers={uuid: "u", "k": "v"})
+    raw = await arrival(uuid, "u", "metadata", "", "payload", "")
+    assert raw == RawMessage("orders", b"", headers={uuid: "u"})
     assert (await arrival(uuid, "u", "a", "1")).headers == {uuid: "u"}
 
 
 async def test_faststream_frames_are_unpacked(arrival):
     for city in ("Bonn", "Köln 🌉"):
         headers = {"city": city, "content-type": "application/json", "message_id": "m"}
-        parcel = await arrival("__data__", frame(headers, b"{}"))
-        assert parcel == Parcel("orders", b"{}", "m", "application/json", headers=headers)
+        raw = await arrival("__data__", frame(headers, b"{}"))
+        assert raw == RawMessage("orders", b"{}", "m", "application/json", headers=headers)
 
 
 async def test_a_malformed_frame_is_a_flat_entry(arrival):
     whole = frame({"a": "b"}, b"")
     for data in (MARK, whole[:-1], whole[:18] + b"\xff\xff" + whole[20:], b'{"data": 1}'):
-        parcel = await arrival("__data__", data)
-        assert parcel.flat
-        assert msgpack.unpackb(parcel.body) == {b"__data__": data}
+        raw = await arrival("__data__", data)
+        assert raw.flat
+        assert msgpack.unpackb(raw.body) == {b"__data__": data}
 
 
 NAMES = [b"message_id", b"body", b"headers", b"_watermill_message_uuid", b"payload", b"metadata"]
@@ -131,7 +131,7 @@ def test_any_entry_becomes_a_parcel_that_a_store_can_keep(data):
     entry = [each for name in names for each in (name, data.draw(values))]
     for read in (unpack, unpack_dead):
         stored = structs.encode(read("orders", b"1-1", entry))
-        assert structs.decode(stored, type=Parcel).position == "orders/1-1"
+        assert structs.decode(stored, type=RawMessage).position == "orders/1-1"
 
 
 async def test_a_new_group_starts_at_the_beginning_unless_told_otherwise(broker):
@@ -277,10 +277,10 @@ async def test_salvage_restores_the_first_topic(broker, client):
     client.xadd("dead", {"message_id": "2", "body": "b", "headers": '{"stream": "refunds"}'})
     client.xadd("dead", {"stream": "orders", "a": "1"})
     client.xadd("dead", {"a": "1"})
-    parcels = [each.parcel for each in await take(broker.salvage("dead"), 4, ack=True)]
-    assert [each.topic for each in parcels] == ["orders", "refunds", "orders", "dead"]
-    assert parcels[0].body == b"b"
-    assert msgpack.unpackb(parcels[2].body) == {b"stream": b"orders", b"a": b"1"}
+    raw_messages = [each.raw for each in await take(broker.importer("dead"), 4, ack=True)]
+    assert [each.topic for each in raw_messages] == ["orders", "refunds", "orders", "dead"]
+    assert raw_messages[0].body == b"b"
+    assert msgpack.unpackb(raw_messages[2].body) == {b"stream": b"orders", b"a": b"1"}
     assert client.xlen("dead") == 0
 
 
@@ -295,7 +295,7 @@ async def test_wildcards_and_other_key_types_are_named(broker, client):
     with pytest.raises(UsageError, match="'text' is not a stream"):
         await broker.declare(Subscription("g", ("text",)))
     with pytest.raises(UsageError, match="'text' is not a stream"):
-        await broker.salvage("text").receive()
+        await broker.importer("text").receive()
     refusal, taken = await broker.publish(numbered(1, "text") + numbered(1))
     assert "'text' is not a stream" in refusal.error
     assert taken is None

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from semel.brokers import leasing
-from semel.brokers.contract import Parcel
+from semel.brokers.contract import RawMessage
 from semel.brokers.rabbitmq import inbox
 from tests.brokers.traffic import ORDERS, assert_silent, fill, numbers, take
 from tests.waiting import eventually
@@ -49,7 +49,7 @@ async def test_consumer_stops_reading_while_it_holds_too_many_bytes(broker, monk
         monkeypatch.setattr(module, "MOST_BYTES_HELD", 2**20)
     monkeypatch.setattr(leasing, "_MOST_IN_ONE_READ", 4)
     await broker.declare(ORDERS)
-    await broker.publish([Parcel("orders", bytes(2**19), str(n)) for n in range(30)])
+    await broker.publish([RawMessage("orders", bytes(2**19), str(n)) for n in range(30)])
     consumer, held = broker.consumer(ORDERS, "a", 100), []
 
     async def is_silent():

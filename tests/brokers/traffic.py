@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from semel.brokers.contract import Parcel, Subscription
+from semel.brokers.contract import RawMessage, Subscription
 from semel.errors import Unavailable
 from tests.waiting import eventually
 
@@ -12,11 +12,11 @@ ORDERS = Subscription("shop.book", ("orders",))
 
 
 def numbered(count, topic="orders", start=0):
-    return [Parcel(topic, b"body %d" % n, str(n)) for n in range(start, start + count)]
+    return [RawMessage(topic, b"body %d" % n, str(n)) for n in range(start, start + count)]
 
 
 def numbers(deliveries):
-    return [int(each.parcel.message_id) for each in deliveries]
+    return [int(each.raw.message_id) for each in deliveries]
 
 
 async def fill(broker, count, subscription=ORDERS):
@@ -45,11 +45,11 @@ async def assert_silent(consumer, seconds=0.3):
 
 async def assert_drained(broker, subscription=ORDERS):
     """Call with the subscription's consumers closed: nothing comes before a new message."""
-    last = Parcel(subscription.topics[0], b"", "last")
+    last = RawMessage(subscription.topics[0], b"", "last")
     assert await broker.publish([last]) == [None]
     consumer = broker.consumer(subscription, "auditor", 100)
     [delivery] = await take(consumer, 1, ack=True)
-    assert delivery.parcel.message_id == "last"
+    assert delivery.raw.message_id == "last"
     await consumer.close()
 
 

@@ -9,7 +9,7 @@ from functools import partial
 
 from semel.app import definition_of
 from semel.dedupe.model import Filter
-from semel.drivers.reconnect import Link
+from semel.drivers.reconnect import Reconnector
 from semel.runtime.services import Services
 from semel.runtime.startup import set_up
 from tests.chaos import books, faults
@@ -161,7 +161,7 @@ class Trial:
 
         # One batch at a time, so that a later one cannot overtake one that must be sent again.
         for start in range(0, len(orders), _BATCH):
-            await Link("broker").call(partial(publish, orders[start : start + _BATCH]))
+            await Reconnector("broker").call(partial(publish, orders[start : start + _BATCH]))
 
     async def _drain(self):
         worker = self._start_worker(self._broker_url, self._store_url, 0, "--drain")
@@ -173,7 +173,7 @@ class Trial:
             await asyncio.to_thread(server.start)
         self.rows = await self._ledger.rows()
         async with Services(definition_of(self._app)) as services:
-            letters = await services.store.letters.page(Filter(), None, self._plan.messages)
+            letters = await services.store.dead_letters.page(Filter(), None, self._plan.messages)
         sent, sequences = self._deliveries[: self._sent], Sequences(self._store_url)
         return books.audit(
             sent, self.rows, self.receiver.keys, letters, await sequences.read(ACCOUNTS)

@@ -11,7 +11,7 @@ import orjson
 import pytest
 
 from semel import Context, Reject
-from semel.brokers.contract import Parcel
+from semel.brokers.contract import RawMessage
 from semel.cli import main
 from tests.operations.shop import Shop, letter
 from tests.waiting import eventually
@@ -70,7 +70,9 @@ async def test_list_says_when_there_is_more(shop, semel):
 
 async def test_mistyped_handler_does_not_pass_for_good_news(shop, semel):
     await shop.send("m")
-    await shop.trial.store.letters.add([letter(Parcel("orders", b"{}", "old"), handler="retired")])
+    await shop.trial.store.dead_letters.add(
+        [letter(RawMessage("orders", b"{}", "old"), handler="retired")]
+    )
     for command in (["dlq", "summary"], ["dlq", "replay"], ["dlq", "export"], ["steps", "list"]):
         refusal = await semel(*command, "--handler", "boko", code=2)
         assert "Choose from book, retired." in refusal.err
@@ -90,8 +92,8 @@ async def test_app_may_be_named_after_any_word(shop, semel, monkeypatch):
 async def test_message_cannot_steer_the_terminal(shop, semel):
     shop.error = ValueError(HOSTILE)
     headers = {HOSTILE: HOSTILE}
-    await shop.send_parcels(
-        Parcel("orders", HOSTILE.encode(), HOSTILE, "text/plain", None, headers)
+    await shop.send_raw_messages(
+        RawMessage("orders", HOSTILE.encode(), HOSTILE, "text/plain", None, headers)
     )
     for command in (
         ["dlq", "list"],
@@ -106,8 +108,8 @@ async def test_message_cannot_steer_the_terminal(shop, semel):
 
 
 async def test_show_prints_binary_bodies_and_large_integers(shop, semel):
-    await shop.send_parcels(
-        Parcel("orders", b"\xff\x1bhi", "raw"), Parcel("orders", b"%d" % 2**70, "big")
+    await shop.send_raw_messages(
+        RawMessage("orders", b"\xff\x1bhi", "raw"), RawMessage("orders", b"%d" % 2**70, "big")
     )
     assert "ff 1b 68 69" in (await semel("dlq", "show", "raw")).out
     assert (await semel("dlq", "show", "raw", "--json"))["body"] == {"$base64": "/xtoaQ=="}
@@ -118,7 +120,7 @@ async def test_show_prints_binary_bodies_and_large_integers(shop, semel):
 
 async def test_show_prints_numbers_as_they_were_sent(shop, semel):
     numbers = ["10.10", "0.1000000000000000055", "1e2", "12345678901234567890.12"]
-    await shop.send_parcels(Parcel("orders", f"\ufeff[{','.join(numbers)}]".encode(), "m"))
+    await shop.send_raw_messages(RawMessage("orders", f"\ufeff[{','.join(numbers)}]".encode(), "m"))
     for form in ([], ["--json"]):
         shown = (await semel("dlq", "show", "m", *form, parse=False)).out
         assert set(numbers) < set(shown.replace(",", "").split())
@@ -126,7 +128,7 @@ async def test_show_prints_numbers_as_they_were_sent(shop, semel):
 
 async def test_replay_needs_a_choice_and_says_what_it_skipped(shop, semel):
     await shop.send("m")
-    await shop.send_parcels(Parcel("orders", b"{}", "m"))
+    await shop.send_raw_messages(RawMessage("orders", b"{}", "m"))
     assert "--all" in (await semel("dlq", "replay", code=2)).err
     assert "Would replay 1 dead letter." in (await semel("dlq", "replay", "--all", "--dry-run")).out
     bulk = await semel("dlq", "replay", "--since", "1h")

@@ -40,13 +40,13 @@ class Desk:
     async def waiting(self):
         return (await self.broker.backlog(ORDERS)).ready
 
-    async def parcels(self, count):
+    async def raw_messages(self, count):
         await eventually(self._holds(count))
-        consumer, parcels = self.broker.consumer(ORDERS, "test", 5000), []
-        while len(parcels) < count:
-            parcels += [delivery.parcel for delivery in await consumer.receive()]
+        consumer, raw_messages = self.broker.consumer(ORDERS, "test", 5000), []
+        while len(raw_messages) < count:
+            raw_messages += [delivery.raw for delivery in await consumer.receive()]
         await consumer.close()
-        return parcels
+        return raw_messages
 
     def _holds(self, count):
         async def check():
@@ -82,16 +82,16 @@ async def test_message_is_sent_as_written_with_only_a_broker(make_desk, broker_u
     desk = await make_desk(broker_url)
     body = '{"n": 18446744073709551617, "price": 0.10000000000000000001, "name": "Zoë"}'
     command = await desk.publish(body, "--id", "o-1", "--header", "trace=a=b")
-    [parcel] = await desk.parcels(1)
-    assert (parcel.body.decode(), parcel.message_id) == (body, "o-1")
-    assert (parcel.content_type, parcel.headers["trace"]) == ("application/json", "a=b")
+    [raw] = await desk.raw_messages(1)
+    assert (raw.body.decode(), raw.message_id) == (body, "o-1")
+    assert (raw.content_type, raw.headers["trace"]) == ("application/json", "a=b")
     assert (command.output, command.log) == ("Sent 1 message to orders, with id o-1.\n", "")
 
 
 async def test_file_of_many_batches_is_sent_whole_and_in_order(make_desk, broker_url):
     desk = await make_desk(broker_url)
     command = await desk.send_file(lines(range(2500)), "--id-field", "id")
-    assert [one.message_id for one in await desk.parcels(2500)] == [*map(str, range(2500))]
+    assert [one.message_id for one in await desk.raw_messages(2500)] == [*map(str, range(2500))]
     assert (command.output, command.log) == ("Sent 2,500 messages to orders.\n", "")
 
 
@@ -118,14 +118,14 @@ async def test_with_an_app_its_queues_are_declared_first(processes, tmp_path):
 )
 async def test_files_are_read_as_people_save_them(desk, content, bodies):
     await desk.send_file(content)
-    assert [parcel.body for parcel in await desk.parcels(len(bodies))] == bodies
+    assert [raw.body for raw in await desk.raw_messages(len(bodies))] == bodies
 
 
 async def test_lone_array_in_a_json_lines_file_is_not_guessed_at(desk):
     command = await desk.send_file(b"[1, 2]\n", name="in.jsonl", status=1)
     assert "--format" in command.log
     await desk.publish("--file", "in.jsonl", "--format", "lines")
-    assert [parcel.body for parcel in await desk.parcels(1)] == [b"[1, 2]"]
+    assert [raw.body for raw in await desk.raw_messages(1)] == [b"[1, 2]"]
 
 
 async def test_broken_array_names_its_line_and_sends_nothing(desk):
@@ -137,7 +137,7 @@ async def test_broken_array_names_its_line_and_sends_nothing(desk):
 async def test_random_ids_are_distinct_and_announced(desk):
     command = await desk.send_file(b"1\n1\n")
     assert "would not be deduplicated" in command.log
-    assert len({parcel.message_id for parcel in await desk.parcels(2)}) == 2
+    assert len({raw.message_id for raw in await desk.raw_messages(2)}) == 2
 
 
 @pytest.mark.parametrize(
@@ -160,7 +160,7 @@ async def test_bad_line_is_named_after_those_before_it_are_sent(desk, line, faul
     assert error.startswith("semel: in.json, line 4: ") and fault in error
     assert error.endswith("Sent 2 messages; --start 4 sends the rest.")
     await desk.send_file(content, *options, "--start", "5")
-    assert [parcel.message_id for parcel in await desk.parcels(3)] == ["a", "b", "c"]
+    assert [raw.message_id for raw in await desk.raw_messages(3)] == ["a", "b", "c"]
 
 
 async def test_refusal_within_a_batch_says_exactly_what_was_sent(make_desk, rabbitmq_url):
@@ -168,7 +168,7 @@ async def test_refusal_within_a_batch_says_exactly_what_was_sent(make_desk, rabb
     command = await desk.send_file(lines(["a", "x" * 300, "b"]), "--id-field", "id", status=1)
     assert "in.json, line 2: " in command.log and "255" in command.log
     assert "Sent 2 messages, which is all up to line 3 but 2; --start 4" in command.log
-    assert [parcel.message_id for parcel in await desk.parcels(2)] == ["a", "b"]
+    assert [raw.message_id for raw in await desk.raw_messages(2)] == ["a", "b"]
 
 
 async def test_topic_that_nothing_handles_fails(desk):
@@ -198,7 +198,7 @@ async def test_slow_pipe_is_sent_as_it_comes_and_a_signal_gives_the_count(desk, 
     pipe = os.open(desk.folder / "pipe", os.O_RDWR)
     os.write(pipe, lines("ab"))
     command = desk.start("--file", "pipe")
-    await desk.parcels(2)
+    await desk.raw_messages(2)
     command.signal(number)
     assert await command.exited() == 1
     os.close(pipe)

@@ -7,7 +7,7 @@ import msgpack
 import pytest
 
 from semel import Reject
-from semel.brokers.contract import Parcel
+from semel.brokers.contract import RawMessage
 from semel.dashboard.api import LONGEST_TEXT
 from semel.errors import Reason
 from tests.operations.shop import Shop, letter
@@ -68,7 +68,9 @@ async def test_wrong_request_gets_one_line_and_changes_nothing(shop, serve):
 
 async def test_partial_letter_is_replayed_only_by_force(shop, serve):
     dashboard = await serve(shop.trial)
-    await shop.trial.store.letters.add([letter(Parcel("orders", b"{}", "m"), reason="partial")])
+    await shop.trial.store.dead_letters.add(
+        [letter(RawMessage("orders", b"{}", "m"), reason="partial")]
+    )
     [why] = (await dashboard.post("replay", all=True))["skipped"]
     assert "--force" in why
     assert await dashboard.post("replay", all=True, force=True) == {"count": 1, "skipped": {}}
@@ -91,8 +93,8 @@ async def test_payload_is_text_and_locked_if_a_browser_would_spoil_it(
     shop, serve, body, form, text, locked
 ):
     dashboard = await serve(shop.trial)
-    parcel = Parcel("orders", body, "m", headers={"n": 2**62 + 1, "raw": b"\xff"}, **form)
-    await shop.trial.store.letters.add([letter(parcel)])
+    raw = RawMessage("orders", body, "m", headers={"n": 2**62 + 1, "raw": b"\xff"}, **form)
+    await shop.trial.store.dead_letters.add([letter(raw)])
     shown = await dashboard.get("letter", id="m")
     assert text in shown["text"] and len(shown["text"]) <= LONGEST_TEXT
     assert locked in shown["locked"] if locked else shown["locked"] is None

@@ -6,7 +6,7 @@ import pytest
 from playwright.async_api import async_playwright, expect
 
 from semel import Reject
-from semel.brokers.contract import Parcel
+from semel.brokers.contract import RawMessage
 from tests.operations.shop import Shop, send
 from tests.operations.test_steps import changed
 from tests.servers import Chromium
@@ -57,7 +57,7 @@ async def test_token_lets_an_operator_pause_and_resume_and_see_throughput(page, 
 
         await button(page, "Pause book").press("Enter")
         await expect(button(page, "Resume book")).to_be_focused()
-        assert (await shop.trial.store.brakes.read())[0]["book"].paused
+        assert (await shop.trial.store.flow_control.read())[0]["book"].paused
         await page.keyboard.press("Enter")
         await expect(page.locator("tbody .badge")).to_have_text("active")
 
@@ -74,7 +74,7 @@ async def test_letter_stays_text_and_keeps_its_numbers_through_an_edit(page, sho
     numbers = '"big": 123456789012345678901234567890, "exact": 0.10000000000000000001'
     shop.error = Reject(MARKUP)
     body = f'{{{numbers}, "note": "{MARKUP}"}}'.encode()
-    await shop.send_parcels(Parcel("orders", body, MARKUP, headers={MARKUP: MARKUP}))
+    await shop.send_raw_messages(RawMessage("orders", body, MARKUP, headers={MARKUP: MARKUP}))
     await page.goto((await serve(shop.trial)).url)
     await page.get_by_label("Message id").fill(MARKUP)
     await page.keyboard.press("Enter")
@@ -104,7 +104,7 @@ async def test_letter_stays_text_and_keeps_its_numbers_through_an_edit(page, sho
 async def test_letters_are_paged_filtered_and_changed_in_bulk(page, shop, serve):
     await shop.stock(60)
     await shop.send("m")
-    await shop.send_parcels(Parcel("orders", b"{}", "m"))
+    await shop.send_raw_messages(RawMessage("orders", b"{}", "m"))
     await page.set_viewport_size({"width": 375, "height": 700})
     await page.goto((await serve(shop.trial)).url + "/#/letters")
     await button(page, "Next").click()
@@ -136,7 +136,7 @@ async def test_letters_are_paged_filtered_and_changed_in_bulk(page, shop, serve)
 async def test_steps_are_resolved_in_each_of_the_three_ways(page, make_trial, serve):
     till = await changed(trial := make_trial())
     till.answer = TimeoutError()
-    await send(trial, Parcel("orders", b"{}", "applied"), Parcel("orders", b"{}", "lost"))
+    await send(trial, RawMessage("orders", b"{}", "applied"), RawMessage("orders", b"{}", "lost"))
     await page.goto((await serve(trial)).url + "/#/steps")
     for id, verdict in {
         "m": "Keep the logged",

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import itertools
 
-from semel.dedupe.model import Arrival, Commit, Filter, Member, Outgoing, Park, Ticket
+from semel.dedupe.model import Claimant, ClaimRequest, Commit, Filter, Member, Outgoing, Reschedule
 
 HOUR = 3600.0
 
@@ -17,13 +17,13 @@ def key(id, handler="book", app="shop"):
     return hashlib.blake2b(ascii((app, handler, id)).encode(), digest_size=16).digest()
 
 
-def arrival(id, handler="book", app="shop", content=b"\1same", envelope=b"\xc4\0first", lane=None):
-    return Arrival(key(id, handler, app), handler, id, content, envelope, lane)
+def request(id, handler="book", app="shop", content=b"\1same", envelope=b"\xc4\0first", lane=None):
+    return ClaimRequest(key(id, handler, app), handler, id, content, envelope, lane)
 
 
-def park(claim, **fields):
+def reschedule(claim, **fields):
     defaults = {"topic": "orders", "envelope": b"\xc4\0parked", "attempts": 1, "deaths": 0}
-    return Park(claim, **defaults | {"history": None, "error": None} | fields)
+    return Reschedule(claim, **defaults | {"history": None, "error": None} | fields)
 
 
 def outgoing(id, delay=0.0):
@@ -41,7 +41,7 @@ async def find(store, id, handler="book"):
 
 
 async def letters(store, **where):
-    return await store.letters.page(Filter(**where), None, 1000)
+    return await store.dead_letters.page(Filter(**where), None, 1000)
 
 
 class Worker:
@@ -60,24 +60,24 @@ class Worker:
         return self
 
     async def die(self):
-        await self.store.workers.bury(self.process)
+        await self.store.workers.deregister(self.process)
 
-    def ticket(self):
-        ticket = Ticket(self.id, next(_tokens), tuple(self.held))
-        self.held.append(ticket.token)
-        return ticket
+    def claimant(self):
+        claimant = Claimant(self.id, next(_tokens), tuple(self.held))
+        self.held.append(claimant.token)
+        return claimant
 
     async def claim(self, id, **fields):
-        arrivals = [arrival(id, app=self.app, **fields)]
-        [answer] = await self.store.records.claim(self.ticket(), arrivals)
+        requests = [request(id, app=self.app, **fields)]
+        [answer] = await self.store.records.claim(self.claimant(), requests)
         return answer
 
     async def claim_many(self, count, prefix="m"):
-        arrivals = [arrival(f"{prefix}{number}", app=self.app) for number in range(count)]
-        return await self.store.records.claim(self.ticket(), arrivals)
+        requests = [request(f"{prefix}{number}", app=self.app) for number in range(count)]
+        return await self.store.records.claim(self.claimant(), requests)
 
     async def take(self, **room):
-        return await self.store.records.take(self.ticket(), room or {"book": 100})
+        return await self.store.records.take(self.claimant(), room or {"book": 100})
 
     async def finish(self, id, ttl=HOUR, **fields):
         """Claim a message and commit it."""
@@ -85,15 +85,15 @@ class Worker:
         assert await self.store.effects.commit([Commit(claim, ttl, **fields)]) == [None]
         return claim
 
-    async def park(self, id, handler="book", **fields):
+    async def reschedule(self, id, handler="book", **fields):
         """Claim a message and park it."""
         claim = await self.claim(id, handler=handler)
-        assert await self.store.records.park([park(claim, **fields)]) == [True]
+        assert await self.store.records.reschedule([reschedule(claim, **fields)]) == [True]
         return claim
 
     async def fail(self, id, handler="book", **fields):
         """Make a message a dead letter, and return that."""
-        await self.park(id, handler, **{"reason": "failed", "error": "boom"} | fields)
+        await self.reschedule(id, handler, **{"reason": "failed", "error": "boom"} | fields)
         [letter] = await self.store.records.find([key(id, handler, self.app)])
         return letter
 

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from semel.dedupe.model import DISCARDED, Claim, Counts, Seen
+from semel.dedupe.model import DISCARDED, Claim, ClaimRefusal, Counts
 
 
 @dataclass
@@ -32,17 +32,17 @@ class Entry:
     def enter(self, state):
         self.state, self.owner, self.token, self.version = state, None, None, object()
 
-    def conflicts(self, arrival):
-        differs = self.content != arrival.content and self.content[0] == arrival.content[0]
-        return differs and not arrival.ignores_conflict
+    def conflicts(self, request):
+        differs = self.content != request.content and self.content[0] == request.content[0]
+        return differs and not request.ignores_conflict
 
-    def see(self, arrival):
-        if self.conflicts(arrival):
-            return Seen.CONFLICT
+    def see(self, request):
+        if self.conflicts(request):
+            return ClaimRefusal.CONFLICT
         if self.state != "running":
-            return Seen.DUPLICATE
-        self.envelope = self.envelope or arrival.envelope
-        return Seen.RUNNING
+            return ClaimRefusal.DUPLICATE
+        self.envelope = self.envelope or request.envelope
+        return ClaimRefusal.RUNNING
 
 
 class StoreModel:
@@ -50,34 +50,36 @@ class StoreModel:
         self.now = 0
         self.records = {}
         self.workers = set()
-        self.lanes = defaultdict(list)
+        self.ordering = defaultdict(list)
 
-    def claim(self, ticket, arrival):
-        entry = self.records.get(arrival.key)
+    def claim(self, claimant, request):
+        entry = self.records.get(request.key)
         if not entry:
-            new = Entry(arrival.handler, arrival.message_id, arrival.content, life=ticket.token)
-            self.records[arrival.key] = new
-            return self.own(ticket, arrival.key)
-        if self._is_abandoned(ticket, entry) and not (entry.envelope and entry.conflicts(arrival)):
-            if entry.conflicts(arrival):
-                entry.content = arrival.content
-            return self.own(ticket, arrival.key)
-        return entry.see(arrival)
+            new = Entry(request.handler, request.message_id, request.content, life=claimant.token)
+            self.records[request.key] = new
+            return self.own(claimant, request.key)
+        if self._is_abandoned(claimant, entry) and not (
+            entry.envelope and entry.conflicts(request)
+        ):
+            if entry.conflicts(request):
+                entry.content = request.content
+            return self.own(claimant, request.key)
+        return entry.see(request)
 
-    def enqueue(self, arrival, life):
-        if entry := self.records.get(arrival.key):
-            return entry.see(arrival)
-        entry = Entry(arrival.handler, arrival.message_id, arrival.content, life, "waiting")
-        line = self.lanes[arrival.handler, arrival.lane] if arrival.lane else []
-        entry.envelope, entry.lane = arrival.envelope, arrival.lane
+    def enqueue(self, request, life):
+        if entry := self.records.get(request.key):
+            return entry.see(request)
+        entry = Entry(request.handler, request.message_id, request.content, life, "waiting")
+        line = self.ordering[request.handler, request.lane] if request.lane else []
+        entry.envelope, entry.lane = request.envelope, request.lane
         entry.due = None if line else self.now
-        self.records[arrival.key] = entry
+        self.records[request.key] = entry
         line.append(entry)
         return None
 
     def _leave_lane(self, entry):
         if entry.lane:
-            line, entry.lane = self.lanes[entry.handler, entry.lane], None
+            line, entry.lane = self.ordering[entry.handler, entry.lane], None
             assert line.pop(0) is entry
             if line:
                 line[0].due = self.now
@@ -86,32 +88,32 @@ class StoreModel:
         """How many stand behind each head that has failed."""
         return {
             name: len(line) - 1
-            for name, line in self.lanes.items()
+            for name, line in self.ordering.items()
             if line and line[0].failed and line[0].state != "running"
         }
 
-    def _is_abandoned(self, ticket, entry):
+    def _is_abandoned(self, claimant, entry):
         if entry.state != "running":
             return False
-        lost = entry.owner == ticket.worker and entry.token not in ticket.held
+        lost = entry.owner == claimant.worker and entry.token not in claimant.held
         return lost or entry.owner not in self.workers
 
-    def takeable(self, ticket, handler):
+    def takeable(self, claimant, handler):
         """What `take` may claim, with the rank of each: the lowest go first."""
         ranks = {}
         for key, entry in self.records.items():
             if entry.handler == handler and entry.envelope:
-                if self._is_abandoned(ticket, entry):
+                if self._is_abandoned(claimant, entry):
                     ranks[key] = -1
                 elif entry.state == "waiting" and entry.due is not None and entry.due <= self.now:
                     ranks[key] = entry.due
         return ranks
 
-    def own(self, ticket, key):
+    def own(self, claimant, key):
         entry = self.records[key]
-        entry.deaths += entry.exposed and entry.owner not in (None, ticket.worker)
+        entry.deaths += entry.exposed and entry.owner not in (None, claimant.worker)
         entry.enter("running")
-        entry.owner, entry.token, entry.exposed = ticket.worker, ticket.token, not entry.deaths
+        entry.owner, entry.token, entry.exposed = claimant.worker, claimant.token, not entry.deaths
         return Claim(
             *(key, entry.token, entry.handler, entry.message_id, entry.content, entry.life),
             *(entry.attempts, entry.deaths, 0.0, entry.envelope, entry.history, entry.lane),
@@ -122,7 +124,7 @@ class StoreModel:
         entry = self.records.get(claim.key)
         return entry if entry and entry.token == claim.token else None
 
-    def expose(self, claim, exposed):
+    def count_crashes(self, claim, exposed):
         if entry := self.fenced(claim):
             entry.exposed = exposed
 
@@ -131,14 +133,18 @@ class StoreModel:
         entry.attempts += 1
         self._finish(entry, ttl)
 
-    def park(self, park):
-        if entry := self.fenced(park.claim):
-            entry.enter("dead" if park.reason else "waiting")
-            entry.envelope = entry.envelope or park.envelope
-            entry.attempts, entry.deaths, entry.history = park.attempts, park.deaths, park.history
-            entry.reason, entry.due = park.reason, self.now + park.delay
-            entry.failed = park.error is not None
-            if park.leaves_lane:
+    def reschedule(self, reschedule):
+        if entry := self.fenced(reschedule.claim):
+            entry.enter("dead" if reschedule.reason else "waiting")
+            entry.envelope = entry.envelope or reschedule.envelope
+            entry.attempts, entry.deaths, entry.history = (
+                reschedule.attempts,
+                reschedule.deaths,
+                reschedule.history,
+            )
+            entry.reason, entry.due = reschedule.reason, self.now + reschedule.delay
+            entry.failed = reschedule.error is not None
+            if reschedule.leaves_lane:
                 self._leave_lane(entry)
         return bool(entry)
 
@@ -181,7 +187,7 @@ class StoreModel:
             for entry in self.records.values()
             if entry.state != "done" and (entry.envelope or entry.owner in self.workers)
         )
-        for (handler, _), line in self.lanes.items():
+        for (handler, _), line in self.ordering.items():
             states.update((handler, "behind") for _ in line[1:])
         return {
             handler: Counts(*(states[handler, state] for state in Counts.__struct_fields__))

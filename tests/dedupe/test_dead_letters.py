@@ -3,8 +3,17 @@ from datetime import UTC, datetime, timedelta
 
 from msgspec.structs import replace
 
-from semel.dedupe.model import DISCARDED, UNSTORABLE, Commit, Filter, Group, Record, Seen, Step
-from tests.dedupe.cast import HOUR, find, ids, key, letters, park
+from semel.dedupe.model import (
+    DISCARDED,
+    UNSTORABLE,
+    ClaimRefusal,
+    Commit,
+    Filter,
+    Group,
+    Record,
+    Step,
+)
+from tests.dedupe.cast import HOUR, find, ids, key, letters, reschedule
 
 NOON = datetime(2024, 5, 1, 12, 0, 0, 123457, tzinfo=UTC)
 TICK = timedelta(microseconds=1)
@@ -18,20 +27,20 @@ def letter(id, at=NOON, **fields):
 
 async def test_added_letter_comes_back_whole(store):
     whole = letter("a\0b", attempts=3, deaths=1, history=b"\xff", steps=(STEP,))
-    assert await store.letters.add([whole]) == [True]
+    assert await store.dead_letters.add([whole]) == [True]
     found = await find(store, "a\0b")
     assert replace(found, steps=tuple(found.steps)) == whole
 
 
 async def test_letter_with_no_time_gets_the_stores(store):
     before = await store.now()
-    await store.letters.add([letter("m", at=None)])
+    await store.dead_letters.add([letter("m", at=None)])
     assert before <= (await find(store, "m")).changed_at <= await store.now()
 
 
 async def test_loose_letter_is_replayed_and_leaves_nothing_behind(store, worker):
-    await store.letters.add([letter("m", message_id=None, content=None, reason="no-id")])
-    assert await store.letters.replay(await letters(store)) == 1
+    await store.dead_letters.add([letter("m", message_id=None, content=None, reason="no-id")])
+    assert await store.dead_letters.replay(await letters(store)) == 1
     [claim] = await worker.take()
     assert (claim.message_id, claim.content, claim.envelope) == (None, None, b"\0bytes")
     assert await store.effects.commit([Commit(claim, 0)]) == [None]
@@ -40,15 +49,15 @@ async def test_loose_letter_is_replayed_and_leaves_nothing_behind(store, worker)
 
 async def test_add_overwrites_no_record_but_a_discarded_or_expired_one(store, worker):
     await worker.claim("running")
-    await worker.park("waiting")
+    await worker.reschedule("waiting")
     await worker.fail("dead")
     await worker.finish("done")
     await worker.finish("expired", ttl=0)
-    await store.letters.discard([await worker.fail("discarded")], None)
+    await store.dead_letters.discard([await worker.fail("discarded")], None)
     kept = ["running", "waiting", "dead", "done"]
     before = await store.records.find([key(id) for id in kept])
     added = [letter(id, steps=(STEP,)) for id in [*kept, "expired", "discarded", "new", "new"]]
-    assert await store.letters.add(added) == [False] * 4 + [True] * 3 + [False]
+    assert await store.dead_letters.add(added) == [False] * 4 + [True] * 3 + [False]
     assert await store.records.find([key(id) for id in kept]) == before
     await store.advance(10 * HOUR)
     await store.records.purge(10)
@@ -56,32 +65,32 @@ async def test_add_overwrites_no_record_but_a_discarded_or_expired_one(store, wo
 
 
 async def test_letter_added_over_a_discarded_one_has_only_its_own_steps(store):
-    await store.letters.add([letter("m", steps=(STEP, replace(STEP, name="mail")))])
-    await store.letters.discard(await letters(store), HOUR)
-    await store.letters.add([letter("m", steps=(STEP,))])
+    await store.dead_letters.add([letter("m", steps=(STEP, replace(STEP, name="mail")))])
+    await store.dead_letters.discard(await letters(store), HOUR)
+    await store.dead_letters.add([letter("m", steps=(STEP,))])
     assert list((await find(store, "m")).steps) == [STEP]
 
 
 async def test_pages_go_by_time_and_key_and_miss_nothing(store):
     added = [letter(f"m{number}", NOON + number % 3 * TICK) for number in range(20)]
-    await store.letters.add(added)
+    await store.dead_letters.add(added)
     seen = []
-    while page := await store.letters.page(Filter(), seen[-1] if seen else None, 3):
+    while page := await store.dead_letters.page(Filter(), seen[-1] if seen else None, 3):
         assert len(page) <= 3
         seen += page
-        await store.letters.discard(page[-1:], HOUR)
+        await store.dead_letters.discard(page[-1:], HOUR)
     assert ids(seen) == ids(sorted(added, key=lambda one: (one.changed_at, one.key)))
 
 
 async def test_page_leaves_out_what_is_large_but_gives_the_size(store):
-    await store.letters.add([letter("m", history=b"h", steps=(STEP,))])
+    await store.dead_letters.add([letter("m", history=b"h", steps=(STEP,))])
     [listed] = await letters(store)
     assert replace(listed, steps=tuple(listed.steps)) == letter("m", envelope=None)
 
 
 async def test_filter_matches_every_field_given(store, worker):
-    await worker.park("waiting", error="boom")
-    await store.letters.add(
+    await worker.reschedule("waiting", error="boom")
+    await store.dead_letters.add(
         [
             letter("a", NOON, handler="mail"),
             letter("b", NOON + TICK, topic="refunds", error="100% [Bad_].*"),
@@ -104,7 +113,7 @@ async def test_filter_matches_every_field_given(store, worker):
         ({"handler": "book", "error": "boom", "until": NOON + TICK}, []),
     ]:
         assert ids(await letters(store, **where)) == expected, where
-        groups = await store.letters.summary(Filter(**where))
+        groups = await store.dead_letters.summary(Filter(**where))
         assert sum(group.count for group in groups) == len(expected), where
 
 
@@ -117,24 +126,26 @@ async def test_filter_finds_the_letters_with_a_step_to_resolve(store, worker):
         letter("unstorable", steps=(replace(STEP, result=UNSTORABLE + b"why"),)),
         letter("changed", steps=(STEP,), reason="step-changed"),
     ]
-    await store.letters.add(added)
+    await store.dead_letters.add(added)
     earlier_life = await worker.claim("reborn")
     await store.steps.open(earlier_life, "mail", b"input", "key")
     await store.effects.commit([Commit(earlier_life, 0)])
     await worker.fail("reborn")
     assert sorted(ids(await letters(store, unresolved=True))) == ["begun", "changed", "unstorable"]
-    assert sum(group.count for group in await store.letters.summary(Filter(unresolved=True))) == 3
+    assert (
+        sum(group.count for group in await store.dead_letters.summary(Filter(unresolved=True))) == 3
+    )
 
 
 async def test_summary_groups_by_handler_reason_and_error_largest_first(store):
-    await store.letters.add(
+    await store.dead_letters.add(
         [
             letter("a", NOON, error="rare"),
             *(letter(f"b{number}", NOON + number * TICK) for number in (2, 1, 3)),
             *(letter(f"c{number}", handler="mail") for number in range(2)),
         ]
     )
-    assert await store.letters.summary(Filter()) == [
+    assert await store.dead_letters.summary(Filter()) == [
         Group("book", "failed", "boom", 3, NOON + TICK, NOON + 3 * TICK),
         Group("mail", "failed", "boom", 2, NOON, NOON),
         Group("book", "failed", "rare", 1, NOON, NOON),
@@ -142,8 +153,8 @@ async def test_summary_groups_by_handler_reason_and_error_largest_first(store):
 
 
 async def test_replay_gives_fresh_attempts_and_keeps_the_rest(store, worker):
-    await store.letters.add([letter("m", attempts=12, deaths=3, history=b"h", steps=(STEP,))])
-    assert await store.letters.replay(await letters(store)) == 1
+    await store.dead_letters.add([letter("m", attempts=12, deaths=3, history=b"h", steps=(STEP,))])
+    assert await store.dead_letters.replay(await letters(store)) == 1
     record = await find(store, "m")
     assert (record.state, record.reason, list(record.steps)) == ("waiting", None, [STEP])
     assert await letters(store) == []
@@ -152,49 +163,53 @@ async def test_replay_gives_fresh_attempts_and_keeps_the_rest(store, worker):
 
 
 async def test_two_operators_replay_each_letter_once(store, connect, worker):
-    await store.letters.add([letter(f"m{number}") for number in range(50)])
+    await store.dead_letters.add([letter(f"m{number}") for number in range(50)])
     read = await letters(store)
-    counts = await asyncio.gather(store.letters.replay(read), connect().letters.replay(read[::-1]))
+    counts = await asyncio.gather(
+        store.dead_letters.replay(read), connect().dead_letters.replay(read[::-1])
+    )
     assert sum(counts) == len(await worker.take()) == 50
 
 
 async def test_letter_that_died_again_since_it_was_read_is_left_alone(store, worker):
     stale = await worker.fail("m")
-    await store.letters.replay([stale])
+    await store.dead_letters.replay([stale])
     for _ in ("waiting", "dead again"):
         before = await find(store, "m")
-        assert await store.letters.replay([stale]) == 0
-        assert await store.letters.discard([stale], HOUR) == 0
-        assert not await store.letters.edit(stale, b"edited")
+        assert await store.dead_letters.replay([stale]) == 0
+        assert await store.dead_letters.discard([stale], HOUR) == 0
+        assert not await store.dead_letters.edit(stale, b"edited")
         assert not await store.steps.resolve(stale, "charge", STEP)
         assert await find(store, "m") == before
-        await store.records.park([park(c, reason="failed", error="e") for c in await worker.take()])
+        await store.records.reschedule(
+            [reschedule(c, reason="failed", error="e") for c in await worker.take()]
+        )
 
 
 async def test_edit_replaces_the_envelope_and_nothing_else(store, worker):
     before = await worker.fail("m")
-    assert await store.letters.edit(before, b"new")
+    assert await store.dead_letters.edit(before, b"new")
     assert await find(store, "m") == replace(before, envelope=b"new", size=3)
-    await store.letters.replay([before])
+    await store.dead_letters.replay([before])
     assert [claim.envelope for claim in await worker.take()] == [b"new"]
 
 
 async def test_discarded_letter_is_done_for_the_ttl(store, worker):
-    assert await store.letters.discard([await worker.fail("m")], HOUR) == 1
-    assert await store.letters.discard([await worker.fail("for ever")], None) == 1
+    assert await store.dead_letters.discard([await worker.fail("m")], HOUR) == 1
+    assert await store.dead_letters.discard([await worker.fail("for ever")], None) == 1
     record = await find(store, "m")
     assert (record.state, record.reason, record.envelope) == ("done", DISCARDED, None)
-    assert await worker.claim("m") is Seen.DUPLICATE
+    assert await worker.claim("m") is ClaimRefusal.DUPLICATE
     await store.advance(HOUR)
     assert await find(store, "m") is None
-    assert await worker.claim("for ever") is Seen.DUPLICATE
+    assert await worker.claim("for ever") is ClaimRefusal.DUPLICATE
 
 
 async def test_empty_batches_change_nothing(store):
-    assert await store.letters.add([]) == []
-    assert await store.letters.replay([]) == await store.letters.discard([], HOUR) == 0
+    assert await store.dead_letters.add([]) == []
+    assert await store.dead_letters.replay([]) == await store.dead_letters.discard([], HOUR) == 0
 
 
 async def test_store_sees_the_letters_of_one_app_only(store, stranger):
     await stranger.fail("m")
-    assert await letters(store) == await store.letters.summary(Filter()) == []
+    assert await letters(store) == await store.dead_letters.summary(Filter()) == []

@@ -5,15 +5,15 @@ from datetime import timedelta
 
 import pytest
 
-from semel.dedupe.model import Commit, Fenced, Seen
+from semel.dedupe.model import ClaimRefusal, Commit, Fenced
 from semel.errors import Unavailable, UsageError
-from tests.dedupe.cast import HOUR, find, ids, outgoing, park
+from tests.dedupe.cast import HOUR, find, ids, outgoing, reschedule
 
 on_servers = pytest.mark.parametrize("store_url", ["postgres", "pgbouncer", "redis"], indirect=True)
 
 
 async def test_commit_applies_writes_outbox_and_record_together(store, worker, ledger):
-    await worker.park("m", error="first try")
+    await worker.reschedule("m", error="first try")
     [claim] = await worker.take()
     commit = Commit(claim, HOUR, [ledger.add("a", 5), ledger.add("b")], [outgoing("out")])
     assert await store.effects.commit([commit]) == [None]
@@ -30,7 +30,7 @@ async def test_ttl_of_none_is_for_ever_and_zero_not_at_all(store, worker):
     await worker.finish("always", ttl=None)
     assert await find(store, "never") is None
     await store.advance(100_000 * HOUR)
-    assert await worker.claim("always") is Seen.DUPLICATE
+    assert await worker.claim("always") is ClaimRefusal.DUPLICATE
 
 
 async def test_fenced_commit_does_nothing_and_spares_its_group(store, worker, rival, ledger):
@@ -53,7 +53,7 @@ async def test_commit_uses_the_token_up_even_within_one_group(store, worker, led
     first, second = await store.effects.commit([commit, commit])
     [third] = await store.effects.commit([commit])
     assert (first, type(second), type(third)) == (None, Fenced, Fenced)
-    assert await store.records.park([park(commit.claim)]) == [False]
+    assert await store.records.reschedule([reschedule(commit.claim)]) == [False]
     assert await ledger.balances() == {"a": 1}
 
 
@@ -66,7 +66,9 @@ async def test_old_and_new_owner_committing_at_once_have_one_effect(worker, riva
         await owner.store.effects.commit(commits)
 
     async def take_over():
-        await commit(rival, [c for c in await rival.claim_many(50) if c is not Seen.DUPLICATE])
+        await commit(
+            rival, [c for c in await rival.claim_many(50) if c is not ClaimRefusal.DUPLICATE]
+        )
 
     await asyncio.gather(commit(worker, old), take_over())
     assert await ledger.balances() == {f"m{number}": 1 for number in range(50)}
@@ -93,7 +95,7 @@ async def test_one_failing_write_in_a_group_of_500_fails_alone(store, worker, le
     assert not isinstance(answers[321], Fenced | Unavailable)
     assert await ledger.balances() == {"a": 499}
     assert await store.outbox.page(0, 10) == []
-    assert await store.records.park([park(claims[321])]) == [True]
+    assert await store.records.reschedule([reschedule(claims[321])]) == [True]
 
 
 async def test_argument_that_cannot_be_encoded_fails_only_its_message(store, worker, ledger):
@@ -136,7 +138,7 @@ async def test_commit_sent_again_after_a_lost_reply_has_one_effect(
         await send(commit)
     assert lost.is_set()
     assert isinstance(await send(commit), Fenced)
-    assert await worker.claim("m") is Seen.DUPLICATE
+    assert await worker.claim("m") is ClaimRefusal.DUPLICATE
     assert await ledger.balances() == {"a": 1}
     assert ids(await worker.store.outbox.page(0, 10)) == ["out"]
 

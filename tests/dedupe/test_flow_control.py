@@ -1,88 +1,93 @@
 import asyncio
 from datetime import UTC, datetime, timedelta
 
-from semel.dedupe.model import Brake
+from semel.dedupe.model import FlowControl
 from tests.dedupe.cast import HOUR
 
 NOON = datetime(2030, 1, 1, 12, 0, 0, 123457, tzinfo=UTC)
 
 
 async def brakes(store):
-    return (await store.brakes.read())[0]
+    return (await store.flow_control.read())[0]
 
 
 async def test_brakes_come_with_the_time_of_the_store(store):
     before = await store.now()
-    stored, now = await store.brakes.read()
+    stored, now = await store.flow_control.read()
     assert stored == {}
     assert before <= now <= await store.now()
 
 
 async def test_brakes_come_back_exactly(store, rival):
-    full = Brake(1, True, 20, NOON, NOON + timedelta(microseconds=1))
-    assert await store.brakes.swap("bücher:'1'", full)
-    assert await store.brakes.swap("mail", Brake(1))
+    full = FlowControl(1, True, 20, NOON, NOON + timedelta(microseconds=1))
+    assert await store.flow_control.swap("bücher:'1'", full)
+    assert await store.flow_control.swap("mail", FlowControl(1))
     stored = await brakes(rival.store)
-    assert stored == {"bücher:'1'": full, "mail": Brake(1)}
+    assert stored == {"bücher:'1'": full, "mail": FlowControl(1)}
     assert stored["mail"].paused is False
 
 
 async def test_swap_takes_only_the_next_version(store):
     versions = [0, 2, 1, 1, 3, 2, 2, 1]
-    taken = [await store.brakes.swap("book", Brake(v, failures=n)) for n, v in enumerate(versions)]
+    taken = [
+        await store.flow_control.swap("book", FlowControl(v, failures=n))
+        for n, v in enumerate(versions)
+    ]
     assert taken == [False, False, True, False, False, True, False, False]
-    assert await brakes(store) == {"book": Brake(2, failures=5)}
+    assert await brakes(store) == {"book": FlowControl(2, failures=5)}
 
 
 async def test_swap_replaces_the_whole_brake(store):
-    await store.brakes.swap("book", Brake(1, True, 20, NOON, NOON))
-    await store.brakes.swap("book", Brake(2))
-    assert await brakes(store) == {"book": Brake(2)}
+    await store.flow_control.swap("book", FlowControl(1, True, 20, NOON, NOON))
+    await store.flow_control.swap("book", FlowControl(2))
+    assert await brakes(store) == {"book": FlowControl(2)}
 
 
 async def test_one_of_many_racing_swaps_wins(store, connect):
     racers = list(enumerate(connect() for _ in range(4)))
     for version in range(1, 11):
-        swaps = (one.brakes.swap("book", Brake(version, failures=n)) for n, one in racers)
+        swaps = (
+            one.flow_control.swap("book", FlowControl(version, failures=n)) for n, one in racers
+        )
         won = await asyncio.gather(*swaps)
         assert sum(won) == 1
-        assert await brakes(store) == {"book": Brake(version, failures=won.index(True))}
+        assert await brakes(store) == {"book": FlowControl(version, failures=won.index(True))}
 
 
 async def test_brakes_work_while_a_live_transaction_is_open(store, ledger):
     transaction = await store.effects.begin()
     try:
         await transaction.apply([ledger.add("ann")])
-        assert await store.brakes.swap("book", Brake(1, paused=True))
-        assert await brakes(store) == {"book": Brake(1, paused=True)}
+        assert await store.flow_control.swap("book", FlowControl(1, paused=True))
+        assert await brakes(store) == {"book": FlowControl(1, paused=True)}
     finally:
         await transaction.rollback()
 
 
 async def test_advance_moves_the_times_of_brakes(store):
-    await store.brakes.swap("book", Brake(1, open_until=NOON, next_run=NOON))
-    await store.brakes.swap("mail", Brake(1, paused=True))
+    await store.flow_control.swap("book", FlowControl(1, open_until=NOON, next_run=NOON))
+    await store.flow_control.swap("mail", FlowControl(1, paused=True))
     await store.advance(HOUR)
     eleven = NOON - timedelta(hours=1)
     assert await brakes(store) == {
-        "book": Brake(1, open_until=eleven, next_run=eleven),
-        "mail": Brake(1, paused=True),
+        "book": FlowControl(1, open_until=eleven, next_run=eleven),
+        "mail": FlowControl(1, paused=True),
     }
 
 
 async def test_forgotten_handler_loses_its_brake(store):
     for handler in ("book", "mail"):
-        await store.brakes.swap(handler, Brake(1, paused=True))
+        await store.flow_control.swap(handler, FlowControl(1, paused=True))
     await store.handlers.forget("book")
-    assert not await store.brakes.swap("book", Brake(2))
+    assert not await store.flow_control.swap("book", FlowControl(2))
     assert list(await brakes(store)) == ["mail"]
 
 
 async def test_each_app_has_its_own_brakes(store, stranger):
-    ours = Brake(1, next_run=NOON)
-    await store.brakes.swap("book", ours)
+    ours = FlowControl(1, next_run=NOON)
+    await store.flow_control.swap("book", ours)
     assert await brakes(stranger.store) == {}
-    assert await stranger.store.brakes.swap("book", Brake(1, paused=True))
+    assert await stranger.store.flow_control.swap("book", FlowControl(1, paused=True))
     await stranger.store.advance(HOUR)
     await stranger.store.handlers.forget("book")
     assert await brakes(store) == {"book": ours}

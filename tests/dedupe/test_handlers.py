@@ -17,8 +17,8 @@ async def test_handlers_are_remembered_as_last_told_until_forgotten(store):
 
 async def test_counts_give_the_unfinished_records_by_handler(store, worker):
     await worker.claim_many(3)
-    await worker.park("a", delay=HOUR)
-    await worker.park("b")
+    await worker.reschedule("a", delay=HOUR)
+    await worker.reschedule("b")
     await worker.fail("c")
     await worker.fail("d", "mail")
     await worker.finish("done")

@@ -9,17 +9,17 @@ import asyncpg
 import pytest
 from msgspec.structs import replace
 
-from semel.dedupe.model import Commit, Counts, Fenced, Hold, PartialCommit, Seen
+from semel.dedupe.model import BlockedKey, ClaimRefusal, Commit, Counts, Fenced, PartialCommit
 from semel.dedupe.postgres.database import lock_id
 from semel.errors import Unavailable, UsageError
-from tests.dedupe.cast import HOUR, Worker, arrival, find, ids, letters, park
+from tests.dedupe.cast import HOUR, Worker, find, ids, letters, request, reschedule
 from tests.waiting import eventually
 
 DEAD = {"reason": "failed", "error": "boom"}
 
 
 async def enqueue(store, names, **fields):
-    return await store.lanes.enqueue([arrival(id, lane=id[0], **fields) for id in names.split()])
+    return await store.ordering.enqueue([request(id, lane=id[0], **fields) for id in names.split()])
 
 
 async def commit_shared(store, claim):
@@ -40,13 +40,13 @@ async def commit_live(store, claim):
 
 
 async def skip(store, claim):
-    await store.records.park([park(claim, leaves_lane=True, **DEAD)])
+    await store.records.reschedule([reschedule(claim, leaves_lane=True, **DEAD)])
 
 
 async def discard(store, claim):
-    if await store.records.park([park(claim, **DEAD)]) == [True]:
+    if await store.records.reschedule([reschedule(claim, **DEAD)]) == [True]:
         read = await letters(store, handler=claim.handler, message_id=claim.message_id)
-        assert [await store.letters.discard(read, HOUR) for _ in range(2)] == [1, 0]
+        assert [await store.dead_letters.discard(read, HOUR) for _ in range(2)] == [1, 0]
 
 
 EXITS = [commit_shared, commit_live, skip, discard]
@@ -77,9 +77,9 @@ async def test_only_the_head_is_due(store, worker):
     assert head.due_at <= await store.now()
     assert (behind.state, behind.lane, behind.due_at) == ("waiting", "a", None)
     await store.advance(HOUR)
-    [claim] = await store.records.take(worker.ticket(), {"book": 9}, ahead=HOUR)
+    [claim] = await store.records.take(worker.claimant(), {"book": 9}, ahead=HOUR)
     assert (claim.message_id, claim.lane, claim.envelope) == ("a1", "a", b"\xc4\0whole")
-    assert await worker.claim("a2") is Seen.DUPLICATE
+    assert await worker.claim("a2") is ClaimRefusal.DUPLICATE
 
 
 @pytest.mark.parametrize("leave", [*EXITS, commit_unrecorded])
@@ -97,20 +97,20 @@ async def test_emptied_lane_starts_again(store, worker):
     for names in ("a1 a2", "a3 a4"):
         await enqueue(store, names)
         assert await drain(worker) == names.split()
-        assert await store.lanes.head("book", "a") is None
+        assert await store.ordering.head("book", "a") is None
 
 
 async def test_head_that_waits_dies_or_is_replayed_stays_the_head(store, worker):
     await enqueue(store, "a1 a2")
     [claim] = await worker.take()
-    await store.records.park([park(claim, delay=HOUR)])
+    await store.records.reschedule([reschedule(claim, delay=HOUR)])
     assert await worker.take() == []
     await store.advance(HOUR)
     [claim] = await worker.take()
-    await store.records.park([park(claim, **DEAD)])
+    await store.records.reschedule([reschedule(claim, **DEAD)])
     await enqueue(store, "a3 b1")
     assert await drain(worker) == ["b1"]
-    await store.letters.replay(await letters(store))
+    await store.dead_letters.replay(await letters(store))
     assert await drain(worker) == ["a1", "a2", "a3"]
 
 
@@ -118,8 +118,8 @@ async def test_parks_of_one_call_each_stay_or_leave(store, worker):
     await enqueue(store, "a1 a2 b1 b2")
     a, b = sorted(await worker.take(), key=lambda claim: claim.lane)
     plain = await worker.claim("plain")
-    parks = [park(one, leaves_lane=one is not b, **DEAD) for one in (a, b, plain)]
-    assert await store.records.park(parks) == [True] * 3
+    reschedules = [reschedule(one, leaves_lane=one is not b, **DEAD) for one in (a, b, plain)]
+    assert await store.records.reschedule(reschedules) == [True] * 3
     assert await drain(worker) == ["a2"]
 
 
@@ -127,20 +127,20 @@ async def test_skipped_letter_is_replayed_outside_its_lane(store, worker):
     await enqueue(store, "a1 a2 a3")
     await skip(store, *await worker.take())
     assert ids(await worker.take()) == ["a2"]
-    await store.letters.replay(await letters(store))
+    await store.dead_letters.replay(await letters(store))
     assert await drain(worker) == ["a1"]
 
 
 async def test_added_letter_is_in_no_lane(store, worker):
     await enqueue(store, "a1 a2 a3")
     [claim] = await worker.take()
-    await store.records.park([park(claim, **DEAD)])
+    await store.records.reschedule([reschedule(claim, **DEAD)])
     exported = await find(store, "a1")
-    await store.letters.discard([exported], HOUR)
-    assert await store.letters.add([exported]) == [True]
+    await store.dead_letters.discard([exported], HOUR)
+    assert await store.dead_letters.add([exported]) == [True]
     [letter] = await letters(store)
     assert letter.lane is None
-    await store.letters.discard([letter], HOUR)
+    await store.dead_letters.discard([letter], HOUR)
     assert await drain(worker) == ["a2", "a3"]
 
 
@@ -172,7 +172,7 @@ async def test_partial_letter_stays_the_head(store, worker):
     writes = [("SET", ("text", "x")), ("INCR", ("text",))]
     [error] = await store.effects.commit([Commit(claim, HOUR, writes)])
     assert isinstance(error, PartialCommit)
-    [hold] = await store.lanes.holds(9)
+    [hold] = await store.ordering.blocked(9)
     assert (hold.head.reason, hold.behind, await worker.take()) == ("partial", 1, [])
 
 
@@ -182,7 +182,14 @@ async def test_arrival_that_has_a_record_takes_no_place(store, worker, rival):
     await worker.claim("a-other", content=b"\1other")
     await enqueue(store, "a1")
     assert await enqueue(store, "a-done a1 a2 a-dead a-other a3") == [
-        *(Seen.DUPLICATE, Seen.DUPLICATE, None, Seen.DUPLICATE, Seen.CONFLICT, None)
+        *(
+            ClaimRefusal.DUPLICATE,
+            ClaimRefusal.DUPLICATE,
+            None,
+            ClaimRefusal.DUPLICATE,
+            ClaimRefusal.CONFLICT,
+            None,
+        )
     ]
     assert await drain(worker) == ["a1", "a2", "a3"]
 
@@ -190,8 +197,8 @@ async def test_arrival_that_has_a_record_takes_no_place(store, worker, rival):
 async def test_running_record_gets_the_envelope_even_if_abandoned(store, worker, rival):
     await rival.claim("a1")
     await rival.die()
-    assert await enqueue(store, "a1", envelope=b"copy") == [Seen.RUNNING]
-    assert await enqueue(store, "a1", envelope=b"later") == [Seen.RUNNING]
+    assert await enqueue(store, "a1", envelope=b"copy") == [ClaimRefusal.RUNNING]
+    assert await enqueue(store, "a1", envelope=b"later") == [ClaimRefusal.RUNNING]
     [claim] = await worker.take()
     assert (claim.envelope, claim.lane) == (b"copy", None)
 
@@ -211,10 +218,10 @@ async def test_expired_record_is_enqueued_to_a_new_life(store, worker):
 async def test_lanes_of_other_handlers_and_apps_stand_apart(store, worker, stranger):
     odd = "größe:'%\\ 🙂".ljust(120, "🙂")
     names = [("book", odd), ("book", ""), ("book", "x:y"), ("book:x", "y"), ("mail", odd)]
-    await stranger.store.lanes.enqueue([arrival("theirs", app="other", lane=odd)])
+    await stranger.store.ordering.enqueue([request("theirs", app="other", lane=odd)])
     for id in ("1\0\ud800", "2"):
         for handler, lane in names:
-            await store.lanes.enqueue([arrival(id + lane, handler, lane=lane)])
+            await store.ordering.enqueue([request(id + lane, handler, lane=lane)])
     for id in ("1\0\ud800", "2"):
         claims = await worker.take(**{handler: 9 for handler, _ in names})
         assert sorted((one.handler, one.lane) for one in claims) == sorted(names)
@@ -225,37 +232,39 @@ async def test_lanes_of_other_handlers_and_apps_stand_apart(store, worker, stran
 async def test_holds_are_the_lanes_behind_an_error_the_longest_first(store, worker, stranger):
     await enqueue(store, "a1 b1 b2 b3 c1 c2 d1 d2 e1 e2 f1 f2")
     heads = {claim.lane: claim for claim in await worker.take()}
-    await store.records.park(
+    await store.records.reschedule(
         [
-            park(heads["a"], **DEAD),
-            park(heads["b"], error="boom", delay=HOUR),
-            park(heads["c"], **DEAD),
-            park(heads["d"], delay=HOUR),
-            park(heads["e"], leaves_lane=True, **DEAD),
+            reschedule(heads["a"], **DEAD),
+            reschedule(heads["b"], error="boom", delay=HOUR),
+            reschedule(heads["c"], **DEAD),
+            reschedule(heads["d"], delay=HOUR),
+            reschedule(heads["e"], leaves_lane=True, **DEAD),
         ]
     )
     await worker.fail("plain")
     expected = [
-        Hold(replace(await find(store, id), envelope=None), behind)
+        BlockedKey(replace(await find(store, id), envelope=None), behind)
         for id, behind in [("b1", 2), ("c1", 1), ("a1", 0)]
     ]
-    assert await store.lanes.holds(9) == expected
-    assert await store.lanes.holds(2) == expected[:2]
-    assert await store.lanes.head("book", "b") == expected[0].head
-    assert (await store.lanes.head("book", "f")).owner == worker.id
-    assert await stranger.store.lanes.holds(9) == []
-    assert await stranger.store.lanes.head("book", "b") is None
-    await store.letters.discard([expected[1].head], HOUR)
+    assert await store.ordering.blocked(9) == expected
+    assert await store.ordering.blocked(2) == expected[:2]
+    assert await store.ordering.head("book", "b") == expected[0].head
+    assert (await store.ordering.head("book", "f")).owner == worker.id
+    assert await stranger.store.ordering.blocked(9) == []
+    assert await stranger.store.ordering.head("book", "b") is None
+    await store.dead_letters.discard([expected[1].head], HOUR)
     await store.advance(HOUR)
     await worker.take()
-    assert ids(hold.head for hold in await store.lanes.holds(9)) == ["a1"]
+    assert ids(hold.head for hold in await store.ordering.blocked(9)) == ["a1"]
 
 
 async def test_longest_holds_are_found_among_many(store, worker):
     lanes = [*range(1200), 700, 700, 3]
-    await store.lanes.enqueue([arrival(str(n), lane=str(lane)) for n, lane in enumerate(lanes)])
-    await store.records.park([park(claim, **DEAD) for claim in await worker.take(book=2000)])
-    holds = await store.lanes.holds(2000)
+    await store.ordering.enqueue([request(str(n), lane=str(lane)) for n, lane in enumerate(lanes)])
+    await store.records.reschedule(
+        [reschedule(claim, **DEAD) for claim in await worker.take(book=2000)]
+    )
+    holds = await store.ordering.blocked(2000)
     assert len(holds) == 1200
     assert [(hold.head.lane, hold.behind) for hold in holds[:2]] == [("700", 2), ("3", 1)]
 
@@ -274,9 +283,11 @@ async def test_enqueue_and_claim_never_both_get_a_message(store, worker, rival):
         names = [f"a{round}-{number}" for number in range(20)]
         stored, claimed = await asyncio.gather(
             enqueue(rival.store, " ".join(names)),
-            store.records.claim(worker.ticket(), list(map(arrival, names[::2]))),
+            store.records.claim(worker.claimant(), list(map(request, names[::2]))),
         )
-        assert [one is None for one in stored[::2]] == [isinstance(one, Seen) for one in claimed]
+        assert [one is None for one in stored[::2]] == [
+            isinstance(one, ClaimRefusal) for one in claimed
+        ]
         assert stored[1::2] == [None] * 10
 
 
@@ -298,7 +309,7 @@ async def test_order_holds_among_racing_readers_and_workers(store, connect):
                 worker = await Worker(own).join()
                 continue
             for claim in claims:
-                assert (await own.lanes.head("book", claim.lane)).key == claim.key
+                assert (await own.ordering.head("book", claim.lane)).key == claim.key
                 ran[claim.lane].append(claim.message_id)
             await asyncio.gather(*(chance.choice(EXITS)(own, claim) for claim in claims))
 
@@ -307,7 +318,7 @@ async def test_order_holds_among_racing_readers_and_workers(store, connect):
             group.create_task(read(connect(), size))
             group.create_task(work(connect()))
     assert ran == {lane: [id for id in sent if id[0] == lane] for lane in "abcdef"}
-    assert await store.lanes.holds(9) == []
+    assert await store.ordering.blocked(9) == []
 
 
 @pytest.mark.parametrize("store_url", ["postgres", "redis"], indirect=True)
@@ -318,7 +329,11 @@ async def test_enqueue_can_be_sent_again_after_a_lost_reply(worker, store_url, c
     link.lose_reply(b"commit\0" if store_url.startswith("postgres") else b"a2")
     with pytest.raises(Unavailable):
         await enqueue(reader, "a2 a3")
-    assert await enqueue(reader, "a2 a3 a4") == [Seen.DUPLICATE, Seen.DUPLICATE, None]
+    assert await enqueue(reader, "a2 a3 a4") == [
+        ClaimRefusal.DUPLICATE,
+        ClaimRefusal.DUPLICATE,
+        None,
+    ]
     assert await drain(worker) == ["a1", "a2", "a3", "a4"]
 
 

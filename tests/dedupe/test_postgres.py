@@ -5,7 +5,7 @@ from functools import partial
 import asyncpg
 import pytest
 
-from semel.dedupe.model import Commit, Fenced, Seen, TransactionEnded
+from semel.dedupe.model import ClaimRefusal, Commit, Fenced, TransactionEnded
 from semel.dedupe.postgres.pipeline import Pipeline
 from semel.errors import Unavailable, UsageError
 from tests.dedupe.cast import HOUR, Worker, cancel, fetch, find, outgoing
@@ -252,11 +252,11 @@ async def test_claim_waits_for_a_commit_that_is_still_landing(store, worker, com
         asking = asyncio.gather(heir.claim("m"), store.effects.commit([commit]))
         await until_blocked(admin, 2)
     seen, [answer] = await asking
-    assert (seen, type(answer)) == (Seen.DUPLICATE, Fenced)
+    assert (seen, type(answer)) == (ClaimRefusal.DUPLICATE, Fenced)
 
 
 async def test_take_spares_a_record_that_a_newcomer_took_during_it(worker, rival, admin):
-    await rival.park("m")
+    await rival.reschedule("m")
     await rival.take()
     await rival.die()
     # Whoever reads the workers now waits for a lock, with a snapshot already taken.

@@ -8,10 +8,10 @@ from redis.asyncio import Redis as Client
 from redis.exceptions import ResponseError
 
 from semel.brokers.topics import has_wildcard
-from semel.dedupe.model import Commit, Counts, Fenced, Filter, PartialCommit, Record, Seen
+from semel.dedupe.model import ClaimRefusal, Commit, Counts, Fenced, Filter, PartialCommit, Record
 from semel.dedupe.redis.commands import READS, WRITES
 from semel.errors import Unavailable, UsageError
-from tests.dedupe.cast import HOUR, Worker, arrival, find, ids, key, letters, outgoing, park
+from tests.dedupe.cast import HOUR, Worker, find, ids, key, letters, outgoing, request, reschedule
 from tests.servers import Redis
 from tests.servers.ports import LOOPBACK, reserved_port
 from tests.waiting import eventually
@@ -168,7 +168,7 @@ async def test_wrong_type_is_a_plain_error_with_nothing_applied(store, worker, c
     assert await user_keys(client) == [b"taken"]
     assert await client.hgetall("taken") == {b"f": b"1"}
     assert (await store.outbox.counts()).size == 0
-    assert await store.records.park([park(claim)]) == [True]
+    assert await store.records.reschedule([reschedule(claim)]) == [True]
 
 
 async def test_message_may_change_the_type_of_a_key(store, worker, client):
@@ -208,7 +208,7 @@ async def test_failure_after_a_write_makes_a_partial_dead_letter(store, worker, 
 
 async def test_partial_letter_keeps_its_envelope_and_a_short_readable_error(store, worker, client):
     await client.set(b"\xff\n", "no number")
-    await worker.park("m", attempts=3)
+    await worker.reschedule("m", attempts=3)
     [claim] = await worker.take()
     staged = [("INCR", ("ü" * 1000,))] * 1000 + [("INCR", (b"\xff\n",))]
     await store.effects.commit([Commit(claim, HOUR, staged, envelope=b"other")])
@@ -297,30 +297,32 @@ async def test_finished_work_leaves_no_keys_that_grow(store, worker, rival, clie
 
 @pytest.mark.parametrize("kind", ["record", "body"])
 async def test_key_deleted_by_hand_stops_no_worker(store, worker, rival, client, kind):
-    await worker.park("handed")
+    await worker.reschedule("handed")
     await rival.take()
     await rival.die()
     for id in ("waiting", "kept"):
-        await worker.park(id)
+        await worker.reschedule(id)
     await client.delete(*(f"semel:shop.#.{kind}:{key(id).hex()}" for id in ("handed", "waiting")))
     assert ids(await worker.take(book=1)) == ["kept"]
     assert await store.handlers.counts() == {"book": Counts(running=1)}
 
 
 async def test_index_entry_of_a_deleted_record_does_not_run_its_successor_again(worker, client):
-    await worker.park("m")
+    await worker.reschedule("m")
     await client.delete(f"semel:shop.#.record:{key('m').hex()}")
     await worker.finish("m")
     assert await worker.take() == []
 
 
 async def test_dead_letter_deleted_by_hand_hides_no_other(store, worker, client):
-    await store.lanes.enqueue([arrival(id, lane=id) for id in ("gone", "reborn", "kept")])
-    await store.records.park([park(one, reason="failed", error="e") for one in await worker.take()])
+    await store.ordering.enqueue([request(id, lane=id) for id in ("gone", "reborn", "kept")])
+    await store.records.reschedule(
+        [reschedule(one, reason="failed", error="e") for one in await worker.take()]
+    )
     await client.delete(*(f"semel:shop.#.record:{key(id).hex()}" for id in ("gone", "reborn")))
     await worker.finish("reborn")
     assert ids(await letters(store)) == ["kept"]
-    assert [hold.head.message_id for hold in await store.lanes.holds(9)] == ["kept"]
+    assert [hold.head.message_id for hold in await store.ordering.blocked(9)] == ["kept"]
 
 
 async def test_outbox_message_deleted_by_hand_stops_no_relay(store, worker, client):
@@ -346,16 +348,18 @@ async def test_names_cannot_reach_the_keys_of_another_app_or_a_stream(connect, c
 async def test_batch_too_large_for_one_script_is_whole(store, worker, client, count, size):
     await client.config_resetstat()
     envelope = b"\xff" * size
-    arrivals = [arrival(f"m{number}", envelope=envelope) for number in range(count)]
-    claims = await store.records.claim(worker.ticket(), arrivals)
+    requests = [request(f"m{number}", envelope=envelope) for number in range(count)]
+    claims = await store.records.claim(worker.claimant(), requests)
     assert (await client.info("commandstats"))["cmdstat_evalsha"]["calls"] >= 3
-    assert all(await store.records.park([park(claim, envelope=envelope) for claim in claims]))
-    assert ids(await store.records.find([claim.key for claim in claims])) == ids(arrivals)
+    assert all(
+        await store.records.reschedule([reschedule(claim, envelope=envelope) for claim in claims])
+    )
+    assert ids(await store.records.find([claim.key for claim in claims])) == ids(requests)
     taken = await worker.take(book=count - 1)
     assert len({claim.key for claim in taken}) == len(taken) == count - 1
     await worker.die()
     taken = await worker.take(book=count + 1)
-    assert sorted(ids(taken)) == sorted(ids(arrivals))
+    assert sorted(ids(taken)) == sorted(ids(requests))
     commits = [Commit(one, HOUR, writes("INCR n"), [outgoing("o" * size)]) for one in taken]
     assert not any(await store.effects.commit(commits))
     assert int(await client.get("n")) == len(await store.outbox.page(0, 2000)) == count
@@ -368,18 +372,18 @@ async def test_letters_are_found_across_the_stretches_of_a_scan(store):
         Record(key(n), "book", str(n), b"\1", 1, "dead", time, reason="failed", error=f"e{n % 2}")
         for n in range(2500)
     ]
-    await store.letters.add(added)
-    groups = await store.letters.summary(Filter())
+    await store.dead_letters.add(added)
+    groups = await store.dead_letters.summary(Filter())
     assert sorted((group.error, group.count) for group in groups) == [("e0", 1250), ("e1", 1250)]
     odd = sorted(added[1::2], key=lambda letter: letter.key)
-    page = await store.letters.page(Filter(error="1"), odd[9], 1100)
+    page = await store.dead_letters.page(Filter(error="1"), odd[9], 1100)
     assert ids(page) == ids(odd[10:1110])
 
 
 async def test_scripts_are_sent_again_when_the_server_has_forgotten_them(worker, client):
     await worker.finish("m")
     await client.script_flush()
-    assert await worker.claim("m") is Seen.DUPLICATE
+    assert await worker.claim("m") is ClaimRefusal.DUPLICATE
 
 
 async def test_full_server_is_an_outage_that_never_strikes_mid_message(own_server):
@@ -396,7 +400,7 @@ async def test_full_server_is_an_outage_that_never_strikes_mid_message(own_serve
 
     assert await store.workers.beat(worker.id)
     assert await store.handlers.counts() == {"book": Counts(running=1, dead=1)}
-    assert await store.letters.discard([letter], 0) == 1
+    assert await store.dead_letters.discard([letter], 0) == 1
     assert await store.outbox.remove([one.id for one in await store.outbox.take(9, HOUR)]) == 1
     await client.delete("big")
     await client.config_set("maxmemory", 0)

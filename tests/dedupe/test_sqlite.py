@@ -142,14 +142,14 @@ async def test_handlers_settings_do_not_reach_other_messages(store, worker):
 
 async def test_reads_need_no_write_lock(connect, worker, outsider):
     await worker.fail("dead")
-    await worker.park("waiting", delay=HOUR)
+    await worker.reschedule("waiting", delay=HOUR)
     await worker.finish("done")
     outsider.execute("begin immediate")
     store = connect()
     await store.migrate()
     assert len(await store.records.find([key("dead"), key("done")])) == 2
-    assert len(await store.letters.page(Filter(), None, 10)) == 1
-    assert len(await store.letters.summary(Filter())) == 1
+    assert len(await store.dead_letters.page(Filter(), None, 10)) == 1
+    assert len(await store.dead_letters.summary(Filter())) == 1
     assert (await store.handlers.counts())["book"].waiting == 1
     assert await (await Worker(store).join()).take() == await store.outbox.take(10, 1) == []
     assert await store.records.purge(10) == (await store.outbox.counts()).size == 0

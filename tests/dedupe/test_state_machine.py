@@ -21,16 +21,16 @@ from msgspec.structs import replace
 
 from semel.dedupe import store_for
 from semel.dedupe.model import (
-    Arrival,
     Claim,
+    Claimant,
+    ClaimRequest,
     Commit,
     Fenced,
     Filter,
     Member,
     Outgoing,
-    Park,
+    Reschedule,
     StoreOptions,
-    Ticket,
 )
 from tests.dedupe.store_model import StoreModel
 
@@ -109,14 +109,14 @@ class StoreMachine(RuleBasedStateMachine):
         self.run(self.store.workers.join(Member(worker, worker, "host", 1, ("book",), HOUR)))
         self.model.workers.add(worker)
 
-    def _ticket(self, slot):
+    def _claimant(self, slot):
         worker = self.workers[slot]
-        return Ticket(worker, next(self.serial), tuple(self.held[worker]))
+        return Claimant(worker, next(self.serial), tuple(self.held[worker]))
 
-    def _granted(self, ticket, answers, lost):
+    def _granted(self, claimant, answers, lost):
         self.claims += [answer for answer in answers if isinstance(answer, Claim)]
         if not lost:
-            self.held[ticket.worker].append(ticket.token)
+            self.held[claimant.worker].append(claimant.token)
 
     def _claims(self, picks):
         """The stale claims that can do most harm are those whose record is running again."""
@@ -133,51 +133,53 @@ class StoreMachine(RuleBasedStateMachine):
     def _arrival(self, message, content, envelope, lane=None):
         """As the options of the last deploy identify it."""
         content += self.selection
-        return Arrival(self.keys[message], *message, content, envelope, lane, self.ignores_conflict)
+        return ClaimRequest(
+            self.keys[message], *message, content, envelope, lane, self.ignores_conflict
+        )
 
     @rule(selection=st.sampled_from([b"", b" and amount"]), ignore=seldom, slot=st.integers(0, 1))
     def deploy(self, selection, ignore, slot):
         """A worker is killed, and its successor has another content= or on_conflict=."""
         self.selection, self.ignores_conflict = selection, ignore
-        self.run(self.store.workers.bury(self.workers[slot]))
+        self.run(self.store.workers.deregister(self.workers[slot]))
         self.model.workers.discard(self.workers[slot])
         self._join(slot)
 
     @rule(slot=workers, copies=deliveries, lost=seldom)
     def claim(self, slot, copies, lost):
-        ticket = self._ticket(slot)
-        arrivals = [
-            self._arrival(message, content, b"copy %d" % ticket.token)
+        claimant = self._claimant(slot)
+        requests = [
+            self._arrival(message, content, b"copy %d" % claimant.token)
             for message, content in copies.items()
         ]
-        answers = self.run(self.store.records.claim(ticket, arrivals))
-        assert answers == [self.model.claim(ticket, arrival) for arrival in arrivals]
-        self._granted(ticket, answers, lost)
+        answers = self.run(self.store.records.claim(claimant, requests))
+        assert answers == [self.model.claim(claimant, request) for request in requests]
+        self._granted(claimant, answers, lost)
 
     @rule(copies=deliveries, lanes=st.sampled_from(["aaa", "aab", "baa", (None, "a", None)]))
     def enqueue(self, copies, lanes):
         for handler in ("book", "mail"):
             messages = [message for message in copies if message[0] == handler]
-            arrivals = [
+            requests = [
                 self._arrival(one, copies[one], b"copy %d" % next(self.serial), lane)
                 for one, lane in zip(messages, lanes, strict=False)
             ]
-            answers = self.run(self.store.lanes.enqueue(arrivals))
-            records = self.run(self.store.records.find([one.key for one in arrivals]))
+            answers = self.run(self.store.ordering.enqueue(requests))
+            records = self.run(self.store.records.find([one.key for one in requests]))
             lives = [record.life for record in records]
-            assert answers == list(map(self.model.enqueue, arrivals, lives))
+            assert answers == list(map(self.model.enqueue, requests, lives))
 
     @rule(slot=workers, book=st.integers(1, 3), mail=st.integers(0, 1), lost=seldom)
     def take(self, slot, book, mail, lost):
-        ticket, room = self._ticket(slot), {"book": book, "mail": mail}
-        claims = self.run(self.store.records.take(ticket, room))
+        claimant, room = self._claimant(slot), {"book": book, "mail": mail}
+        claims = self.run(self.store.records.take(claimant, room))
         for handler, size in room.items():
-            ranks = self.model.takeable(ticket, handler)
+            ranks = self.model.takeable(claimant, handler)
             taken = [claim.key for claim in claims if claim.handler == handler]
             assert set(taken) <= set(ranks)
             assert sorted(ranks[key] for key in taken) == sorted(ranks.values())[:size]
-        assert claims == [self.model.own(ticket, claim.key) for claim in claims]
-        self._granted(ticket, claims, lost)
+        assert claims == [self.model.own(claimant, claim.key) for claim in claims]
+        self._granted(claimant, claims, lost)
 
     @rule(picks=picks, ttl=ttls, spoiled=st.integers(0, 8), live=seldom)
     def commit(self, picks, ttl, spoiled, live):
@@ -221,21 +223,23 @@ class StoreMachine(RuleBasedStateMachine):
         deaths=st.sampled_from([1, 0]),
         skip=st.booleans(),
     )
-    def park(self, picks, delay, dead, deaths, skip=False):
+    def reschedule(self, picks, delay, dead, deaths, skip=False):
         mark, reason = b"parked %d" % next(self.serial), "failed" if dead else None
-        parks = [
-            Park(claim, "t", mark, claim.attempts + 1, deaths, mark, "boom", reason, delay)
+        reschedules = [
+            Reschedule(claim, "t", mark, claim.attempts + 1, deaths, mark, "boom", reason, delay)
             for claim in self._claims(picks)
         ]
-        parks = [replace(park, leaves_lane=dead and skip) for park in parks]
-        assert self.run(self.store.records.park(parks)) == list(map(self.model.park, parks))
+        reschedules = [replace(reschedule, leaves_lane=dead and skip) for reschedule in reschedules]
+        assert self.run(self.store.records.reschedule(reschedules)) == list(
+            map(self.model.reschedule, reschedules)
+        )
 
     @rule(picks=picks, exposed=st.booleans())
-    def expose(self, picks, exposed):
+    def count_crashes(self, picks, exposed):
         claims = self._claims(picks)
-        self.run(self.store.records.expose(claims, exposed))
+        self.run(self.store.records.count_crashes(claims, exposed))
         for claim in claims:
-            self.model.expose(claim, exposed)
+            self.model.count_crashes(claim, exposed)
 
     @rule(picks=picks)
     def step(self, picks):
@@ -253,7 +257,7 @@ class StoreMachine(RuleBasedStateMachine):
     @rule(slot=st.integers(0, 1), redelivered=st.booleans())
     def worker_dies(self, slot, redelivered):
         worker = self.workers["zombie"] = self.workers[slot]
-        self.run(self.store.workers.bury(worker))
+        self.run(self.store.workers.deregister(worker))
         self.model.workers.remove(worker)
         self._join(slot)
         if redelivered:
@@ -270,21 +274,21 @@ class StoreMachine(RuleBasedStateMachine):
     @rule(picks=picks)
     def replay(self, picks):
         read = self._letters(picks)
-        count = self.run(self.store.letters.replay([letter for letter, _ in read]))
+        count = self.run(self.store.dead_letters.replay([letter for letter, _ in read]))
         assert count == sum(self.model.replay(letter.key, version) for letter, version in read)
 
     @precondition(attrgetter("letters"))
     @rule(picks=picks, ttl=ttls)
     def discard(self, picks, ttl):
         read = self._letters(picks)
-        count = self.run(self.store.letters.discard([letter for letter, _ in read], ttl))
+        count = self.run(self.store.dead_letters.discard([letter for letter, _ in read], ttl))
         assert count == sum(self.model.discard(one.key, version, ttl) for one, version in read)
 
     @rule(picks=picks, slot=workers)
     def messages_die_and_are_replayed_twice(self, picks, slot):
         """A chain too long for chance to find in so few steps."""
         for _ in range(2):
-            self.park(picks, delay=0, dead=True, deaths=1)
+            self.reschedule(picks, delay=0, dead=True, deaths=1)
             self.store_and_model_agree()
             if self.letters:
                 self.replay(picks)
@@ -303,18 +307,18 @@ class StoreMachine(RuleBasedStateMachine):
             for one in records
         } == {key: (compared(entry), entry.steps) for key, entry in self.model.records.items()}
         assert await self.store.handlers.counts() == self.model.counts()
-        letters = await self.store.letters.page(Filter(), None, len(MESSAGES))
+        letters = await self.store.dead_letters.page(Filter(), None, len(MESSAGES))
         dead = sorted((one.changed_at, one.key) for one in records if one.state == "dead")
         assert [(one.changed_at, one.key) for one in letters] == dead
         self.letters |= {self.model.records[one.key].version: one for one in letters}
 
     async def _check_lanes(self):
-        holds = await self.store.lanes.holds(len(MESSAGES))
+        holds = await self.store.ordering.blocked(len(MESSAGES))
         assert {
             (one.head.handler, one.head.lane): one.behind for one in holds
-        } == self.model.holds()
-        for name, line in self.model.lanes.items():
-            head = await self.store.lanes.head(*name)
+        } == self.model.blocked()
+        for name, line in self.model.ordering.items():
+            head = await self.store.ordering.head(*name)
             assert (head and head.message_id) == (line[0].message_id if line else None)
 
     async def _check_effects(self):

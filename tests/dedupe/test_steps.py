@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from semel.dedupe.model import Commit, Fenced, Step
-from tests.dedupe.cast import HOUR, find, park
+from tests.dedupe.cast import HOUR, find, reschedule
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ async def logged(store):
 
 
 async def retried(worker, claim):
-    await worker.store.records.park([park(claim)])
+    await worker.store.records.reschedule([reschedule(claim)])
     [claim] = await worker.take()
     return claim
 
@@ -113,13 +113,13 @@ async def test_log_is_found_in_the_order_that_steps_began(store, claim):
 async def test_resolve_replaces_or_deletes_a_step_of_a_dead_letter(store, claim):
     intent = await opened(store, claim)
     await opened(store, claim, "mail")
-    await store.records.park([park(claim, reason="step-unknown", error="charge")])
+    await store.records.reschedule([reschedule(claim, reason="step-unknown", error="charge")])
     letter = await find(store, "m")
     settled = replace(intent, input=None, result=b"paid")
     assert await store.steps.resolve(letter, "charge", settled)
     assert await store.steps.resolve(letter, "mail", None)
     assert await logged(store) == [settled]
-    assert await store.letters.replay([letter]) == 1
+    assert await store.dead_letters.replay([letter]) == 1
 
 
 @pytest.mark.parametrize("purged", [False, True])

@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from semel.dedupe import migrations
-from semel.dedupe.model import Claim, Seen
+from semel.dedupe.model import Claim, ClaimRefusal
 from semel.errors import Unavailable, UsageError
 from tests.dedupe.cast import Worker, outgoing
 from tests.servers.server import PASSWORD
@@ -19,7 +19,7 @@ async def test_many_can_migrate_at_once_and_again(connect):
     worker = await Worker(stores[0]).join()
     await worker.finish("m")
     await stores[1].migrate()
-    assert await worker.claim("m") is Seen.DUPLICATE
+    assert await worker.claim("m") is ClaimRefusal.DUPLICATE
 
 
 async def test_format_that_needs_a_newer_semel_is_refused(store, monkeypatch):
@@ -82,4 +82,4 @@ async def test_stopped_server_is_unavailable_until_it_is_back(
             await store.workers.members()
         assert PASSWORD not in str(outage.value)
     server_of(store_url).start()
-    assert await eventually(answer) is Seen.DUPLICATE
+    assert await eventually(answer) is ClaimRefusal.DUPLICATE

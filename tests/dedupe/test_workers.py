@@ -53,13 +53,13 @@ async def test_reaper_needs_contact_for_the_whole_lease(store):
 
 async def test_bury_ends_every_worker_of_that_process_only(store, worker):
     first, _ = [await Worker(store, process="doomed").join() for _ in range(2)]
-    await store.workers.bury("doomed")
+    await store.workers.deregister("doomed")
     assert await listed(store) == {worker.id}
     assert await store.workers.beat(first.id) is False
 
 
 async def test_store_sees_the_workers_of_one_app_only(store, stranger):
     other = stranger.store
-    await store.workers.bury(stranger.process)
+    await store.workers.deregister(stranger.process)
     assert await listed(store) == set()
     assert await listed(other) == {stranger.id}

@@ -10,7 +10,7 @@ import redis
 
 from semel import errors
 from semel.brokers import broker_for
-from semel.brokers.contract import BrokerOptions, Parcel
+from semel.brokers.contract import BrokerOptions, RawMessage
 from semel.errors import Unavailable, UsageError
 from tests.brokers.traffic import ORDERS
 from tests.cli.errands import REFERENCE
@@ -108,7 +108,7 @@ async def test_an_error_of_semels_own_script_is_unknown_and_keeps_its_cause(redi
     with redis.Redis.from_url(redis_url) as client:
         client.set("semel:shop.#.brakes", "not a hash")
     with pytest.raises(errors.UnknownError, match="WRONGTYPE") as caught:
-        await store.brakes.read()
+        await store.flow_control.read()
     assert isinstance(caught.value.__cause__, redis.ResponseError)
 
 
@@ -129,7 +129,7 @@ async def test_an_entry_that_redis_refuses_for_an_unknown_cause_affects_no_other
     with redis.Redis.from_url(redis_url) as client:
         client.xadd("full", {"a": 1}, id=f"{2**64 - 1}-{2**64 - 1}")
     broker = broker_for(redis_url, BrokerOptions())
-    refusal, taken = await broker.publish([Parcel("full", b"", "1"), Parcel("t", b"", "2")])
+    refusal, taken = await broker.publish([RawMessage("full", b"", "1"), RawMessage("t", b"", "2")])
     await broker.close()
     assert ("exhausted" in refusal.error, taken) == (True, None)
 

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from semel import errors
-from semel.brokers.contract import Parcel
+from semel.brokers.contract import RawMessage
 from semel.errors import Unavailable, UsageError
 from tests.waiting import eventually
 
@@ -39,7 +39,7 @@ async def test_an_unknown_error_of_the_broker_keeps_its_cause(make_trial, tmp_pa
     await broker.publish([])
     meddle(tmp_path / "broker.db", "drop table semel_queue_bindings")
     with pytest.raises(errors.UnknownError, match="no such table") as caught:
-        await broker.publish([Parcel("t", b"")])
+        await broker.publish([RawMessage("t", b"")])
     assert isinstance(caught.value.__cause__, sqlite3.OperationalError)
 
 

@@ -26,7 +26,7 @@ class Journal:
     def follow(self, worker):
         """Note the worker's events too. The detail is an outcome's name, such as "Done"."""
         worker.events.listen(
-            lambda kind, subject, detail: self.note(kind, subject.message_id, type(detail).__name__)
+            lambda kind, ref, detail: self.note(kind, ref.message_id, type(detail).__name__)
         )
 
     def find(self, kind, **fields):

@@ -10,7 +10,7 @@ import pytest
 
 from semel.app import definition_of
 from semel.dedupe.model import Filter
-from semel.drivers.reconnect import Link
+from semel.drivers.reconnect import Reconnector
 from semel.messages.identity import record_key
 from semel.runtime.services import Services
 from semel.runtime.startup import set_up
@@ -58,7 +58,9 @@ class Shop:
             sends = (self._app.publish(f"orders.{one.way}", one, id=one.id) for one in orders)
             return asyncio.gather(*sends)
 
-        await Link("broker").call(publish)  # the test's own connection may have been lost too
+        await Reconnector("broker").call(
+            publish
+        )  # the test's own connection may have been lost too
 
     def release(self, whom="all"):
         """Let held handlers go on: those of an order's id, those of a pid, or all."""
@@ -95,12 +97,12 @@ class Shop:
         """Have a worker SIGKILL itself at an event. Returns the name that it had at the broker."""
         process = self.spawn("--die-at", event, lease=lease)
         assert await process.exited() == -signal.SIGKILL
-        await self.bury(process)
+        await self.deregister(process)
         return process.name
 
-    async def bury(self, process):
+    async def deregister(self, process):
         """Declare it dead at once, as its supervisor would, for tests that are not about leases."""
-        await self.services.store.workers.bury(process.name)
+        await self.services.store.workers.deregister(process.name)
 
     async def heartbeats_go_on(self, seconds):
         """Wait until every worker has been heard from `seconds` later, by the store's clock."""
@@ -140,7 +142,7 @@ class Shop:
 
     async def letters(self):
         store = self.services.store
-        page = await store.letters.page(Filter(), None, 1000)
+        page = await store.dead_letters.page(Filter(), None, 1000)
         return await store.records.find([letter.key for letter in page])
 
     async def assert_booked_once(self, *orders):

@@ -6,9 +6,9 @@ import pytest
 from msgspec.structs import replace
 
 from semel import Reject, Retry, RetryLater
-from semel.brokers.contract import Parcel
+from semel.brokers.contract import RawMessage
 from semel.dedupe.model import Filter
-from semel.messages.envelope import unseal
+from semel.messages.envelope import decode_envelope
 from semel.messages.identity import record_key, unread_key
 from tests.waiting import eventually
 
@@ -28,12 +28,12 @@ class Witness:
         worker.services.broker.consumer = consumer
         await worker.run()
 
-    async def look(self, parcel):
-        store, id = self.trial.store, parcel.message_id
-        keys = [record_key("shop", "book", id or ""), unread_key("shop", "shop.book", id, parcel)]
-        keys += [letter.key for letter in await store.letters.page(Filter(), None, 10)]
+    async def look(self, raw):
+        store, id = self.trial.store, raw.message_id
+        keys = [record_key("shop", "book", id or ""), unread_key("shop", "shop.book", id, raw)]
+        keys += [letter.key for letter in await store.dead_letters.page(Filter(), None, 10)]
         records = await store.records.find(keys)
-        if any(one.envelope and unseal(one.envelope).parcel == parcel for one in records):
+        if any(one.envelope and decode_envelope(one.envelope).raw == raw for one in records):
             self.saw.append("stored")
         else:
             self.saw.append("committed" if id in await self.trial.ledger() else "nothing")
@@ -52,13 +52,13 @@ class Watched:
 
     async def ack(self, deliveries):
         for delivery in deliveries:
-            await self._witness.look(delivery.parcel)
+            await self._witness.look(delivery.raw)
         await self._consumer.ack([replace(one, redelivered=False) for one in deliveries])
 
 
 def message(does, id="m-1", topic="t", **more):
     body = does if isinstance(does, bytes) else b'{"does": "%s"}' % does.encode()
-    return Parcel(topic, body, id, "application/json", headers={"trace": "kept"}, **more)
+    return RawMessage(topic, body, id, "application/json", headers={"trace": "kept"}, **more)
 
 
 def same(message):
@@ -93,7 +93,7 @@ PATHS = {
 }
 
 
-async def witnessed(trial, options, parcels, redelivered=False):
+async def witnessed(trial, options, raw_messages, redelivered=False):
     @trial.app.handler("t", name="book", retry=Retry(first=3600), **options)
     async def book(order: dict, ctx):
         trial.book(ctx, ctx.message.id)
@@ -114,15 +114,15 @@ async def witnessed(trial, options, parcels, redelivered=False):
     witness, worker = Witness(trial, redelivered), trial._worker(grace=0)
     running = asyncio.create_task(witness.watch(worker))
     await worker.started.wait()
-    await trial.services.publish(parcels)
+    await trial.services.publish(raw_messages)
     return witness, running
 
 
 @pytest.mark.parametrize("path", PATHS)
 async def test_store_has_the_effect_or_the_message_before_the_ack(make_trial, store_url, path):
-    options, parcels, expected = PATHS[path]
+    options, raw_messages, expected = PATHS[path]
     trial = make_trial(store=store_url, max_body=1000)
-    witness, running = await witnessed(trial, options, parcels, path.startswith("redelivered"))
+    witness, running = await witnessed(trial, options, raw_messages, path.startswith("redelivered"))
     await eventually(lambda: len(witness.saw) == len(expected))
     trial.worker.stop()
     await running

@@ -7,8 +7,8 @@ import msgpack
 import pika
 import redis
 
-from semel.brokers.contract import Parcel
-from semel.messages.envelope import unseal
+from semel.brokers.contract import RawMessage
+from semel.messages.envelope import decode_envelope
 from tests.faults.app import Order
 from tests.faults.shop import each_broker_and_store, on
 
@@ -31,28 +31,28 @@ def add_entries(url, *entries):
 
 
 def body_of(letter):
-    return unseal(letter.envelope).parcel.body
+    return decode_envelope(letter.envelope).raw.body
 
 
 @each_broker_and_store
 async def test_unreadable_bodies_become_dead_letters_with_their_bytes(shop):
     bomb = gzip.compress(b" " * 2**26, compresslevel=1)
     bad = [
-        ("undecodable", Parcel(_TOPIC, b'{"a":', "cut short", _JSON)),
-        ("undecodable", Parcel(_TOPIC, b"", "empty", _JSON)),
-        ("undecodable", Parcel(_TOPIC, b"\xff\xfe\x00", "not text", _JSON)),
-        ("undecodable", Parcel(_TOPIC, b'{"id": "x"}', "mislabelled", "application/msgpack")),
-        ("invalid", Parcel(_TOPIC, b'{"id": "x"}', "a picture", "image/png")),
-        ("too-large", Parcel(_TOPIC, bomb, "bomb", _JSON, "gzip")),
-        ("too-large", Parcel(_TOPIC, b"[" * 10_000 + b"]" * 10_000, "deep", _JSON)),
+        ("undecodable", RawMessage(_TOPIC, b'{"a":', "cut short", _JSON)),
+        ("undecodable", RawMessage(_TOPIC, b"", "empty", _JSON)),
+        ("undecodable", RawMessage(_TOPIC, b"\xff\xfe\x00", "not text", _JSON)),
+        ("undecodable", RawMessage(_TOPIC, b'{"id": "x"}', "mislabelled", "application/msgpack")),
+        ("invalid", RawMessage(_TOPIC, b'{"id": "x"}', "a picture", "image/png")),
+        ("too-large", RawMessage(_TOPIC, bomb, "bomb", _JSON, "gzip")),
+        ("too-large", RawMessage(_TOPIC, b"[" * 10_000 + b"]" * 10_000, "deep", _JSON)),
     ]
-    await shop.services.publish([parcel for _, parcel in bad])
+    await shop.services.publish([raw for _, raw in bad])
     await shop.send(Order("next"))
     await shop.drain()
 
     assert await shop.booked() == ["next"]
     letters = {one.message_id: (one.reason, body_of(one)) for one in await shop.letters()}
-    assert letters == {parcel.message_id: (reason, parcel.body) for reason, parcel in bad}
+    assert letters == {raw.message_id: (reason, raw.body) for reason, raw in bad}
 
 
 @on(("rabbitmq", "sqlite"))

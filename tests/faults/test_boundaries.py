@@ -111,14 +111,14 @@ async def test_kill_in_a_retry_or_a_replay_leaves_the_message_in_the_store(shop)
     replayed, unread = Order("replayed", held=True), Order("unread", held=True)
     await make_dead(shop, replayed, retry=Retry(attempts=1), timeout=0.01)
     await make_dead(shop, unread, max_body=1)  # a letter that owns no record
-    assert await shop.services.store.letters.replay(await shop.letters()) == 2
+    assert await shop.services.store.dead_letters.replay(await shop.letters()) == 2
     await shop.send(retried)
 
     doomed = shop.spawn()
     await shop.journal.wait("held", times=3, pid=doomed.pid)
     await shop.journal.wait("acknowledged", id="retried")
     doomed.kill()
-    await shop.bury(doomed)
+    await shop.deregister(doomed)
     for order in (retried, replayed):
         record = await shop.record(order)
         assert (record.state, bool(record.envelope)) == ("running", True)

@@ -53,7 +53,7 @@ async def test_second_copy_is_kept_in_case_the_first_copys_worker_dies(shop):
     first = await two_workers_get_a_copy(shop, order := Order("a", held=True))
     assert (await shop.record(order)).envelope
     first.kill()
-    await shop.bury(first)
+    await shop.deregister(first)
     shop.release()
 
     await shop.until_booked(1)

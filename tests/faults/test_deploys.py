@@ -2,7 +2,7 @@
 
 import signal
 
-from semel.messages.envelope import unseal
+from semel.messages.envelope import decode_envelope
 from tests.faults.app import Order
 from tests.faults.shop import each_broker_and_store, on
 from tests.waiting import eventually
@@ -63,7 +63,7 @@ async def test_ten_deploys_that_cut_a_slow_handler_never_make_it_crashed(shop):
         await worker.logged("running handlers have")
         await shop.next_heartbeat(worker)  # a platform's time to stop, cut short
         worker.kill()
-        await shop.bury(worker)
+        await shop.deregister(worker)
 
     shop.release()
     await shop.drain(consumer=consumer)
@@ -91,7 +91,7 @@ async def test_message_that_kills_its_process_is_the_only_one_blamed(shop):
 
     [letter] = await shop.letters()
     assert (letter.message_id, letter.reason) == ("fatal", "crashed")
-    assert b'"fatal"' in unseal(letter.envelope).parcel.body
+    assert b'"fatal"' in decode_envelope(letter.envelope).raw.body
     rows = sorted((row.id, row.attempt) for row in await shop.ledger.rows())
     assert rows == sorted((order.id, 1) for order in good)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from semel.dedupe.model import Arrival, Commit, Ticket
+from semel.dedupe.model import Claimant, ClaimRequest, Commit
 from tests.faults.app import Order
 from tests.faults.shop import each_broker_and_store, on
 from tests.waiting import eventually
@@ -38,8 +38,8 @@ async def add_expired_records(shop, count):
     store = shop.services.store
     for start in range(0, count, 5000):
         numbers = range(start, start + 5000)
-        arrivals = [Arrival(os.urandom(16), "staged", f"old-{n}", b"\1", b"") for n in numbers]
-        claims = await store.records.claim(Ticket("long gone", start + 1), arrivals)
+        requests = [ClaimRequest(os.urandom(16), "staged", f"old-{n}", b"\1", b"") for n in numbers]
+        claims = await store.records.claim(Claimant("long gone", start + 1), requests)
         await store.effects.commit([Commit(claim, ttl=0.001) for claim in claims])
 
 
@@ -73,7 +73,7 @@ async def test_purging_many_records_neither_stalls_handlers_nor_bloats_memory(
     await book_one()
     usual = peak_memory(idle)
     idle.kill()
-    await shop.bury(idle)
+    await shop.deregister(idle)
     await add_expired_records(shop, count)
 
     worker = shop.spawn("--consumer", idle.name)

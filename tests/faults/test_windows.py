@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from semel.brokers.contract import Parcel
+from semel.brokers.contract import RawMessage
 from tests.waiting import eventually
 
 APP = """
@@ -33,7 +33,7 @@ async def test_worker_that_starts_later_gets_its_share_of_slow_messages(broker_u
             await asyncio.sleep(0.2)
             handled[trial] += 1
 
-    await first.services.publish([Parcel("t", b"%d" % n, f"m-{n}") for n in range(48)])
+    await first.services.publish([RawMessage("t", b"%d" % n, f"m-{n}") for n in range(48)])
     async with first.running():
         await eventually(first.store.handlers.counts)
         async with second.running():
@@ -60,7 +60,7 @@ async def test_backlog_of_large_bodies_fits_in_little_memory(
     broker_url, sqlite_url, make_trial, processes, tmp_path
 ):
     trial, body = make_trial(broker_url), b'{"text": "%s"}' % (b"x" * 2**20)
-    batches = [[Parcel("t", body, f"m-{n}-{m}") for m in range(20)] for n in range(12)]
+    batches = [[RawMessage("t", body, f"m-{n}-{m}") for m in range(20)] for n in range(12)]
     urls = {"SEMEL_BROKER": broker_url, "SEMEL_STORE": sqlite_url}
     assert await peak_megabytes(trial, processes, tmp_path, urls, batches) < 300
 
@@ -70,7 +70,7 @@ async def test_bodies_that_inflate_are_never_all_in_memory(
     _embedded_broker_url, sqlite_url, make_trial, processes, tmp_path, mebibytes, letters
 ):
     trial, body = make_trial(), gzip.compress(b'{"text": "%s"}' % (b"x" * mebibytes * 2**20))
-    batch = [Parcel("t", body, f"m-{n}", content_encoding="gzip") for n in range(40)]
+    batch = [RawMessage("t", body, f"m-{n}", content_encoding="gzip") for n in range(40)]
     urls = {"SEMEL_BROKER": _embedded_broker_url, "SEMEL_STORE": sqlite_url}
     assert await peak_megabytes(trial, processes, tmp_path, urls, [batch]) < 300
     assert [letter.reason for letter in await trial.letters()] == ["too-large"] * letters

@@ -10,7 +10,8 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.sdk.trace.sampling import Decision, StaticSampler
 from opentelemetry.trace import SpanKind, StatusCode
 
-from semel import Reject, RetryLater, events
+from semel import Reject, RetryLater
+from semel.api import events
 from semel.runtime.drain import Stuck
 
 TRACEPARENT = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
@@ -196,7 +197,7 @@ async def test_span_of_a_run_that_lost_its_claim_is_ended(spans, make_trial):
     await slow.app.publish("orders", {}, id="m")
     async with slow.running(lease=600) as worker:
         await began.wait()
-        await slow.store.workers.bury(worker.services.process)
+        await slow.store.workers.deregister(worker.services.process)
         await slow.app.publish("orders", {}, id="m")
         async with rival.running():
             await rival.settled(1)

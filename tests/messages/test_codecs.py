@@ -11,8 +11,8 @@ import pydantic
 import pytest
 
 from semel import UsageError
-from semel.brokers.contract import Parcel
-from semel.errors import Unfit
+from semel.brokers.contract import RawMessage
+from semel.errors import NonRetryable
 from semel.messages import codecs
 from semel.messages.limits import Limits
 from semel.messages.outgoing import envelope_for
@@ -21,7 +21,7 @@ LIMITS = Limits()
 
 
 def reason_of(call, *args):
-    with pytest.raises(Unfit) as caught:
+    with pytest.raises(NonRetryable) as caught:
         call(*args)
     return caught.value.reason
 
@@ -96,34 +96,34 @@ def test_many_shallow_lists_are_not_deep():
 
 
 @pytest.mark.parametrize(
-    "parcel",
+    "raw",
     [
-        Parcel("t", gzip.compress(b"abcd"), content_encoding="gzip"),
-        Parcel("t", gzip.compress(b"ab") + gzip.compress(b"cd"), content_encoding="GZIP"),
-        Parcel("t", gzip.compress(b"abcd"), content_encoding="gzip, UTF-8"),
-        Parcel("t", zlib.compress(b"abcd"), content_encoding="deflate:UTF-8"),
-        Parcel("t", zlib.compress(b"abcd"), headers={"compression": "application/x-gzip"}),
-        Parcel("t", b"abcd", content_encoding="utf-8"),
+        RawMessage("t", gzip.compress(b"abcd"), content_encoding="gzip"),
+        RawMessage("t", gzip.compress(b"ab") + gzip.compress(b"cd"), content_encoding="GZIP"),
+        RawMessage("t", gzip.compress(b"abcd"), content_encoding="gzip, UTF-8"),
+        RawMessage("t", zlib.compress(b"abcd"), content_encoding="deflate:UTF-8"),
+        RawMessage("t", zlib.compress(b"abcd"), headers={"compression": "application/x-gzip"}),
+        RawMessage("t", b"abcd", content_encoding="utf-8"),
     ],
 )
-def test_body_is_inflated_if_it_says_so(parcel):
-    assert codecs.inflate(parcel, LIMITS) == b"abcd"
+def test_body_is_inflated_if_it_says_so(raw):
+    assert codecs.inflate(raw, LIMITS) == b"abcd"
 
 
 @pytest.mark.parametrize(
     "body", [b"plain", gzip.compress(b"abcd")[:-5], zlib.compress(b"") * 100_000], ids=len
 )
 def test_broken_compression_is_undecodable(body):
-    assert reason_of(codecs.inflate, Parcel("t", body, content_encoding="gzip"), LIMITS) == (
+    assert reason_of(codecs.inflate, RawMessage("t", body, content_encoding="gzip"), LIMITS) == (
         "undecodable"
     )
 
 
 def test_bomb_is_refused_without_being_unpacked():
-    parcel = Parcel("t", gzip.compress(bytes(50_000_000), 1), content_encoding="gzip")
+    raw = RawMessage("t", gzip.compress(bytes(50_000_000), 1), content_encoding="gzip")
     tracemalloc.start()
     try:
-        assert reason_of(codecs.inflate, parcel, Limits(max_body=1_000_000)) == "too-large"
+        assert reason_of(codecs.inflate, raw, Limits(max_body=1_000_000)) == "too-large"
         assert tracemalloc.get_traced_memory()[1] < 10_000_000
     finally:
         tracemalloc.stop()
@@ -131,8 +131,10 @@ def test_bomb_is_refused_without_being_unpacked():
 
 def test_body_may_be_exactly_as_large_as_the_limit():
     limits = Limits(max_body=100)
-    assert codecs.inflate(Parcel("t", gzip.compress(bytes(100)), content_encoding="gzip"), limits)
-    assert reason_of(codecs.inflate, Parcel("t", bytes(101)), limits) == "too-large"
+    assert codecs.inflate(
+        RawMessage("t", gzip.compress(bytes(100)), content_encoding="gzip"), limits
+    )
+    assert reason_of(codecs.inflate, RawMessage("t", bytes(101)), limits) == "too-large"
 
 
 @dataclass

@@ -17,7 +17,7 @@ import pytest
 
 from semel import App, Message, Reject, Retry, by_content
 from semel.testing import Harness
-from tests.runtime.test_decoding import EVENT, read, unfit
+from tests.runtime.test_decoding import EVENT, non_retryable, read
 from tests.trial import Trial
 
 LONG, NEIGHBOUR = "1.234567890123456789", "1.234567890123456788"
@@ -136,7 +136,7 @@ class Unwrapping(pydantic.BaseModel):
     ],
 )
 def test_rounding_that_cannot_be_undone_is_refused(kind, decode):
-    error = unfit(read(b'{"x": %s}' % LONG.encode(), kind, {"decode": decode}).argument)
+    error = non_retryable(read(b'{"x": %s}' % LONG.encode(), kind, {"decode": decode}).argument)
     assert (error.reason, LONG in str(error)) == ("invalid", True)
     read(b'{"x": 19.989999999999998}', kind, {"decode": decode}).argument()  # a float, in full
 
@@ -176,7 +176,9 @@ def test_a_validator_that_needs_a_float_gets_one_unless_that_would_round():
         amount: Annotated[Decimal, pydantic.BeforeValidator(lambda value: value / 2)]
 
     assert read(b'{"amount": 10.50}', Halved).argument().amount == Decimal("5.25")
-    assert unfit(read(b'{"amount": %s}' % LONG.encode(), Halved).argument).reason == "invalid"
+    assert (
+        non_retryable(read(b'{"amount": %s}' % LONG.encode(), Halved).argument).reason == "invalid"
+    )
 
 
 @pytest.mark.parametrize("kind", [Any, dict])
@@ -291,7 +293,7 @@ def test_a_cut_emoji_and_a_nan_reach_a_typed_handler_which_is_as_strict_as_ever(
     note = {"preview": CUT, "day": "2026-01-02", "score": math.inf, "more": math.nan}
     got = read(json.dumps(note).encode(), kind).argument()
     assert (got.preview, got.day, got.score) == (CUT, date(2026, 1, 2), math.inf)
-    error = unfit(read(json.dumps(note | {"score": "1"}).encode(), kind).argument)
+    error = non_retryable(read(json.dumps(note | {"score": "1"}).encode(), kind).argument)
     assert (error.reason, "$.score" in str(error)) == ("invalid", True)
 
 

@@ -10,10 +10,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from semel import identity
-from semel.brokers.contract import Parcel
-from semel.messages import codecs
-from semel.messages.envelope import Envelope, failures_in, seal, unseal, with_failure
+from semel.brokers.contract import RawMessage
+from semel.messages import codecs, identity
+from semel.messages.envelope import (
+    Envelope,
+    decode_envelope,
+    encode_envelope,
+    failures_in,
+    with_failure,
+)
 from semel.messages.limits import Limits
 
 MSGPACK_SUITE = Path(__file__).parents[3] / "shared/data/msgpack-test-suite.json"
@@ -30,7 +35,7 @@ def test_keys_hashes_and_derived_ids_never_change():
     assert {
         "record": record.hex(),
         "scoped": identity.record_key("billing", "book", "m-1", "orders.paid").hex(),
-        "loose": identity.loose_key("billing", "book", "m-1", "orders.paid", b"{").hex(),
+        "loose": identity.unkeyed_key("billing", "book", "m-1", "orders.paid", b"{").hex(),
         "content": identity.content_hash("orders.paid", content).hex(),
         "selection": identity.selection_hash("orders.paid", content).hex(),
         "input": input.hex(),
@@ -50,7 +55,7 @@ def test_keys_hashes_and_derived_ids_never_change():
 
 def test_stored_envelopes_never_change():
     envelope = Envelope(
-        Parcel("t", b"\xff", "m", "a/b", "gzip", {"h": 1}, "t/1-0", True), "n", True
+        RawMessage("t", b"\xff", "m", "a/b", "gzip", {"h": 1}, "t/1-0", True), "n", True
     )
     stored = {
         "parcel": {
@@ -66,8 +71,8 @@ def test_stored_envelopes_never_change():
         "assigned_id": "n",
         "drop_if_unrouted": True,
     }
-    assert msgpack.unpackb(seal(envelope)) == stored
-    assert unseal(msgpack.packb(stored | {"from_a_later_release": 1})) == envelope
+    assert msgpack.unpackb(encode_envelope(envelope)) == stored
+    assert decode_envelope(msgpack.packb(stored | {"from_a_later_release": 1})) == envelope
 
 
 def test_long_history_keeps_its_beginning_and_its_end():
@@ -83,7 +88,7 @@ def test_parts_of_a_key_cannot_run_into_each_other():
 
 
 def test_messages_without_any_id_never_share_a_letter():
-    assert len({identity.loose_key("a", "h", None, "t", b"{}") for _ in range(3)}) == 3
+    assert len({identity.unkeyed_key("a", "h", None, "t", b"{}") for _ in range(3)}) == 3
 
 
 def test_idempotency_key_is_a_version_4_uuid():

@@ -3,11 +3,11 @@
 import io
 
 from semel import Context, Message, Reject
-from semel.api.events import Subject
-from semel.brokers.contract import Parcel
+from semel.api.events import MessageRef
+from semel.brokers.contract import RawMessage
 from semel.messages.envelope import Envelope
 from semel.messages.outcomes import Dead
-from semel.runtime.dead_letters import loose_letter
+from semel.runtime.dead_letters import unkeyed_dead_letter
 
 
 class Shop:
@@ -32,8 +32,8 @@ class Shop:
                 await self.app.publish("orders", {"order": id}, id=id)
         await self.trial.drain()
 
-    async def send_parcels(self, *parcels):
-        await send(self.trial, *parcels)
+    async def send_raw_messages(self, *raw_messages):
+        await send(self.trial, *raw_messages)
 
     async def mend(self):
         """Let the handler work, run what has been replayed, and return the ledger."""
@@ -44,8 +44,8 @@ class Shop:
     async def stock(self, count, body=b"{}"):
         """Many loose letters, quickly."""
         store = await self.services.migrated_store()
-        parcels = [Parcel("orders", body, f"m{number}") for number in range(count)]
-        await store.letters.add([letter(parcel) for parcel in parcels])
+        raw_messages = [RawMessage("orders", body, f"m{number}") for number in range(count)]
+        await store.dead_letters.add([letter(raw) for raw in raw_messages])
 
     async def exported(self, *ids):
         await self.letters.export(file := io.BytesIO(), *ids)
@@ -55,11 +55,11 @@ class Shop:
         return [one.message_id for one in await self.letters.list(*ids, **filters)]
 
 
-async def send(trial, *parcels):
-    assert not any(await trial.services.publish(parcels))
+async def send(trial, *raw_messages):
+    assert not any(await trial.services.publish(raw_messages))
     await trial.drain()
 
 
-def letter(parcel, handler="book", reason="failed"):
-    subject = Subject(handler, parcel.topic, parcel.message_id)
-    return loose_letter("shop", Envelope(parcel), subject, Dead(reason, "boom"))
+def letter(raw, handler="book", reason="failed"):
+    ref = MessageRef(handler, raw.topic, raw.message_id)
+    return unkeyed_dead_letter("shop", Envelope(raw), ref, Dead(reason, "boom"))

@@ -8,7 +8,7 @@ import pytest
 
 from semel import UsageError
 from semel.app import definition_of
-from semel.brokers.contract import Parcel
+from semel.brokers.contract import RawMessage
 from semel.operations.bodies import Body
 from tests.operations.shop import letter, send
 
@@ -21,7 +21,7 @@ class Order:
 
 
 def body_of(shop, data, **fields):
-    return Body(definition_of(shop.app), letter(Parcel("orders", data, "m", **fields)))
+    return Body(definition_of(shop.app), letter(RawMessage("orders", data, "m", **fields)))
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ async def test_every_encoding_is_edited_as_json(local_shop, data, fields):
     assert body.payload() == {"n": "1"}
     edited = body.with_document(body.document().replace(b"1", b"2").replace(b"\n", b"\r\n"))
     store = await local_shop.services.migrated_store()
-    await store.letters.add([letter(edited.parcel)])
+    await store.dead_letters.add([letter(edited.raw)])
     await local_shop.letters.replay("m")
     await local_shop.mend()
     assert local_shop.payloads == [{"n": "2"}]
@@ -52,13 +52,13 @@ async def test_number_in_a_stream_field_stays_as_it_is_written(local_shop):
     body = body_of(local_shop, msgpack.packb({b"amount": b"1"}), flat=True)
     edited = body.with_json(b'{"amount": 10.10, "parts": [0.1000000000000000055]}')
     fields = {b"amount": b"10.10", b"parts": b"[0.1000000000000000055]"}
-    assert msgpack.unpackb(edited.parcel.body) == fields
+    assert msgpack.unpackb(edited.raw.body) == fields
 
 
 async def test_text_is_edited_as_it_is(local_shop):
     body = body_of(local_shop, "grüß".encode(), content_type="text/plain")
     assert body.document() == "grüß".encode()
-    assert body.with_json(b'"a\\nb"').parcel.body == b"a\nb"
+    assert body.with_json(b'"a\\nb"').raw.body == b"a\nb"
 
 
 @pytest.mark.parametrize("payload", [{"key": b"\xff"}, {1: "one"}, [float("nan")]])
@@ -66,7 +66,7 @@ async def test_what_json_would_spoil_is_kept_from_the_editor(local_shop, payload
     body = body_of(local_shop, msgpack.packb(payload), content_type=MSGPACK)
     with pytest.raises(UsageError, match="--raw"):
         body.document()
-    assert msgpack.unpackb(body.with_payload({"key": b"\0"}).parcel.body) == {"key": b"\0"}
+    assert msgpack.unpackb(body.with_payload({"key": b"\0"}).raw.body) == {"key": b"\0"}
 
 
 async def test_edit_keeps_the_message_a_duplicate_of_its_original(shop):
@@ -87,7 +87,7 @@ async def test_edit_that_the_handler_could_not_take_changes_nothing(make_trial):
     async def book(order: Order):
         amounts.append(order.amount)
 
-    await send(trial, Parcel("orders", b'{"amount": "?"}', "m"))
+    await send(trial, RawMessage("orders", b'{"amount": "?"}', "m"))
     before = await trial.letters()
     for payload, fault in [(b"{", "not JSON"), ({}, "amount"), ({"amount": "1" * 99}, "max_body")]:
         with pytest.raises(UsageError, match=f"not saved.*{fault}"):
@@ -95,7 +95,7 @@ async def test_edit_that_the_handler_could_not_take_changes_nothing(make_trial):
     assert await trial.letters() == before
 
     exact = Body(definition_of(trial.app), before[0]).with_json(b'{"amount": 0.10000000000000001}')
-    await trial.app.dead_letters.edit("m", exact.parcel.body)
+    await trial.app.dead_letters.edit("m", exact.raw.body)
     await trial.app.dead_letters.replay("m")
     await trial.drain()
     assert amounts == [Decimal("0.10000000000000001")]

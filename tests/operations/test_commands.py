@@ -1,14 +1,16 @@
 """What the commands print about new ids and steps, and what a repeated export keeps."""
 
 # ruff: noqa: F811
-from semel.brokers.contract import Parcel
+from semel.brokers.contract import RawMessage
 from tests.cli.test_operating import semel, shop  # noqa: F401
 from tests.operations.test_steps import Till, changed
 
 
 async def test_inspect_names_the_new_id(shop, semel):
     shop.error = None
-    await shop.send_parcels(Parcel("orders", b"1", "c-1"), Parcel("orders", b"2", "c-1"))
+    await shop.send_raw_messages(
+        RawMessage("orders", b"1", "c-1"), RawMessage("orders", b"2", "c-1")
+    )
     await semel("dlq", "replay", "c-1", "--as-id", "c-1", code=1)
     await semel("dlq", "replay", "c-1", "--as-id", "c-1b")
     assert "replayed as: c-1b" in (await semel("inspect", "c-1")).out
@@ -17,7 +19,7 @@ async def test_inspect_names_the_new_id(shop, semel):
 async def test_fractions_are_shown_as_they_were_written(shop, semel):
     till = Till(shop.trial)
     till.error = ValueError()
-    await shop.send_parcels(Parcel("orders", b'{"sum": 1.2345678901234567890}', "m"))
+    await shop.send_raw_messages(RawMessage("orders", b'{"sum": 1.2345678901234567890}', "m"))
     await semel("steps", "resolve", "m", "charge", "--result", "[10.10]")
     await shop.trial.drain()
     show = "dlq", "show", "m", "--handler", "pay"

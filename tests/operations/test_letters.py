@@ -3,7 +3,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from semel import Reject, SemelError, UsageError
-from semel.brokers.contract import Parcel
+from semel.brokers.contract import RawMessage
 from semel.operations import selection
 from semel.operations.selection import Selection, pages, whole
 from tests.operations.shop import Shop, letter
@@ -96,7 +96,7 @@ async def test_summary_puts_the_largest_group_first(local_shop):
 
 async def test_show_has_the_message_and_every_traceback(shop):
     shop.error = ValueError("boom")
-    await shop.send_parcels(Parcel("orders", b'{"a": 1}', "m", headers={"trace": b"\xff"}))
+    await shop.send_raw_messages(RawMessage("orders", b'{"a": 1}', "m", headers={"trace": b"\xff"}))
     shown = await shop.letters.show("m")
     assert (shown.body, shown.payload, shown.headers) == (b'{"a": 1}', {"a": 1}, {"trace": b"\xff"})
     assert [failure.attempt for failure in shown.history] == [1, 2, 3]
@@ -105,7 +105,9 @@ async def test_show_has_the_message_and_every_traceback(shop):
 
 async def test_message_with_several_letters_is_not_shown_by_guess(local_shop):
     await local_shop.send("m")
-    await local_shop.trial.store.letters.add([letter(Parcel("orders", b"{}", "m"), "mail")])
+    await local_shop.trial.store.dead_letters.add(
+        [letter(RawMessage("orders", b"{}", "m"), "mail")]
+    )
     with pytest.raises(UsageError, match=r"2 dead letters.*\(book, rejected\).*\(mail, failed\)"):
         await local_shop.letters.show("m")
 

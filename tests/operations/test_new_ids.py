@@ -7,23 +7,25 @@ import pytest
 from msgspec.structs import replace
 
 from semel import SemelError, UsageError
-from semel.brokers.contract import Parcel
-from semel.dedupe.model import Ticket
-from semel.messages.envelope import Envelope, seal, unseal
+from semel.brokers.contract import RawMessage
+from semel.dedupe.model import Claimant
+from semel.messages.envelope import Envelope, decode_envelope, encode_envelope
 from semel.operations import inspection
-from semel.runtime.decoding import Reading
+from semel.runtime.decoding import DecodedMessage
 from tests.operations.shop import Shop, letter
 
 
 def order(id, body):
-    return Parcel("orders", body, id)
+    return RawMessage("orders", body, id)
 
 
 async def conflicts(shop, *bodies):
     """Books `a`, and returns the ids of the dead letters that these other bodies of `a` become."""
     shop.error = None
-    await shop.send_parcels(order("a", b"1"), *(order("a", body) for body in bodies))
-    found = {unseal(one.envelope).parcel.body: one.key.hex() for one in await shop.trial.letters()}
+    await shop.send_raw_messages(order("a", b"1"), *(order("a", body) for body in bodies))
+    found = {
+        decode_envelope(one.envelope).raw.body: one.key.hex() for one in await shop.trial.letters()
+    }
     return [found[body] for body in bodies]
 
 
@@ -42,7 +44,7 @@ async def replayed(shop, *pairs):
 
 async def test_id_that_is_taken_or_blank_is_refused(shop):
     [two] = await conflicts(shop, b"2")
-    await shop.send_parcels(order("b", b"2"), order("unreadable", b"{"))
+    await shop.send_raw_messages(order("b", b"2"), order("unreadable", b"{"))
     for id in ("b", "unreadable"):
         for dry_run in (True, False):
             [why] = (await shop.letters.replay(two, as_id=id, dry_run=dry_run)).skipped
@@ -63,29 +65,29 @@ async def test_of_replays_at_once_one_gets_each_id_and_each_message(shop):
     assert len(await shop.mend()) == 6
     assert [shop.payloads.count(one) for one in (4, [5], 6, 7)] == [1, 1, 1, 1]
     assert len(await shop.dead()) == 2
-    [fate, *_] = await inspection.inspect(shop.services, "a")
-    assert len(fate.replayed_as) == 5
+    [message_status, *_] = await inspection.inspect(shop.services, "a")
+    assert len(message_status.replayed_as) == 5
 
 
 async def test_new_id_is_held_before_any_worker_runs(shop):
     [two] = await conflicts(shop, b"2")
     await shop.letters.replay(two, as_id="b")
-    [fate] = await inspection.inspect(shop.services, "b")
-    assert fate.state == "waiting"
-    await shop.send_parcels(order("b", b"3"))
+    [message_status] = await inspection.inspect(shop.services, "b")
+    assert message_status.state == "waiting"
+    await shop.send_raw_messages(order("b", b"3"))
     assert (shop.payloads, await shop.dead(reason="conflict")) == ([1, 2], ["b"])
 
 
 async def test_message_that_takes_the_id_just_before_the_write_keeps_it(shop, monkeypatch):
     [two] = await conflicts(shop, b"2")
     async with shop.app, shop.app._services() as services:
-        move = services.store.letters.move
+        move = services.store.dead_letters.move
 
         async def late(*arguments):
-            await shop.send_parcels(order("b", b"2"))
+            await shop.send_raw_messages(order("b", b"2"))
             return await move(*arguments)
 
-        monkeypatch.setattr(services.store.letters, "move", late)
+        monkeypatch.setattr(services.store.dead_letters, "move", late)
         assert (await shop.letters.replay(two, as_id="b")).count == 0
     assert (await shop.mend(), await shop.dead()) == (["a", "b"], ["a"])
 
@@ -98,48 +100,48 @@ async def test_resend_or_old_export_of_a_replayed_message_is_a_duplicate(shop):
     await shop.letters.discard(conflict)
     await shop.letters.import_file(io.BytesIO(edited))
     await shop.letters.replay(conflict, as_id="a-2")
-    await shop.send_parcels(order("a", b'{"x": 2, "y": 0}'), order("a", b'{"y":0,"x":2.0}'))
+    await shop.send_raw_messages(order("a", b'{"x": 2, "y": 0}'), order("a", b'{"y":0,"x":2.0}'))
     assert (await shop.letters.import_file(io.BytesIO(before_the_edit))).count == 0
     assert (await shop.mend(), await shop.dead()) == (["a", "a-2"], [])
     for id in ("a", conflict):
-        [fate] = await inspection.inspect(shop.services, id)
-        assert fate.replayed_as == ["a-2"]
+        [message_status] = await inspection.inspect(shop.services, id)
+        assert message_status.replayed_as == ["a-2"]
 
 
 async def test_original_of_a_mended_letter_is_a_duplicate(make_trial):
     shop = Shop(make_trial(id="order"))
     shop.error = None
     originals = order("x", b"{broken"), order("y", b'{"order": "a", "n": 2}')
-    await shop.send_parcels(order("w", b'{"order": "a"}'), *originals)
+    await shop.send_raw_messages(order("w", b'{"order": "a"}'), *originals)
     await shop.letters.edit("x", {"order": "mended"})
     await shop.letters.edit("a", {"order": "a-2", "n": 2})
     assert (await shop.letters.replay(all=True)).count == 2
     await shop.mend()
-    await shop.send_parcels(*originals, order("z", b'{"n":2,"order":"a"}'))
+    await shop.send_raw_messages(*originals, order("z", b'{"n":2,"order":"a"}'))
     assert (await shop.mend(), await shop.dead()) == (["a", "a-2", "mended"], [])
 
 
 async def test_message_with_no_id_gets_only_one(local_shop):
     shop = local_shop
     await shop.stock(0)
-    await shop.trial.store.letters.add([letter(order(None, b"1"), reason="no-id")])
+    await shop.trial.store.dead_letters.add([letter(order(None, b"1"), reason="no-id")])
     [dead], file = await shop.letters.list(), await shop.exported()
     assert await replayed(shop, (dead.id, "first")) == 1
     assert await shop.mend() == ["first"]
     await shop.letters.import_file(io.BytesIO(file))
     with pytest.raises(SemelError):
         await shop.letters.replay(dead.id, as_id="second")
-    [fate] = await inspection.inspect(shop.services, dead.id)
-    assert fate.replayed_as == ["first"]
+    [message_status] = await inspection.inspect(shop.services, dead.id)
+    assert message_status.replayed_as == ["first"]
 
 
 async def test_id_that_the_last_release_left_on_a_letter_is_checked_too(local_shop):
     shop = local_shop
     await conflicts(shop, b"2")
     [dead] = await shop.trial.letters()
-    halfway = replace(unseal(dead.envelope), assigned_id="b")
-    await shop.trial.store.letters.edit(dead, seal(halfway))
-    await shop.send_parcels(order("b", b"2"))
+    halfway = replace(decode_envelope(dead.envelope), assigned_id="b")
+    await shop.trial.store.dead_letters.edit(dead, encode_envelope(halfway))
+    await shop.send_raw_messages(order("b", b"2"))
     assert (await shop.letters.replay(all=True)).count == 0
     assert await replayed(shop, ("a", "c")) == 1
     assert await shop.mend() == ["a", "b", "c"]
@@ -153,8 +155,8 @@ async def test_replayed_message_joins_the_end_of_its_ordering_key(store_url, mak
         await shop.app.publish("orders", 3, id="first")
         await shop.trial.settled(len(shop.trial.outcomes) + 3)
     await shop.letters.replay(two, as_id="second")
-    [fate] = await inspection.inspect(shop.services, "second")
-    assert fate.held_by.message_id == "first"
+    [message_status] = await inspection.inspect(shop.services, "second")
+    assert message_status.held_by.message_id == "first"
     await shop.letters.replay("first")
     await shop.mend()
     assert shop.payloads == [1, 3, 2]
@@ -163,8 +165,10 @@ async def test_replayed_message_joins_the_end_of_its_ordering_key(store_url, mak
 async def test_conflict_with_an_abandoned_claim_is_replayed(shop):
     store = await shop.services.migrated_store()
     app = shop.services.definition
-    arrival = Reading(app.handlers["book"], Envelope(order("a", b"1")), app.limits).identify()
-    await store.records.claim(Ticket("killed", 1), [arrival])
-    await store.letters.add([letter(order("a", b"2"), reason="conflict")])
+    request = DecodedMessage(
+        app.handlers["book"], Envelope(order("a", b"1")), app.limits
+    ).identify()
+    await store.records.claim(Claimant("killed", 1), [request])
+    await store.dead_letters.add([letter(order("a", b"2"), reason="conflict")])
     assert (await shop.letters.replay(all=True)).count == 1
     assert (await shop.mend(), await shop.dead()) == (["a"], [])

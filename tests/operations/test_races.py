@@ -6,7 +6,7 @@ import io
 import pytest
 
 from semel import Context, Reject, SemelError
-from semel.brokers.contract import Parcel
+from semel.brokers.contract import RawMessage
 from semel.operations import letters, outbox, pausing, replay, steps
 from semel.operations.bodies import Body
 from semel.operations.selection import Selection
@@ -45,7 +45,7 @@ async def test_verdict_is_refused_after_an_edit_or_another_verdict(trial, monkey
         raise asyncio.CancelledError
 
     async def other_verdict():
-        just_before(monkeypatch, trial.store.letters, "replay", killed)
+        just_before(monkeypatch, trial.store.dead_letters, "replay", killed)
         with pytest.raises(asyncio.CancelledError):
             await steps.resolve(trial.services, "m", "charge", Applied(b'"ch_1"'))
 
@@ -67,7 +67,7 @@ async def test_old_export_does_not_bring_back_a_call_that_was_made_since(shop):
             await ctx.step("pay", calls.append)
         raise Reject("closed")
 
-    await shop.send_parcels(Parcel("refunds", b"{}", "m"))
+    await shop.send_raw_messages(RawMessage("refunds", b"{}", "m"))
     file, is_open = await shop.exported(), True
     for _ in range(2):
         assert (await shop.letters.replay("m")).count == 1
@@ -82,12 +82,14 @@ async def test_letter_that_changes_while_it_gets_a_handler_stays_as_changed(
     shop, monkeypatch, meanwhile
 ):
     store = await shop.services.migrated_store()
-    await store.letters.add([letter(Parcel("orders", b"1", "m"), "old.queue", "no-handler")])
+    await store.dead_letters.add(
+        [letter(RawMessage("orders", b"1", "m"), "old.queue", "no-handler")]
+    )
     actions = {
         "edit": lambda: shop.letters.edit("m", 2),
         "discard": lambda: shop.letters.discard("m"),
     }
-    just_before(monkeypatch, store.letters, "move", actions[meanwhile])
+    just_before(monkeypatch, store.dead_letters, "move", actions[meanwhile])
     assert (await replay.replay(shop.services, Selection())).skipped == {replay.CHANGED: 1}
     await shop.letters.replay(all=True)
     await shop.mend()

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from semel import Context, Message, Reject, UsageError
 from semel.api.dead_letter import Tally
-from semel.brokers.contract import Parcel, Subscription
+from semel.brokers.contract import RawMessage, Subscription
 from semel.operations import replay, selection
 from semel.operations.replay import CONFLICT, PARTIAL
 from semel.operations.selection import Selection
@@ -29,12 +29,12 @@ async def test_letters_of_each_reason_run_once_the_code_is_mended(store_url, mak
 
     await send(
         broken,
-        Parcel("orders", b'{"cents": 1}', "rejected"),
-        Parcel("orders", b'{"cents": 2}', "failed"),
-        Parcel("orders", b'{"cents": "three"}', "invalid"),
-        Parcel("orders", b"\xff{", "undecodable"),
-        Parcel("orders", b'"%b"' % (b"x" * 200), "too-large"),
-        Parcel("refunds", b"{}", "no-handler"),
+        RawMessage("orders", b'{"cents": 1}', "rejected"),
+        RawMessage("orders", b'{"cents": 2}', "failed"),
+        RawMessage("orders", b'{"cents": "three"}', "invalid"),
+        RawMessage("orders", b"\xff{", "undecodable"),
+        RawMessage("orders", b'"%b"' % (b"x" * 200), "too-large"),
+        RawMessage("refunds", b"{}", "no-handler"),
     )
     letters = await broken.app.dead_letters.list()
     assert all(one.reason == one.message_id for one in letters)
@@ -55,7 +55,7 @@ async def test_crashed_letter_is_replayed_without_suspicion(shop):
     await shop.send("m")
     [dead] = await shop.trial.letters()
     await shop.letters.discard("m")
-    await shop.trial.store.letters.add([replace(dead, reason="crashed", deaths=5)])
+    await shop.trial.store.dead_letters.add([replace(dead, reason="crashed", deaths=5)])
     assert (await shop.letters.replay(reason="crashed")).count == 1
     assert await shop.mend() == ["m"]
 
@@ -127,14 +127,14 @@ async def test_replay_killed_halfway_loses_and_doubles_nothing(
 async def test_letters_that_die_again_are_not_chased(shop, monkeypatch):
     monkeypatch.setattr(selection, "PAGE", 2)
     await shop.send("a", "b", "c", "d")
-    store_replay = shop.trial.store.letters.replay
+    store_replay = shop.trial.store.dead_letters.replay
 
     async def replay_and_fail(letters):
         replayed = await store_replay(letters)
         await shop.trial.drain()
         return replayed
 
-    monkeypatch.setattr(shop.trial.store.letters, "replay", replay_and_fail)
+    monkeypatch.setattr(shop.trial.store.dead_letters, "replay", replay_and_fail)
     assert (await replay.replay(shop.services, Selection(limit=9))).count == 4
     assert len(await shop.dead()) == 4
 
@@ -157,8 +157,8 @@ async def test_rate_holds_letters_back(local_shop):
 
 async def conflict_in(shop):
     shop.error = None
-    await shop.send_parcels(Parcel("orders", b'{"cents": 1, "sent": 1}', "m"))
-    await shop.send_parcels(Parcel("orders", b'{"cents": 1, "sent": 2}', "m"))
+    await shop.send_raw_messages(RawMessage("orders", b'{"cents": 1, "sent": 1}', "m"))
+    await shop.send_raw_messages(RawMessage("orders", b'{"cents": 1, "sent": 2}', "m"))
     [conflict] = await shop.letters.list(reason="conflict")
     return conflict
 
@@ -195,13 +195,15 @@ async def test_conflict_mended_by_content_is_replayed(local_shop, make_trial):
     assert await shop.letters.replay(all=True) == Tally(1, {})
     assert await shop.mend() == ["m"]
     assert await shop.dead() == []
-    await shop.send_parcels(*(Parcel("orders", b'{"cents": %d}' % n, "later") for n in (1, 2)))
+    await shop.send_raw_messages(
+        *(RawMessage("orders", b'{"cents": %d}' % n, "later") for n in (1, 2))
+    )
     assert await shop.dead(reason="conflict") == ["later"]
 
 
 async def test_message_with_no_id_can_be_given_one(store_url, make_trial):
     shop = Shop(make_trial(store=store_url, id="order"))
-    await shop.send_parcels(Parcel("orders", b"{}", "x"), Parcel("orders", b"[]", "y"))
+    await shop.send_raw_messages(RawMessage("orders", b"{}", "x"), RawMessage("orders", b"[]", "y"))
     first, second = await shop.letters.list(reason="no-id")
     with pytest.raises(UsageError, match="one dead letter"):
         await shop.letters.replay(all=True, as_id="o-1")
@@ -225,7 +227,7 @@ async def test_partial_letter_needs_force(redis_url, make_trial):
         ctx.stage("INCRBY", "total", 1)
 
     await trial.app.execute("SET", "total", "not a number")
-    await send(trial, Parcel("orders", b"{}", "m"))
+    await send(trial, RawMessage("orders", b"{}", "m"))
     await trial.app.execute("DEL", "total", "ledger")
     assert await trial.app.dead_letters.replay(all=True) == Tally(0, {PARTIAL: 1})
     assert await trial.app.dead_letters.replay(all=True, force=True) == Tally(1, {})

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 from semel import Retry, RetryLater
-from semel.brokers.contract import Parcel
+from semel.brokers.contract import RawMessage
 from semel.dedupe.model import Member
 from semel.operations.doctor import examine
 from semel.operations.inspection import inspect
@@ -55,14 +55,19 @@ async def test_inspect_finds_a_message_in_every_handler(shop):
     async with shop.trial.running():
         await shop.app.publish("orders", {"order": "m"}, id="m")
         await shop.trial.settled(4)
-    fates = {fate.handler: fate for fate in await inspect(shop.services, "m")}
-    states = {name: fate.state for name, fate in fates.items()}
+    message_statuses = {
+        message_status.handler: message_status
+        for message_status in await inspect(shop.services, "m")
+    }
+    states = {name: message_status.state for name, message_status in message_statuses.items()}
     assert states == {"book": "dead", "later": "waiting", "by_field": "done"}
-    assert fates["by_field"].expires_at - fates["by_field"].since == timedelta(seconds=60)
-    assert fates["later"].due_at - fates["later"].since == timedelta(hours=1)
-    assert [failure.error for failure in fates["book"].history] == ["closed"]
+    assert message_statuses["by_field"].expires_at - message_statuses[
+        "by_field"
+    ].since == timedelta(seconds=60)
+    assert message_statuses["later"].due_at - message_statuses["later"].since == timedelta(hours=1)
+    assert [failure.error for failure in message_statuses["book"].history] == ["closed"]
     assert len(await inspect(shop.services, "m", ["orders"])) == 4
-    assert await inspect(shop.services, fates["book"].id) == [fates["book"]]
+    assert await inspect(shop.services, message_statuses["book"].id) == [message_statuses["book"]]
 
 
 async def test_inspect_shows_a_conflict_beside_the_record_of_a_former_handler(
@@ -70,9 +75,11 @@ async def test_inspect_shows_a_conflict_beside_the_record_of_a_former_handler(
 ):
     local_shop.error = None
     await local_shop.send("m")
-    await local_shop.send_parcels(Parcel("orders", b"{}", "m"))
-    fates = await inspect(make_trial().services, "m")
-    assert [(fate.state, fate.reason) for fate in fates] == [("done", None), ("dead", "conflict")]
+    await local_shop.send_raw_messages(RawMessage("orders", b"{}", "m"))
+    message_statuses = await inspect(make_trial().services, "m")
+    assert [
+        (message_status.state, message_status.reason) for message_status in message_statuses
+    ] == [("done", None), ("dead", "conflict")]
 
 
 async def test_doctor_names_a_backlog_until_a_worker_runs(local_shop):

@@ -2,7 +2,7 @@ import pytest
 
 from semel import RetryLater, SemelError, UsageError
 from semel.brokers.contract import Subscription
-from semel.dedupe.model import Counts, Member, Ticket
+from semel.dedupe.model import Claimant, Counts, Member
 from semel.operations.retirement import Retirement, retire
 from semel.operations.status import workers
 from semel.runtime.startup import set_up
@@ -71,7 +71,7 @@ async def test_stored_messages_are_kept_as_dead_letters(shop, make_trial, store_
         await shop.trial.settled(3)
     await shop.letters.replay("running")
     await store.workers.join(Member("killed", "its process", "host", 1, ("book",), lease=1e-6))
-    assert await store.records.take(Ticket("killed", 1), {"book": 1})
+    assert await store.records.take(Claimant("killed", 1), {"book": 1})
 
     later = make_trial(store=store_url)
     with pytest.raises(SemelError, match="2 unfinished records, 1 dead letter"):

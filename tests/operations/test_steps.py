@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from semel import Context, SemelError, UsageError
-from semel.brokers.contract import Parcel
+from semel.brokers.contract import RawMessage
 from semel.operations import steps
 from semel.operations.steps import Applied, Keep, NeverApplied
 from tests.operations.shop import send
@@ -34,7 +34,7 @@ class Till:
         return self.answer
 
     async def order(self):
-        await send(self.trial, Parcel("orders", b"{}", "m"))
+        await send(self.trial, RawMessage("orders", b"{}", "m"))
 
     async def unresolved(self):
         return [(one.name, one.state) async for one in steps.unresolved(self.trial.services)]
@@ -141,8 +141,8 @@ async def test_call_that_the_log_knows_took_effect_is_not_made_again(trial):
 async def test_changed_step_is_known_whatever_the_error_says(make_trial):
     till = await changed(make_trial())
     [dead] = await till.trial.letters()
-    await till.trial.store.letters.discard([dead], 0)
-    await till.trial.store.letters.add([replace(dead, error="reworded")])
+    await till.trial.store.dead_letters.discard([dead], 0)
+    await till.trial.store.dead_letters.add([replace(dead, error="reworded")])
     assert await till.unresolved() == [("charge", "changed")]
 
 
@@ -155,8 +155,8 @@ async def test_verdict_stands_though_its_command_was_killed_before_the_replay(
         await changed(trial)
     else:
         misfit(trial)
-        await send(trial, Parcel("orders", b"{}", "m"))
-    monkeypatch.setattr(trial.store.letters, "replay", None)
+        await send(trial, RawMessage("orders", b"{}", "m"))
+    monkeypatch.setattr(trial.store.dead_letters, "replay", None)
     with pytest.raises(TypeError):
         await steps.resolve(trial.services, "m", "charge", Applied(b"7"))
     with pytest.raises(UsageError, match="not in doubt"):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from semel import App, Context, Reject, SemelError
 from semel.api.dead_letter import Tally
-from semel.brokers.contract import Parcel
+from semel.brokers.contract import RawMessage
 from semel.operations.archive import letter_in, line_of
 from semel.operations.queue_import import HELD
 from tests.operations.shop import Shop, letter
@@ -29,15 +29,15 @@ HEADERS = st.dictionaries(
 )  # fmt: skip
 OPTIONAL = st.none() | st.text()
 BODIES = st.binary() | st.text().map(str.encode)
-PARCELS = st.builds(
-    Parcel, st.text(), BODIES, OPTIONAL, OPTIONAL, OPTIONAL, HEADERS, OPTIONAL, st.booleans()
+RAW_MESSAGES = st.builds(
+    RawMessage, st.text(), BODIES, OPTIONAL, OPTIONAL, OPTIONAL, HEADERS, OPTIONAL, st.booleans()
 )
 
 
-@given(PARCELS)
+@given(RAW_MESSAGES)
 @settings(derandomize=True, deadline=None, max_examples=150, database=None)
-def test_any_message_comes_back_byte_for_byte(parcel):
-    dead = replace(letter(parcel), changed_at=NOW)
+def test_any_message_comes_back_byte_for_byte(raw):
+    dead = replace(letter(raw), changed_at=NOW)
     assert letter_in("shop", line_of("shop", dead), NOW) == dead
 
 
@@ -68,8 +68,10 @@ async def test_letters_move_to_another_kind_of_store_whole(request, make_trial, 
         paying(make_trial(store=request.getfixturevalue(f"{kind}_url")))
         for kind in (source, target)
     )
-    await old.send_parcels(
-        Parcel("orders", '{"order": "größe"}'.encode(), "m\n", headers={"trace": b"\xff", "n": 1.0})
+    await old.send_raw_messages(
+        RawMessage(
+            "orders", '{"order": "größe"}'.encode(), "m\n", headers={"trace": b"\xff", "n": 1.0}
+        )
     )
     await old.stock(1, body=b"\xff\xfe")
     file = await old.exported()

@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 from semel.monitoring.score import Score
 from semel.operations.status import WorkerStatus, workers
-from semel.operations.watching import Speedometer
+from semel.operations.watching import RateTracker
 from tests.waiting import eventually
 
 
@@ -15,7 +15,7 @@ def worker(id, seconds, done, silent=0):
 
 def rates(*looks):
     """What is done each second, at looks that are two seconds apart."""
-    meter, found = Speedometer(), []
+    meter, found = RateTracker(), []
     for number, team in enumerate(looks):
         meter.note(datetime(2025, 1, 1, tzinfo=UTC) + timedelta(seconds=2 * number), team)
         found.append(meter.rates("book") and meter.rates("book")["done"])

@@ -12,11 +12,11 @@ import pytest
 
 from semel import App, Message, by_content
 from semel.app import definition_of
-from semel.brokers.contract import Parcel
-from semel.errors import Unfit
+from semel.brokers.contract import RawMessage
+from semel.errors import NonRetryable
 from semel.messages.envelope import Envelope
 from semel.messages.limits import Limits
-from semel.runtime.decoding import Reading
+from semel.runtime.decoding import DecodedMessage
 
 ORDER = b'{"id": "o-1", "lines": [{"sku": 7}], "cents": 250}'
 EVENT = {"specversion": "1.0", "source": "/shop", "id": "e-1", "type": "paid"}
@@ -28,12 +28,12 @@ def read(body=ORDER, annotation=Any, options=None, topic="t", **facts):
     handle.__annotations__ = {"payload": annotation}
     app = App("shop")
     app.handler("#", **options or {})(handle)
-    parcel = Parcel(topic, body, **{"message_id": "m-1"} | facts)
-    return Reading(definition_of(app).handlers["handle"], Envelope(parcel), Limits())
+    raw = RawMessage(topic, body, **{"message_id": "m-1"} | facts)
+    return DecodedMessage(definition_of(app).handlers["handle"], Envelope(raw), Limits())
 
 
-def unfit(call):
-    with pytest.raises(Unfit) as caught:
+def non_retryable(call):
+    with pytest.raises(NonRetryable) as caught:
         call()
     return caught.value
 
@@ -60,7 +60,7 @@ def test_producers_id_is_found_by_the_first_rule_that_gives_one(facts, id):
 
 
 def test_no_id_is_invented():
-    assert unfit(read(message_id=None).identify).reason == "no-id"
+    assert non_retryable(read(message_id=None).identify).reason == "no-id"
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_selector_beats_the_producers_id(selector, id):
     + [lambda m, value=value: value for value in ("", None, True, 1.5, (), ("a", ""))],
 )
 def test_selector_that_gives_no_id_never_falls_back(selector):
-    error = unfit(read(options={"id": selector}).identify)
+    error = non_retryable(read(options={"id": selector}).identify)
     assert (error.reason, "id=" in str(error)) == ("no-id", True)
 
 
@@ -132,7 +132,7 @@ def test_payload_is_checked_against_its_annotation_and_a_misfit_names_the_field(
     kind, encode, facts
 ):
     assert read(encode({"cents": 250}), kind, **facts).argument() == kind(cents=250)
-    error = unfit(read(encode({"cents": "many"}), kind, **facts).argument)
+    error = non_retryable(read(encode({"cents": "many"}), kind, **facts).argument)
     assert (error.reason, "$.cents" in str(error)) == ("invalid", True)
 
 
@@ -146,7 +146,7 @@ def test_json_number_reaches_a_decimal_exactly():
 def test_text_bytes_and_message_handlers_get_what_they_ask_for():
     assert read(b"\xef\xbb\xbfnot json", str).argument() == "not json"
     assert read(b"\xff{", bytes, content_type="application/json").argument() == b"\xff{"
-    assert unfit(read(b"[1]", dict).argument).reason == "invalid"
+    assert non_retryable(read(b"[1]", dict).argument).reason == "invalid"
     message = read(gzip.compress(b"[1]"), Message, content_encoding="gzip").argument()
     assert (message.topic, message.body, message.payload) == ("t", b"[1]", [1])
 
@@ -164,12 +164,15 @@ def test_decode_may_return_the_model_itself(kind):
 
 
 def test_decode_that_fails_makes_the_message_undecodable():
-    assert unfit(read(options={"decode": lambda m: m.payload[5]}).identify).reason == "undecodable"
+    assert (
+        non_retryable(read(options={"decode": lambda m: m.payload[5]}).identify).reason
+        == "undecodable"
+    )
 
 
 def test_when_can_skip_a_body_that_would_not_decode():
     assert not read(b"\xff", options={"when": lambda m: "type" in m.headers}).is_wanted()
-    assert unfit(read(b"\xff", options={"when": lambda m: m.payload}).is_wanted).reason == (
+    assert non_retryable(read(b"\xff", options={"when": lambda m: m.payload}).is_wanted).reason == (
         "undecodable"
     )
 
@@ -194,5 +197,7 @@ def test_structured_cloud_event_gives_its_data_and_its_attributes_as_headers(dat
 
 @pytest.mark.parametrize("body", [b"[]", b"5", b'["a"]', b'{"data_base64": "!"}', b"{"])
 def test_broken_cloud_event_is_undecodable(body):
-    error = unfit(lambda: read(body, content_type="application/cloudevents+json").identify())
+    error = non_retryable(
+        lambda: read(body, content_type="application/cloudevents+json").identify()
+    )
     assert error.reason == "undecodable"

@@ -59,12 +59,16 @@ async def test_dead_letter_holds_its_key_until_replayed_or_discarded(trial, reme
     await send(trial, "a1", "a2", "a3", "a4")
     with pytest.raises(Stuck, match="2 messages held"):
         await trial.drain()
-    [fate] = await inspect(trial.services, "a4")
-    assert (fate.order_key, fate.held_by.message_id, fate.held_by.state) == ("a", "a2", "dead")
+    [message_status] = await inspect(trial.services, "a4")
+    assert (
+        message_status.order_key,
+        message_status.held_by.message_id,
+        message_status.held_by.state,
+    ) == ("a", "a2", "dead")
 
     bad.clear()
     async with trial.app as app:
-        await getattr(app.dead_letters, remedy)(fate.held_by.id)
+        await getattr(app.dead_letters, remedy)(message_status.held_by.id)
     await trial.drain()
     assert ran == (["a1", "a2", "a3", "a4"] if remedy == "replay" else ["a1", "a3", "a4"])
 

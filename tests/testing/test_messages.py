@@ -1,7 +1,7 @@
 import pytest
 
 from semel import UsageError
-from semel.testing.crashes.messages import parcels_in
+from semel.testing.crashes.messages import raw_messages_in
 
 FIRST = b'{"topic": "orders", "id": 7, "payload": {"n": 12345678901234567.10}}'
 SECOND = b'{"topic": "orders", "payload": "gr\xc3\xbc\xc3\x9f", "headers": {"a": 1}}'
@@ -10,7 +10,7 @@ SECOND = b'{"topic": "orders", "payload": "gr\xc3\xbc\xc3\x9f", "headers": {"a":
 def read(tmp_path, content):
     path = tmp_path / "messages.jsonl"
     path.write_bytes(content)
-    return list(parcels_in(path).values())
+    return list(raw_messages_in(path).values())
 
 
 @pytest.mark.parametrize(
@@ -44,4 +44,4 @@ def test_no_messages_are_no_test(tmp_path):
     with pytest.raises(UsageError, match="no messages"):
         read(tmp_path, b"\n")
     with pytest.raises(UsageError, match="No such file"):
-        parcels_in(tmp_path / "absent")
+        raw_messages_in(tmp_path / "absent")

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 from sqlalchemy import URL, Engine, NullPool
 from sqlalchemy.util import LRUCache
 
-from semel.api.unit_of_work import Work
+from semel.api.unit_of_work import UnitOfWork
 from semel.dedupe.contract import Effects
 from semel.dedupe.model import Reply
 from semel.dedupe.statements import verb
@@ -38,7 +38,7 @@ _ERRORS = {
 class Owner(Protocol):
     """Whom an engine works for."""
 
-    work: Work
+    work: UnitOfWork
     wait: Wait
 
     def abandon(self) -> None:
@@ -78,7 +78,7 @@ class Connection:
                 await transaction.executemany(statement, rows)
                 reply = Reply()
         if writes:
-            work.place.events.emit("wrote", work.subject)
+            work.place.events.emit("wrote", work.ref)
         return reply
 
 

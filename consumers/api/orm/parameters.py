@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, get_args
 from semel.errors import UsageError
 
 if TYPE_CHECKING:
-    from semel.api.unit_of_work import Orm, Work
+    from semel.api.unit_of_work import Orm, UnitOfWork
 
 _MODULES = {"AsyncSession": "sqlalchemy.ext.asyncio", "Session": "sqlalchemy.orm"}
 
@@ -18,9 +18,9 @@ _MODULES = {"AsyncSession": "sqlalchemy.ext.asyncio", "Session": "sqlalchemy.orm
 @dataclass(frozen=True)
 class SessionParameter:
     name: str
-    join: Callable[["Work"], "Orm"]
+    join: Callable[["UnitOfWork"], "Orm"]
 
-    def open(self, work: "Work") -> Any:
+    def open(self, work: "UnitOfWork") -> Any:
         work.orm = work.orm or self.join(work)
         return work.orm.session
 

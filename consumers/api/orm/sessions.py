@@ -16,7 +16,7 @@ from sqlalchemy.orm import ORMExecuteState, Session, SessionTransaction
 from semel.api import threads
 from semel.api.guards import same
 from semel.api.orm.dialects import Wait, engine_for
-from semel.api.unit_of_work import Work
+from semel.api.unit_of_work import UnitOfWork
 from semel.dedupe.model import Write
 from semel.errors import UsageError
 
@@ -34,7 +34,7 @@ class Joined:
     _call: Callable[[Callable[[], None]], Awaitable[None]]
     """Runs that blocking code from a coroutine."""
 
-    def __init__(self, work: Work, kind: Any) -> None:
+    def __init__(self, work: UnitOfWork, kind: Any) -> None:
         self.work = work
         self.behind: list[Write] = []
         """Writes that were staged after changes which the session has yet to flush."""

@@ -7,7 +7,7 @@ from typing import Any
 from semel.app import App
 from semel.errors import Duration, UsageError, seconds
 from semel.testing.crashes.fork_server import MARK
-from semel.testing.crashes.messages import parcels_in
+from semel.testing.crashes.messages import raw_messages_in
 from semel.testing.crashes.report import CrashReport, CrashTestFailed
 from semel.testing.crashes.source import source_of
 from semel.testing.crashes.trials import DEFAULT_TIMEOUT, Plan, carry_out
@@ -36,7 +36,9 @@ def crashtest(
         )
     ignored = (ignore,) if isinstance(ignore, str) else tuple(ignore)
     limit = seconds(timeout, "timeout")
-    report = carry_out(Plan(source_of(app), parcels_in(messages), observe, ignored, scratch, limit))
+    report = carry_out(
+        Plan(source_of(app), raw_messages_in(messages), observe, ignored, scratch, limit)
+    )
     if not report.ok:
         raise CrashTestFailed(report)
     return report

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
-from semel.api.events import Kind, Subject
+from semel.api.events import Kind, MessageRef
 from semel.messages.outcomes import Dead, Done, Duplicate, Skipped, Waiting
 
 _PLACES: dict[Kind, str] = {
@@ -60,11 +60,11 @@ class Trail:
         self.crossed: list[Boundary] = []
         self._visits: Counter[Boundary] = Counter()
 
-    def cross(self, kind: Kind, subject: Subject, detail: Any) -> Boundary:
+    def cross(self, kind: Kind, ref: MessageRef, detail: Any) -> Boundary:
         step = detail if kind.startswith("step-") else None
         words = _OUTCOMES.get(type(detail)) if kind == "settled" else _PLACES.get(kind)
-        place = (words or f"after {kind}").format(step=step, topic=subject.topic)
-        first = Boundary(subject.handler, subject.topic, subject.message_id, kind, step, place)
+        place = (words or f"after {kind}").format(step=step, topic=ref.topic)
+        first = Boundary(ref.handler, ref.topic, ref.message_id, kind, step, place)
         self._visits[first] += 1
         self.crossed.append(replace(first, ordinal=self._visits[first]))
         return self.crossed[-1]

@@ -16,7 +16,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from semel.api.events import Events, Kind, Subject, handling
+from semel.api.events import Events, Kind, MessageRef, handling
 from semel.drivers.sqlite import path_of
 
 _SENDS = frozenset({"send", "sendall", "sendto", "sendmsg", "write"})
@@ -41,7 +41,7 @@ class ConnectionWatch:
     def __init__(self, store: str) -> None:
         self.used: set[Connection] = set()
         self._scratch = str(path_of(store).resolve()) if store.startswith("sqlite:") else store
-        self._running: set[Subject] = set()
+        self._running: set[MessageRef] = set()
         self._steps = 0
         threading.setprofile(self._profile)
 
@@ -49,11 +49,11 @@ class ConnectionWatch:
         events.listen(self._on_run, "began", "handled", "raised", "dropped")
         events.listen(self._on_step, "step-began", "step-ended")
 
-    def _on_run(self, kind: Kind, subject: Subject, detail: Any) -> None:
-        (self._running.add if kind == "began" else self._running.discard)(subject)
+    def _on_run(self, kind: Kind, ref: MessageRef, detail: Any) -> None:
+        (self._running.add if kind == "began" else self._running.discard)(ref)
         sys.setprofile(self._profile if self._running else None)
 
-    def _on_step(self, kind: Kind, subject: Subject, detail: Any) -> None:
+    def _on_step(self, kind: Kind, ref: MessageRef, detail: Any) -> None:
         _in_step.set(began := kind == "step-began")
         self._steps += 1 if began else -1
 
@@ -71,8 +71,8 @@ class ConnectionWatch:
 
     def _handlers(self) -> list[str]:
         """Those that this call may be made for, outside a step."""
-        if subject := handling.get():
-            return [] if _in_step.get() else [subject.handler]
+        if ref := handling.get():
+            return [] if _in_step.get() else [ref.handler]
         # An executor's thread, or a driver's, does not inherit the handler's context.
         on_loop = threading.current_thread() is threading.main_thread()
         return [] if on_loop or self._steps else [one.handler for one in self._running.copy()]

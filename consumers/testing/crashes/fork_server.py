@@ -25,7 +25,7 @@ MARK = "SEMEL_CRASHTEST"
 _LOG_LINES = 30
 
 
-class Nursery:
+class ForkServer:
     def __init__(self, folder: Path, modules: list[str]) -> None:
         self._folder = Path(mkdtemp(dir=folder))
         command = [sys.executable, "-P", "-c", f"import {__name__} as n; n.serve()"]

@@ -7,13 +7,13 @@ from typing import Any
 
 import msgspec
 
-from semel.brokers.contract import Parcel
+from semel.brokers.contract import RawMessage
 from semel.drivers.text import one_line
 from semel.errors import SemelError, UsageError
 from semel.messages import codecs
 from semel.messages.json_file import JsonFile
 from semel.messages.limits import Limits
-from semel.testing.scratch_worker import parcel_for
+from semel.testing.scratch_worker import raw_message_for
 
 _FORM = 'Write each message as {"topic": "orders.paid", "id": "m-1", "payload": {...}}.'
 
@@ -26,7 +26,9 @@ class _Entry(msgspec.Struct, forbid_unknown_fields=True):
     content_type: str | None = None
 
 
-def parcels_in(messages: Iterable[Mapping[str, Any]] | str | os.PathLike[str]) -> dict[str, Parcel]:
+def raw_messages_in(
+    messages: Iterable[Mapping[str, Any]] | str | os.PathLike[str],
+) -> dict[str, RawMessage]:
     """Each by a name for where it stands."""
     entries: Iterable[tuple[str, object]]
     if isinstance(messages, str | os.PathLike):
@@ -36,13 +38,13 @@ def parcels_in(messages: Iterable[Mapping[str, Any]] | str | os.PathLike[str]) -
     else:
         subject = "messages"
         entries = ((f"messages[{index}]", entry) for index, entry in enumerate(messages))
-    parcels = {
-        place: _parcel(entry, place, f"message-{number}")
+    raw_messages = {
+        place: _raw(entry, place, f"message-{number}")
         for number, (place, entry) in enumerate(entries, 1)
     }
-    if not parcels:
+    if not raw_messages:
         raise UsageError(f"{subject}: there are no messages. {_FORM}")
-    return parcels
+    return raw_messages
 
 
 def _read(path: str) -> Iterator[tuple[str, bytes]]:
@@ -65,11 +67,11 @@ def _decoded(line: bytes) -> _Entry:
     return entry
 
 
-def _parcel(given: object, place: str, default_id: str) -> Parcel:
+def _raw(given: object, place: str, default_id: str) -> RawMessage:
     try:
         entry = _decoded(given) if isinstance(given, bytes) else msgspec.convert(given, _Entry)
         id = default_id if entry.id is msgspec.UNSET else entry.id
-        return parcel_for(entry.topic, entry.payload, id, entry.headers, entry.content_type)
+        return raw_message_for(entry.topic, entry.payload, id, entry.headers, entry.content_type)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise UsageError(f"{place}: {one_line(str(error), 200)}. {_FORM}") from None
     except UsageError as error:

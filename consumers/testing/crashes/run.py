@@ -13,12 +13,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from semel.api.dead_letter import DeadLetter
-from semel.api.events import Kind, Subject
+from semel.api.events import Kind, MessageRef
 from semel.app import App, definition_of, redirected
-from semel.brokers.contract import Parcel
+from semel.brokers.contract import RawMessage
 from semel.drivers.text import describe
-from semel.errors import SemelError, Unfit, UsageError
-from semel.messages.envelope import seal
+from semel.errors import NonRetryable, SemelError, UsageError
+from semel.messages.envelope import encode_envelope
 from semel.messages.limits import Limits
 from semel.messages.outcomes import Done
 from semel.monitoring.logs import configure_logging
@@ -31,7 +31,7 @@ from semel.testing.crashes.databases import database_at
 from semel.testing.crashes.source import Imported, load_source
 from semel.testing.crashes.tables import Table
 from semel.testing.results import message_of
-from semel.testing.scratch_worker import TO_START, Rig, check_routed, in_environment
+from semel.testing.scratch_worker import TO_START, ScratchWorker, check_routed, in_environment
 
 _FIRST, _SUCCESSOR = "crashtest-first", "crashtest-successor"
 _BEFORE_GIVING_UP = 3.0
@@ -45,7 +45,7 @@ class Job:
     source: Imported | str
     broker: str
     store: str
-    parcels: dict[str, Parcel]
+    raw_messages: dict[str, RawMessage]
     timeout: float
     prepare: bool = False
     """Only check app and messages, and ready the store that all other runs get a copy of."""
@@ -101,9 +101,9 @@ def _watch(timeout: float) -> None:
 
 async def _prepare(app: App, job: Job) -> Ending:
     definition = definition_of(app)
-    for place, parcel in job.parcels.items():
+    for place, raw in job.raw_messages.items():
         try:
-            check_routed(definition, parcel.topic)
+            check_routed(definition, raw.topic)
         except UsageError as error:
             raise UsageError(f"{place}: {error}") from None
     async with Services(definition) as services:
@@ -121,28 +121,28 @@ class _Run:
         self._ending = Ending(crossed=self._trail.crossed)
         self._sent = job.resume_after or 0
         process = _FIRST if job.resume_after is None else _SUCCESSOR
-        self._rig = Rig(definition_of(app), job.timeout, process)
-        self._rig.events.listen(self._at_boundary)
+        self._scratch_worker = ScratchWorker(definition_of(app), job.timeout, process)
+        self._scratch_worker.events.listen(self._at_boundary)
 
     async def to_end(self, watch: ConnectionWatch | None) -> Ending:
-        rig, job, ending = self._rig, self._job, self._ending
+        scratch_worker, job, ending = self._scratch_worker, self._job, self._ending
         if job.resume_after is not None:
-            await rig.services.store.workers.bury(_FIRST)
+            await scratch_worker.services.store.workers.deregister(_FIRST)
         _watch(max(job.timeout, TO_START))
         if watch:
-            watch.follow(rig.events)
-        async with self._app, rig.running():
+            watch.follow(scratch_worker.events)
+        async with self._app, scratch_worker.running():
             if watch:
                 ending.tables_at_start = await self._tables()
             await self._finish()
             # One at a time, or an app whose result depends on their order would never repeat it.
-            for parcel in list(job.parcels.values())[self._sent :]:
+            for raw in list(job.raw_messages.values())[self._sent :]:
                 self._sent += 1
-                await rig.send(parcel)
+                await scratch_worker.send(raw)
                 await self._finish()
             _watch(max(job.timeout, TO_START))
-            ending.dead_letters = await rig.dead_letters()
-            ending.published = self._by_topic(await rig.overheard())
+            ending.dead_letters = await scratch_worker.dead_letters()
+            ending.published = self._by_topic(await scratch_worker.overheard())
         ending.tables = await self._tables()
         ending.connections = sorted(watch.used) if watch else []
         return ending
@@ -152,34 +152,34 @@ class _Run:
 
     async def _finish(self) -> None:
         _watch(self._job.timeout)
-        await self._rig.finish()
+        await self._scratch_worker.finish()
 
-    def _at_boundary(self, kind: Kind, subject: Subject, detail: Any) -> None:
+    def _at_boundary(self, kind: Kind, ref: MessageRef, detail: Any) -> None:
         if isinstance(detail, Done):
             self._ending.commits += 1
-        if self._trail.cross(kind, subject, detail) == self._job.kill_at:
+        if self._trail.cross(kind, ref, detail) == self._job.kill_at:
             self._leave(Ending(killed_after=self._sent))
             os.kill(os.getpid(), signal.SIGKILL)
 
-    def _by_topic(self, overheard: list[Parcel]) -> dict[str, list[Any]]:
+    def _by_topic(self, overheard: list[RawMessage]) -> dict[str, list[Any]]:
         """The app's own messages, each once: a relay may send one twice."""
-        given = {seal(_untraced(parcel)) for parcel in self._job.parcels.values()}
-        distinct = {seal(parcel): parcel for parcel in map(_untraced, overheard)}
+        given = {encode_envelope(_untraced(raw)) for raw in self._job.raw_messages.values()}
+        distinct = {encode_envelope(raw): raw for raw in map(_untraced, overheard)}
         by_topic: dict[str, list[Any]] = {}
-        for sealed, parcel in distinct.items():
-            if sealed not in given:
-                by_topic.setdefault(parcel.topic, []).append(_published(parcel))
+        for encoded, raw in distinct.items():
+            if encoded not in given:
+                by_topic.setdefault(raw.topic, []).append(_published(raw))
         return by_topic
 
 
-def _untraced(parcel: Parcel) -> Parcel:
+def _untraced(raw: RawMessage) -> RawMessage:
     names = trace_headers()
-    return replace(parcel, headers={k: v for k, v in parcel.headers.items() if k not in names})
+    return replace(raw, headers={k: v for k, v in raw.headers.items() if k not in names})
 
 
-def _published(parcel: Parcel) -> dict[str, Any]:
-    payload = readable(parcel.body)
-    with suppress(Unfit):
-        payload = message_of(parcel, Limits()).payload
-    headers = {"headers": parcel.headers} if parcel.headers else {}
-    return {"id": parcel.message_id, "payload": payload, **headers}
+def _published(raw: RawMessage) -> dict[str, Any]:
+    payload = readable(raw.body)
+    with suppress(NonRetryable):
+        payload = message_of(raw, Limits()).payload
+    headers = {"headers": raw.headers} if raw.headers else {}
+    return {"id": raw.message_id, "payload": payload, **headers}

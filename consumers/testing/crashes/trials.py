@@ -11,14 +11,14 @@ from tempfile import TemporaryDirectory
 from typing import Any, TypeAlias
 
 from semel.api.dead_letter import DeadLetter
-from semel.brokers.contract import Parcel
+from semel.brokers.contract import RawMessage
 from semel.drivers.text import describe, one_line
 from semel.errors import SemelError, UsageError
 from semel.messages import codecs
 from semel.processes.loading import load
 from semel.testing.crashes.boundaries import Boundary
 from semel.testing.crashes.comparison import Baseline
-from semel.testing.crashes.fork_server import Nursery
+from semel.testing.crashes.fork_server import ForkServer
 from semel.testing.crashes.remedies import NO_EFFECT, NOT_REACHED, remedy_for
 from semel.testing.crashes.report import CrashReport, Trial
 from semel.testing.crashes.run import Ending, Job
@@ -37,7 +37,7 @@ Progress: TypeAlias = Callable[[int], AbstractContextManager[Callable[[int], Non
 @dataclass(frozen=True)
 class Plan:
     source: Imported | str
-    parcels: dict[str, Parcel]
+    raw_messages: dict[str, RawMessage]
     observe: Callable[[], Any] | str | None
     ignore: Sequence[str]
     scratch: str | None
@@ -54,16 +54,16 @@ def carry_out(plan: Plan, progress: Progress = _no_progress) -> CrashReport:
         scratch = Scratch(plan.scratch, folder)
         stack.enter_context(scratch.in_use())
         # Two, since forks share a hash seed, and a worker and its successor do not.
-        first, second = (stack.enter_context(Nursery(folder, scratch.modules)) for _ in range(2))
+        first, second = (stack.enter_context(ForkServer(folder, scratch.modules)) for _ in range(2))
         return _Trials(plan, scratch, first, second).report(progress)
 
 
 class _Trials:
-    def __init__(self, plan: Plan, scratch: Scratch, first: Nursery, second: Nursery) -> None:
+    def __init__(self, plan: Plan, scratch: Scratch, first: ForkServer, second: ForkServer) -> None:
         self._plan = plan
         self._scratch = scratch
         self._first, self._second = first, second
-        self._job = Job(plan.source, scratch.broker, scratch.store, plan.parcels, plan.timeout)
+        self._job = Job(plan.source, scratch.broker, scratch.store, plan.raw_messages, plan.timeout)
         self._began = time.time()
 
     def report(self, progress: Progress) -> CrashReport:
@@ -73,13 +73,13 @@ class _Trials:
         if ready.fault:
             return CrashReport(fault=f"The app could not be loaded: {ready.fault}", log=ready.log)
         references: list[Ending] = []
-        for nursery in (self._first, self._second):
+        for fork_server in (self._first, self._second):
             self._scratch.renew()
             if not references:
                 self._observed()  # clears what happened before the test
                 idle = self._observed()
             job = replace(self._job, survey=not references)
-            references.append(ending := self._to_end(nursery, job))
+            references.append(ending := self._to_end(fork_server, job))
             if fault := _unfit_for_reference(ending):
                 return CrashReport(fault=fault, log=ending.log, notes=list(self._hints()))
         reference, repeat = references
@@ -128,8 +128,8 @@ class _Trials:
         remedy = remedy_for(boundary, differences, _new_letters(reference, ending))
         return Trial(boundary, "differs", tuple(differences), remedy)
 
-    def _to_end(self, nursery: Nursery, job: Job) -> Ending:
-        ending = nursery.run(job)
+    def _to_end(self, fork_server: ForkServer, job: Job) -> Ending:
+        ending = fork_server.run(job)
         ending.observed = self._observed()
         return ending
 
