@@ -18,6 +18,7 @@ _SECRET_OPTION = re.compile(
 )
 # libpq takes ? and # in a password as they are.
 _LIBPQ_LOGIN = re.compile(r"^(postgres(?:ql)?://)[^/]*@")
+_HOSTS = re.compile(r"(?:[^/]*//)?(?:[^/?#]*@)?([^/?#]*)")
 
 
 def redacted(url: str) -> str:
@@ -33,6 +34,14 @@ def redacted(url: str) -> str:
     return shown + url[position:]
 
 
+def for_each_host(url: str) -> list[str]:
+    """A URL for each of the hosts that this one lists, as in `amqp://user@h1:5672,h2:5672/`."""
+    match = _HOSTS.match(url)
+    assert match  # every part is optional
+    before, after = url[: match.start(1)], url[match.end(1) :]
+    return [f"{before}{host}{after}" for host in match[1].split(",")]
+
+
 def adapter(role: str, url: str, modules: Mapping[str, str]) -> ModuleType:
     """Import the module that serves the URL's scheme, so that no unused driver is ever loaded."""
     scheme, separator, _ = url.partition("://")
@@ -40,7 +49,8 @@ def adapter(role: str, url: str, modules: Mapping[str, str]) -> ModuleType:
         known = ", ".join(f"{name}://" for name in modules)
         raise UsageError(f"{redacted(url)!r} is not a {role} URL. Start it with one of {known}.")
     try:
-        urlsplit(_LIBPQ_LOGIN.sub(r"\1", url)).port  # noqa: B018 (reading it is the check)
+        for one in for_each_host(_LIBPQ_LOGIN.sub(r"\1", url)):
+            urlsplit(one).port  # noqa: B018 (reading it is the check)
     except ValueError:
         # Python's own text quotes the "port", which may be a piece of the password.
         raise UsageError(

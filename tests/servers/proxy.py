@@ -22,6 +22,7 @@ class Proxy:
         self._listener = None
         self._links = set()
         self._traps = []
+        self._silent = set()
 
     def __enter__(self):
         self._resources = ExitStack()
@@ -52,6 +53,14 @@ class Proxy:
     def up(self):
         self._call(self._up())
 
+    def silence(self):
+        """Forward nothing more on the open connections, and never close them. New ones work."""
+        self._call(self._silence())
+
+    def point_at(self, url):
+        """Send new connections to another server, as a name that has moved does."""
+        self._target = urlsplit(url)
+
     def lose_reply(self, marker):
         """Forward the next request that contains `marker`, and cut its connection at the reply.
 
@@ -75,6 +84,9 @@ class Proxy:
             self._listener = None
         await self._cut()
 
+    async def _silence(self):
+        self._silent |= self._links
+
     async def _cut(self):
         for link in self._links:
             link.cancel()
@@ -95,7 +107,9 @@ class Proxy:
             )
         except OSError:
             return
-        sprung = []
+        sprung, link = [], asyncio.current_task()
+        from_client = _Silenceable(from_client, lambda: link in self._silent)
+        from_server = _Silenceable(from_server, lambda: link in self._silent)
         pumps = [
             asyncio.create_task(self._requests(from_client, to_server, sprung)),
             asyncio.create_task(self._replies(from_server, to_client, sprung)),
@@ -127,6 +141,18 @@ class Proxy:
                     lost.set()
                 return
             await _send(writer, data)
+
+
+class _Silenceable:
+    def __init__(self, reader, is_silent):
+        self._reader, self._is_silent = reader, is_silent
+
+    async def read(self, size):
+        try:
+            return await self._reader.read(size)
+        finally:
+            if self._is_silent() and not asyncio.current_task().cancelling():
+                await asyncio.Event().wait()
 
 
 async def _send(writer, data):
