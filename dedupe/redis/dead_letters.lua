@@ -92,7 +92,7 @@ if not letter or read_field(body(letter), 'envelope') ~= request.before then ret
 if note and (load(note.key) and read_field(body(note), 'history')) ~= note.before then
   return 'stale'
 end
-for _, arrival in ipairs(request.arrivals) do
+for _, arrival in ipairs(request.requests) do
   if load(arrival.key) then return 'taken' end
 end
 
@@ -105,7 +105,7 @@ local function begin(record, state)
   record.attempts, record.deaths = 0, 0
 end
 
-for _, record in ipairs(request.arrivals) do
+for _, record in ipairs(request.requests) do
   begin(record, 'waiting')
   local lane = record.lane and index_of('lane', record.handler, record.lane)
   if not lane or call('RPUSH', lane, record.key) == 1 then record.due_at = now end

@@ -1,20 +1,20 @@
 -- name: shared
-local ticket = request.ticket
+local claimant = request.claimant
 local held = {}
-for _, token in ipairs(ticket and ticket.held or {}) do held[token] = true end
+for _, token in ipairs(claimant and claimant.held or {}) do held[token] = true end
 
 local function is_abandoned(owner, token)
-  local reply_was_lost = owner == ticket.worker and token < ticket.token and not held[token]
+  local reply_was_lost = owner == claimant.worker and token < claimant.token and not held[token]
   return reply_was_lost or not is_live(owner)
 end
 
 -- Claims a record that is waiting or abandoned.
 local function own(record)
-  if record.exposed and record.owner and record.owner ~= ticket.worker then
+  if record.exposed and record.owner and record.owner ~= claimant.worker then
     record.deaths = record.deaths + 1
   end
   enter(record, 'running')
-  record.owner, record.token, record.exposed = ticket.worker, ticket.token, record.deaths == 0
+  record.owner, record.token, record.exposed = claimant.worker, claimant.token, record.deaths == 0
   save(record)
   -- In the order of `Claim`'s fields, with false for what is missing: a nil would end the list.
   return {
@@ -29,8 +29,8 @@ end
 local function create(arrival)
   save({
     key = arrival.key, handler = arrival.handler, message_id = arrival.message_id,
-    content = arrival.content, life = ticket.token, changed_at = now, attempts = 0, deaths = 0,
-    state = 'running', owner = ticket.worker, token = ticket.token, exposed = true,
+    content = arrival.content, life = claimant.token, changed_at = now, attempts = 0, deaths = 0,
+    state = 'running', owner = claimant.worker, token = claimant.token, exposed = true,
   })
 end
 
@@ -56,12 +56,12 @@ local function add_entries(entries, index, keys)
 end
 
 local function lost_replies(handed)
-  -- Leaves out this ticket's own claims: one `take` may need several calls.
-  local below = '(' .. digits(ticket.token)
+  -- Leaves out this claimant's own claims: one `take` may need several calls.
+  local below = '(' .. digits(claimant.token)
   local earlier = call('ZRANGE', handed, '-inf', below, 'BYSCORE', 'WITHSCORES')
   local keys = {}
   for i = 1, #earlier, 2 do
-    if is_abandoned(ticket.worker, tonumber(earlier[i + 1])) then keys[#keys + 1] = earlier[i] end
+    if is_abandoned(claimant.worker, tonumber(earlier[i + 1])) then keys[#keys + 1] = earlier[i] end
   end
   return keys
 end
@@ -74,7 +74,7 @@ local function abandoned(handler, room)
       -- What else it ran, the broker brings back.
       call('SREM', prefix .. 'owners:' .. handler, owner)
       call('UNLINK', index_of('claimed', handler, owner))
-    elseif owner == ticket.worker then
+    elseif owner == claimant.worker then
       add_entries(entries, handed, lost_replies(handed))
     elseif not is_live(owner) then
       add_entries(entries, handed, call('ZRANGE', handed, 0, room - 1))
