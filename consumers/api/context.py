@@ -28,7 +28,7 @@ def _must_be_awaited(owner: str) -> Callable[[Method], Method]:
 
         @wraps(method)
         def call(self: Any, *args: Any, **keywords: Any) -> Any:
-            return self._work.expect(name, method(self, *args, **keywords))
+            return self._work.guards.expect(name, method(self, *args, **keywords))
 
         return cast(Method, call)
 
@@ -47,8 +47,8 @@ class Database:
     async def execute(self, sql: str, *args: Any) -> int:
         """Run a statement, and return how many rows it changed."""
         if verb(sql) == "select":  # whose rows are not wanted, so its functions are what counts
-            await self._work.pause_if_over()
-            self._work.check_effect("ctx.db.execute")
+            await self._work.guards.pause_if_over()
+            self._work.add_effect("ctx.db.execute")
         async with self._work.statement("ctx.db.execute", sql) as transaction:
             return self._ran(await transaction.execute(sql, args))
 
@@ -79,10 +79,10 @@ class Database:
     async def connection(self) -> Any:
         """The driver's connection, inside the transaction. Never commit it or keep it."""
         async with self._work.statement("", "") as transaction:
-            return self._work.lend_connection(transaction)
+            return self._work.guards.lend_connection(transaction)
 
     def _ran(self, result: T) -> T:
-        self._work.place.events.emit("wrote", self._work.ref)
+        self._work.worker.events.emit("wrote", self._work.ref)
         return result
 
 
@@ -104,7 +104,7 @@ class _BaseContext:
     @property
     def state(self) -> Any:
         """What the app's lifespan yielded."""
-        return self._work.place.state
+        return self._work.worker.state
 
     def stage(self, sql: str, *args: Any) -> None:
         """Queue a write for the commit. On a Redis store: a command and its arguments."""
@@ -123,14 +123,14 @@ class _BaseContext:
     ) -> str:
         """Send a message if and when this one commits. Returns its id, the same on every run."""
         work = self._work
-        work.check_effect("ctx.publish")
+        work.add_effect("ctx.publish")
         ordinal = next(work.ordinals)
         if id is None:
             check_topic(topic)
             id = outgoing_id(work.claim.key, topic, ordinal)
-        limits = work.place.limits
+        limits = work.worker.limits
         envelope = envelope_for(topic, payload, id, headers, content_type, if_unrouted, limits)
-        work.place.events.emit("publishing", work.ref, envelope.raw)
+        work.worker.events.emit("publishing", work.ref, envelope.raw)
         outgoing = for_outbox(envelope, delay)
         work.outgoing.append(outgoing)
         return outgoing.message_id
@@ -155,7 +155,7 @@ class Context(_BaseContext):
         self, name: str, act: Callable[[str], Any], **options: Unpack[StepOptions]
     ) -> Any:
         """Call `act(key)` unless the step log shows that it was, and return the logged result."""
-        await self._work.pause_if_over()
+        await self._work.guards.pause_if_over()
         call = StepCall(self._work, name, act, **options)
         return await _run(
             self._work, name, call, asyncio.current_task() is self._work.deadline.task
@@ -164,13 +164,13 @@ class Context(_BaseContext):
 
 async def _run(work: UnitOfWork, name: str, call: StepCall, by_handler: bool) -> Any:
     """`by_handler` says that the caller is not a task or a thread that the handler started."""
-    if not by_handler or work.awaited_step:
+    if not by_handler or work.guards.awaited_step:
         return await call.run()
-    work.awaited_step = name
+    work.guards.awaited_step = name
     try:
         return await call.run()
     finally:
-        work.awaited_step = None
+        work.guards.awaited_step = None
 
 
 class SyncDatabase:
@@ -215,12 +215,13 @@ class SyncContext(_BaseContext):
     def step(self, name: str, act: Callable[[str], Any], **options: Unpack[StepOptions]) -> Any:
         call = StepCall(self._work, name, act, **options)
         work, by_handler = self._work, handling.get() is not None
-        return self._wait(lambda: work.expect("ctx.step", _run(work, name, call, by_handler)))
+        return self._wait(
+            lambda: work.guards.expect("ctx.step", _run(work, name, call, by_handler))
+        )
 
     def _wait(self, call: Callable[..., Awaitable[T]], *args: Any) -> T:
-        async def on_loop() -> (
-            T
-        ):  # even the call is made there, as `UnitOfWork.expect` takes no lock
+        # Even the call is made on the loop, as `Guards.expect` takes no lock.
+        async def on_loop() -> T:
             return await call(*args)
 
         return self._bridge.wait(on_loop())

@@ -1,16 +1,17 @@
 """Steps: outside calls, each between a logged intent and a logged result."""
 
-from collections.abc import Awaitable, Callable
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
 from datetime import datetime
 from functools import partial
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, TypeVar
 
 import msgspec
 
 from semel.api import threads
-from semel.api.journal import Journal
 from semel.api.unit_of_work import UnitOfWork
 from semel.dedupe.model import UNSTORABLE, Step
+from semel.drivers.reconnect import Reconnector
 from semel.drivers.text import describe
 from semel.errors import (
     Duration,
@@ -18,6 +19,7 @@ from semel.errors import (
     NonRetryable,
     NotApplied,
     RetryLater,
+    SemelError,
     StepChanged,
     UsageError,
     seconds,
@@ -27,6 +29,8 @@ from semel.messages.identity import idempotency_key, input_hash
 from semel.messages.validation import validator_of
 
 Errors = type[BaseException] | tuple[type[BaseException], ...]
+
+T = TypeVar("T")
 
 
 class StepOptions(TypedDict, total=False):
@@ -78,7 +82,7 @@ class StepCall:
         # All is checked before the intent is logged: a typo must not leave a call in doubt.
         self._input = hash_of_input(work, name, input)
         self._journal = work.journal = work.journal or Journal(
-            work.place.reconnector, work.mark_failed
+            work.worker.reconnector, work.mark_failed
         )
         if name in self._journal.names:
             raise UsageError(
@@ -94,11 +98,11 @@ class StepCall:
         self._validator = None if returns is None else validator_of(returns)
         self._work, self._name, self._act = work, name, act
         self._reconcile, self._on_unknown = reconcile, on_unknown
-        self._log, self._claim = work.place.store.steps, work.claim
+        self._log, self._claim = work.worker.store.steps, work.claim
         self._journal.names.add(name)
 
     async def run(self) -> Any:
-        emit, ref = self._work.place.events.emit, self._work.ref
+        emit, ref = self._work.worker.events.emit, self._work.ref
         emit("step-began", ref, self._name)
         try:
             result = await self._result()
@@ -109,13 +113,12 @@ class StepCall:
         return result
 
     async def _result(self) -> Any:
-        if (self._claim.key, self._name) in self._work.place.acting:
-            raise self._work.mark_failed(
-                RetryLater(1)
-            )  # an earlier attempt's thread is still calling
+        if (self._claim.key, self._name) in self._work.worker.acting:
+            # An earlier attempt's thread is still calling.
+            raise self._work.mark_failed(RetryLater(1))
         step, now = await self._open()
         if step.token != self._claim.token:
-            await self._work.check_earlier_steps()
+            await self._work.guards.check_earlier_steps()
         if step.input not in (None, self._input):
             raise self._dead_letter("was logged with another input", "input")
         if step.result is not None:
@@ -165,7 +168,7 @@ class StepCall:
         return await self._journal.see_through(self._while_acting(step, untouched))
 
     async def _while_acting(self, step: Step, untouched: bool) -> bytes:
-        acting, call = self._work.place.acting, (self._claim.key, self._name)
+        acting, call = self._work.worker.acting, (self._claim.key, self._name)
         acting.add(call)
         try:
             return await self._act_and_log(step, untouched)
@@ -184,14 +187,14 @@ class StepCall:
         return await self._finish(step, result)
 
     async def _outside(self, call: Awaitable[Any]) -> Any:
-        leave = self._work.enter_step(self._name)
+        leave = self._work.guards.enter_step(self._name)
         try:
             return await call
         finally:
             leave()
 
     async def _finish(self, step: Step, result: Any) -> bytes:
-        limit = self._work.place.limits.max_step_result
+        limit = self._work.worker.limits.max_step_result
         try:
             encoded = codecs.to_json(result)
             if len(encoded) > limit:
@@ -228,7 +231,7 @@ class StepCall:
         return self._work.mark_failed(error)
 
     def _emit(self, kind: Literal["step-intended", "step-acted", "step-logged"]) -> None:
-        self._work.place.events.emit(kind, self._work.ref, self._name)
+        self._work.worker.events.emit(kind, self._work.ref, self._name)
 
 
 def _key_lifetime(idempotent: bool | Duration) -> float:
@@ -242,3 +245,60 @@ def _proofs(name: str, errors: Errors) -> tuple[type[BaseException], ...]:
     if not all(isinstance(each, type) and issubclass(each, BaseException) for each in listed):
         raise UsageError(f"step {name!r}: not_applied must be exception classes.")
     return (NotApplied, *listed)
+
+
+class Journal:
+    """What one attempt's steps have under way: writes to the step log, and external calls.
+
+    Both run in tasks of their own, since the log must be right however the handler ends.
+    """
+
+    def __init__(
+        self, reconnector: Reconnector, mark_failed: Callable[[SemelError], SemelError]
+    ) -> None:
+        self.names: set[str] = set()
+        self._reconnector = reconnector
+        self._mark_failed = mark_failed
+        self._last_write: asyncio.Task[Any] | None = None
+        self._calls: set[asyncio.Task[Any]] = set()
+
+    async def write(self, request: Callable[[], Awaitable[T]]) -> T:
+        """Write to the log, through any outage, and even if the caller is cancelled."""
+        return await asyncio.shield(self.write_soon(request))
+
+    def write_soon(self, request: Callable[[], Awaitable[T]]) -> asyncio.Task[T]:
+        earlier = self._last_write
+
+        async def in_turn() -> T:
+            if earlier:
+                await asyncio.wait([earlier])
+            try:
+                return await self._reconnector.call(request)
+            except SemelError as error:
+                raise self._mark_failed(error) from None
+
+        self._last_write = task = _start(in_turn())
+        return task
+
+    async def see_through(self, call: Coroutine[Any, Any, T]) -> T:
+        """Cancelling this cancels the call, and does not wait for one that is in a thread."""
+        self._calls.add(task := _start(call))
+        try:
+            return await asyncio.shield(task)
+        finally:
+            task.cancel()
+
+    async def settle(self, patience: float | None = None) -> None:
+        """Wait for what is under way, so that the next attempt finds no call in doubt."""
+        if self._calls:
+            _, overdue = await asyncio.wait(self._calls, timeout=patience)
+            for call in overdue:
+                call.cancel()
+        if self._last_write:
+            await asyncio.wait([self._last_write])
+
+
+def _start(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    task = asyncio.create_task(work)
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())  # nobody may be left
+    return task

@@ -91,7 +91,7 @@ class _Layer:
 
     def _call_next(self, ctx: Context | None = None) -> Awaitable[Any]:
         self._unfinished = True
-        return self._work.expect("call_next", self._enter())
+        return self._work.guards.expect("call_next", self._enter())
 
     async def _enter(self) -> Any:
         self._work.check_open()

@@ -78,7 +78,7 @@ class Connection:
                 await transaction.executemany(statement, rows)
                 reply = Reply()
         if writes:
-            work.place.events.emit("wrote", work.ref)
+            work.worker.events.emit("wrote", work.ref)
         return reply
 
 
@@ -199,7 +199,7 @@ _by_store: WeakKeyDictionary[Effects, Engines] = WeakKeyDictionary()
 
 
 def engine_for(owner: Owner) -> Engine:
-    effects = owner.work.place.store.effects
+    effects = owner.work.worker.store.effects
     if effects not in _by_store:
         _by_store[effects] = Engines(effects.dialect or "")
     return _by_store[effects].make(owner)

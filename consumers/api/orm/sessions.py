@@ -125,7 +125,7 @@ class Joined:
     def notice_changes(self) -> None:
         before, self._noticed = self._noticed or [], self._sync.edits()
         if self._noticed and not same(before, self._noticed) and not self.work.is_over:
-            self.work.check_effect("the session", traceable=False)
+            self.work.add_effect("the session", traceable=False)
 
 
 class _JoinedSession(Session):
@@ -173,7 +173,7 @@ def _joined_class(kind: type[Session]) -> type[_JoinedSession]:
     @event.listens_for(subclass, "before_attach")
     def check_change(session: _JoinedSession, instance: object) -> None:
         if not session.joined.flushing:
-            session.joined.work.check_effect("the session")
+            session.joined.work.add_effect("the session")
 
     @event.listens_for(subclass, "do_orm_execute")
     def keep_order(state: ORMExecuteState) -> None:
