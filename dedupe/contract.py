@@ -180,7 +180,8 @@ class DeadLetters(Protocol):
 class Ordering(Protocol):
     """Order. The records of one handler and order key stand in a lane, and only its head is due.
 
-    The head leaves when it is committed, discarded, or parked with `leaves_lane`, and in the same
+    The head leaves when it is committed, discarded, or parked with `leaves_ordering_key`, and
+    in the same
     transaction the next becomes the head, due now. A head that waits or is dead stays, and so does
     one that is replayed. A letter that was added is in no lane. Other records pay nothing for this.
     """
@@ -197,7 +198,7 @@ class Ordering(Protocol):
     async def blocked(self, limit: int) -> list[BlockedKey]:
         """The lanes whose head is dead, or waits after an error; the longest first."""
 
-    async def head(self, handler: str, lane: str) -> Record | None:
+    async def head(self, handler: str, ordering_key: str) -> Record | None:
         """Without envelope, history and steps."""
 
 

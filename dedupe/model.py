@@ -64,7 +64,7 @@ class ClaimRequest(Struct, frozen=True, gc=False):
     None for a message that is stored unread, under a key of its own.
     """
     envelope: bytes
-    lane: str | None = None
+    ordering_key: str | None = None
     """Its order key, as up to 120 printable characters."""
     ignores_conflict: bool = False
     """Whether it counts as a copy of any message with its id."""
@@ -82,12 +82,12 @@ class Claim(Struct, frozen=True, gc=False):
     life: int
     """The token that created the record. An expired record's steps belong to an earlier life."""
     attempts: int = 0
-    deaths: int = 0
+    crashes: int = 0
     deferred_for: float = 0.0
     """Seconds since the first of an unbroken run of deferred parks."""
     envelope: bytes | None = None
     history: bytes | None = None
-    lane: str | None = None
+    ordering_key: str | None = None
     """Set if the record is the head of a lane."""
 
 
@@ -107,13 +107,13 @@ class Reschedule(Struct, frozen=True):
     envelope: bytes
     """Kept only if the record holds none yet."""
     attempts: int
-    deaths: int
+    crashes: int
     history: bytes | None
     error: str | None
     reason: str | None = None
     delay: float = 0.0
     deferred: bool = False
-    leaves_lane: bool = False
+    leaves_ordering_key: bool = False
     """For a dead letter that must not hold back the records behind it."""
 
 
@@ -144,7 +144,7 @@ class Record(Struct, frozen=True):
     changed_at: datetime | None
     """When it entered its state. Only a letter to be added may leave it to the store."""
     attempts: int = 0
-    deaths: int = 0
+    crashes: int = 0
     topic: str | None = None
     reason: str | None = None
     error: str | None = None
@@ -156,7 +156,7 @@ class Record(Struct, frozen=True):
     envelope: bytes | None = None
     history: bytes | None = None
     steps: Sequence[Step] = ()
-    lane: str | None = None
+    ordering_key: str | None = None
     """The lane it stands in. Behind the head it is `waiting`, with no `due_at`."""
 
 
@@ -188,7 +188,7 @@ class Commit(Struct, frozen=True, gc=False):
     outgoing: Sequence[Outgoing] = ()
     topic: str = ""
     envelope: bytes = b""
-    leaves_lane: bool = False
+    leaves_ordering_key: bool = False
     """The last three are as in `Reschedule`, for a store that must make a `partial` dead letter."""
 
 

@@ -130,7 +130,7 @@ def line_of(app: str, letter: Record) -> bytes:
         message=_ArchivedRawMessage.of(envelope.raw),
         content=_hex(letter.content),
         life=letter.life,
-        deaths=letter.deaths,
+        deaths=letter.crashes,
         assigned_id=envelope.assigned_id,
         original=_hex(envelope.original),
         history=failures_in(letter.history),
@@ -181,7 +181,7 @@ def _record(line: _Line, now: datetime) -> Record:
         # Another store's clock may be ahead, and operations pass over what dies after they start.
         changed_at=min(_checked(line.died_at), now),
         attempts=line.attempts,
-        deaths=line.deaths,
+        crashes=line.deaths,
         topic=one_line(line.message.topic),
         reason=line.reason,
         error=line.error,

@@ -86,7 +86,11 @@ def unsearchable(services: Services) -> list[str]:
 
 
 async def _holder(services: Services, record: Record) -> Holder | None:
-    head = await services.store.ordering.head(record.handler, record.lane) if record.lane else None
+    head = (
+        await services.store.ordering.head(record.handler, record.ordering_key)
+        if record.ordering_key
+        else None
+    )
     return holder_of(head) if head and head.key != record.key else None
 
 
@@ -109,7 +113,7 @@ def _message_status(
         expires_at=record.expires_at,
         history=failures_in(record.history),
         steps=logged_steps(record),
-        order_key=record.lane,
+        order_key=record.ordering_key,
         held_by=holder,
         replayed_as=[alias.message_id for alias in aliases],
     )

@@ -172,7 +172,9 @@ class _Replay:
         )
 
     def _conflicts(self, request: ClaimRequest, record: Record) -> bool:
-        abandoned = record.owner not in self._live and not request.lane  # only a claim takes over
+        abandoned = (
+            record.owner not in self._live and not request.ordering_key
+        )  # only a claim takes over
         seen = refusal(request, record.state, record.content, abandoned, bool(record.size))
         return seen is ClaimRefusal.CONFLICT
 

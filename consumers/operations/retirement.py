@@ -151,4 +151,6 @@ def _as_dead(claim: Claim) -> Reschedule:
     envelope = claim.envelope or b""
     topic = one_line(decode_envelope(envelope).raw.topic)
     facts = claim, topic, envelope, claim.attempts, 0, claim.history
-    return Reschedule(*facts, _RETIRED, "no-handler", leaves_lane=claim.lane is not None)
+    return Reschedule(
+        *facts, _RETIRED, "no-handler", leaves_ordering_key=claim.ordering_key is not None
+    )

@@ -125,7 +125,9 @@ async def status(services: Services) -> Status:
     rows = [row(name) for name in (*known, *others)]
     outbox = await store.outbox.counts()
     held = [
-        BlockedKeyStatus(hold.head.handler, hold.head.lane, hold.behind, holder_of(hold.head))
+        BlockedKeyStatus(
+            hold.head.handler, hold.head.ordering_key, hold.behind, holder_of(hold.head)
+        )
         for hold in await store.ordering.blocked(HELD_KEYS)
     ]
     return Status(services.definition.name, now, rows, held, outbox, team, broker_error)

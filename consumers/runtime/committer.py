@@ -64,7 +64,9 @@ class Committer:
         commit = Commit(work.claim, self._handler.ttl, work.writes[work.sent :], work.outgoing)
         if self._may_fail_halfway:  # such a commit must itself make the dead letter
             topic, leaves = one_line(job.ref.topic), self._leaves_ordering_key(work.claim)
-            commit = replace(commit, topic=topic, envelope=job.encoded(), leaves_lane=leaves)
+            commit = replace(
+                commit, topic=topic, envelope=job.encoded(), leaves_ordering_key=leaves
+            )
         if not work.transaction:
             job.commit = commit
             return
@@ -126,7 +128,7 @@ class Committer:
     async def _reschedule(self, job: Job, claim: Claim, outcome: Waiting | Dead) -> None:
         reschedule = reschedule_of(job, claim, outcome)
         if isinstance(outcome, Dead):
-            reschedule = replace(reschedule, leaves_lane=self._leaves_ordering_key(claim))
+            reschedule = replace(reschedule, leaves_ordering_key=self._leaves_ordering_key(claim))
         if not await self._runtime.claims.reschedule(reschedule):
             job.error = Fenced()
         elif isinstance(outcome, Waiting) and outcome.delay < _WORTH_A_TIMER:
@@ -143,7 +145,7 @@ class Committer:
 
     def _leaves_ordering_key(self, claim: Claim) -> bool:
         """Whether, as a dead letter, it lets the messages behind it run."""
-        return claim.lane is not None and self._handler.on_dead == "skip"
+        return claim.ordering_key is not None and self._handler.on_dead == "skip"
 
 
 def reschedule_of(job: Job, claim: Claim, outcome: Waiting | Dead) -> Reschedule:
@@ -153,12 +155,12 @@ def reschedule_of(job: Job, claim: Claim, outcome: Waiting | Dead) -> Reschedule
     if isinstance(outcome, Waiting) and not outcome.spent:
         deferred = outcome.deferred or claim.deferred_for > 0  # a release does not reset that clock
         return reschedule(
-            claim.attempts, claim.deaths, claim.history, delay=outcome.delay, deferred=deferred
+            claim.attempts, claim.crashes, claim.history, delay=outcome.delay, deferred=deferred
         )
     # A worker's crash is no attempt, and a run that ends in an error clears all suspicion.
     attempts = claim.attempts + (outcome is not KILLS_ITS_WORKER)
     step = outcome.changed_step if isinstance(outcome, Dead) else None
     history = with_failure(claim.history, attempts, outcome.error or "", outcome.cause, step)
     if isinstance(outcome, Waiting):
-        return reschedule(attempts, deaths=0, history=history, delay=outcome.delay)
-    return reschedule(attempts, deaths=0, history=history, reason=outcome.reason)
+        return reschedule(attempts, crashes=0, history=history, delay=outcome.delay)
+    return reschedule(attempts, crashes=0, history=history, reason=outcome.reason)

@@ -64,13 +64,15 @@ class DecodedMessage:
         message.id = self.envelope.assigned_id or self._id()
         key = record_key(handler.app, handler.name, message.id, message.topic if handler.id else "")
         content = self._content_hash()
-        lane = (
+        ordering_key = (
             ordering_key_of(self._name("order_by", handler.order_by, "invalid"))
             if handler.order_by
             else None
         )
         ignores_conflict = handler.on_conflict == "ignore"
-        return ClaimRequest(key, handler.name, message.id, content, b"", lane, ignores_conflict)
+        return ClaimRequest(
+            key, handler.name, message.id, content, b"", ordering_key, ignores_conflict
+        )
 
     def argument(self) -> Any:
         """The handler's first argument."""

@@ -100,7 +100,7 @@ class Pipeline:
         elif (first := self._under_way.setdefault(request.key, job)) is not job:
             first.copies = first.copies or []
             first.copies.append(job)
-        elif request.lane or job.has_come_back or request.content is None:
+        elif request.ordering_key or job.has_come_back or request.content is None:
             self._to_enqueue.put(job, job.size)
         else:
             self._to_claim.put(job)
@@ -186,7 +186,7 @@ class Pipeline:
 
     def resume(self, job: Job, claim: Claim) -> None:
         """Take up what the store held: a retry, a replay, a takeover or an ordered message."""
-        if claim.content is None or claim.deaths:
+        if claim.content is None or claim.crashes:
             self._runtime.spawn(self._resume_warily(job, claim))
         else:
             self._run(job, claim)
@@ -197,7 +197,7 @@ class Pipeline:
             self._run(job, claim)
             return
         job.holder, topic = claim, job.envelope.raw.topic  # it has never been identified
-        if claim.deaths >= CRASHED:
+        if claim.crashes >= CRASHED:
             job.ref = MessageRef(self.queue.name_for(topic), topic, claim.message_id or None)
             self._end_unclaimed(job, CRASHES_WHEN_READ)
             return

@@ -73,9 +73,9 @@ class Quarantine:
         """
         limiter, claims = self._runtime.limiter, self._runtime.claims
         async with AsyncExitStack() as stack:
-            if claim.deaths >= SUSPECT:
+            if claim.crashes >= SUSPECT:
                 await stack.enter_async_context(limiter.alone())
-            if claim.deaths and not limiter.stopping:
+            if claim.crashes and not limiter.stopping:
                 await claims.count_crashes(claim)
                 stack.push_async_callback(claims.count_crashes, claim, False)
             yield not limiter.stopping

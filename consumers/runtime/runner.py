@@ -46,10 +46,10 @@ class Runners:
 
     def put(self, job: Job) -> None:
         assert job.claim
-        if job.claim.deaths >= CRASHED:
+        if job.claim.crashes >= CRASHED:
             job.error = Crashed()
             self._committer.finish(job)
-        elif job.claim.deaths >= SUSPECT:
+        elif job.claim.crashes >= SUSPECT:
             self._runtime.spawn(self._run_alone(job))
         else:
             self._queue.append(job)
@@ -150,7 +150,7 @@ class Runners:
         """Whether `_check_in` would neither wait nor object."""
         return (
             self._controller.flow is Flow.FULL
-            and not (claim.deaths or self._limiter.stopping)
+            and not (claim.crashes or self._limiter.stopping)
             and self._runtime.claims.is_surely_current(claim)
         )
 
@@ -159,7 +159,7 @@ class Runners:
         admitted, claims = await self._controller.admit(), self._runtime.claims
         if not await claims.is_current(claim):
             raise Fenced
-        if claim.deaths and admitted and not self._limiter.stopping:
+        if claim.crashes and admitted and not self._limiter.stopping:
             await claims.count_crashes(claim)
         if self._limiter.stopping or not admitted:
             raise Released

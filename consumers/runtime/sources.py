@@ -196,5 +196,7 @@ class _StoreSource:
         self.held -= 1
         self.window.note_ended(1)
         claim = job.holder or job.claim
-        if self.may_have_more or (claim and claim.lane):  # the next of its ordering key is due
+        if self.may_have_more or (
+            claim and claim.ordering_key
+        ):  # the next of its ordering key is due
             self._runtime.wake_poller()

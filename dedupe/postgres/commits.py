@@ -77,7 +77,7 @@ class Committer:
             await connection.execute(RESET_ROLE)
         if commit.outgoing:
             await self.send(connection, self.publishing([commit]))
-        if claim.lane is None:
+        if claim.ordering_key is None:
             return self._finish_one(commit)
         fence = [claim.key], [claim.token], [commit.ttl]
         if not await self._ordering.leave_in(connection, [claim], self._sql["finish"], *fence):

@@ -25,7 +25,7 @@ class PostgresDeadLetters:
         arrays = columns(
             (
                 *(one.key, one.handler, id_bytes(one.message_id), one.content, one.life),
-                *(one.changed_at, one.attempts, one.deaths, storable(one.topic), one.reason),
+                *(one.changed_at, one.attempts, one.crashes, storable(one.topic), one.reason),
                 *(storable(one.error), one.envelope, one.history),
             )
             for one in letters

@@ -47,8 +47,8 @@ where app = $1 and state = 'dead'
     ))
 
 -- name: page
-select key, handler, message_id, content, life, state, changed_at, attempts, deaths, topic, reason,
-    error, length(envelope) as size, lane
+select key, handler, message_id, content, life, state, changed_at, attempts, deaths as crashes,
+    topic, reason, error, length(envelope) as size, lane as ordering_key
 {matching}
     and (changed_at, key) > (coalesce($11::timestamptz, '-infinity'), $12)
 order by changed_at, key

@@ -59,14 +59,15 @@ class PostgresOrdering:
 
     async def append(self, connection: Connection, new: Sequence[ClaimRequest]) -> None:
         rows = (
-            (one.key, id_bytes(one.message_id), one.content, one.envelope, one.lane) for one in new
+            (one.key, id_bytes(one.message_id), one.content, one.envelope, one.ordering_key)
+            for one in new
         )
         if arrays := columns(rows):
             await connection.execute(self._sql["append"], self._db.app, new[0].handler, *arrays)
 
     async def leave(self, leaving: Leaving, update: str, *args: Any) -> list[asyncpg.Record]:
         """As `leave_in`, in a transaction by itself."""
-        if all(one.lane is None for one in leaving):
+        if all(one.ordering_key is None for one in leaving):
             return await self._db.fetch(update, *args)
         async with self._db.transaction() as connection:
             return await self.leave_in(connection, leaving, update, *args)
@@ -85,7 +86,7 @@ class PostgresOrdering:
 
     def lock_to_leave(self, leaving: Leaving) -> Write | None:
         """What must run before `with_successors`, or None if none of them is ordered."""
-        handlers = {one.handler for one in leaving if one.lane is not None}
+        handlers = {one.handler for one in leaving if one.ordering_key is not None}
         return self._lock_of(handlers, outright=False) if handlers else None
 
     def with_successors(self, update: str) -> str:
@@ -108,8 +109,8 @@ class PostgresOrdering:
     async def blocked(self, limit: int) -> list[BlockedKey]:
         return list(map(_hold, await self._db.fetch(self._sql["blocked"], self._db.app, limit)))
 
-    async def head(self, handler: str, lane: str) -> Record | None:
-        rows = await self._db.fetch(self._sql["head"], self._db.app, handler, lane)
+    async def head(self, handler: str, ordering_key: str) -> Record | None:
+        rows = await self._db.fetch(self._sql["head"], self._db.app, handler, ordering_key)
         return value_of(Record, rows[0]) if rows else None
 
 

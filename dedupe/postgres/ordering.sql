@@ -69,8 +69,8 @@ with gone as (
 select * from gone
 
 -- name: fields
-key, handler, message_id, content, life, state, changed_at, attempts, deaths, topic, reason, error,
-    owner, due_at, length(envelope) as size, lane
+key, handler, message_id, content, life, state, changed_at, attempts, deaths as crashes,
+    topic, reason, error, owner, due_at, length(envelope) as size, lane as ordering_key
 
 -- name: blocked
 select {fields}, (

@@ -99,10 +99,12 @@ class PostgresRecords:
 
     async def reschedule(self, reschedules: Sequence[Reschedule]) -> list[bool]:
         rescheduled = await self._park(
-            [reschedule for reschedule in reschedules if not reschedule.leaves_lane], leaving=False
+            [reschedule for reschedule in reschedules if not reschedule.leaves_ordering_key],
+            leaving=False,
         )
         rescheduled |= await self._park(
-            [reschedule for reschedule in reschedules if reschedule.leaves_lane], leaving=True
+            [reschedule for reschedule in reschedules if reschedule.leaves_ordering_key],
+            leaving=True,
         )
         return [
             (reschedule.claim.key, reschedule.claim.token) in rescheduled
@@ -124,7 +126,7 @@ class PostgresRecords:
                 ),
                 *(
                     reschedule.attempts,
-                    reschedule.deaths,
+                    reschedule.crashes,
                     reschedule.history,
                     storable(reschedule.error),
                     reschedule.reason,

@@ -81,7 +81,8 @@ with owned as (
     where key = any({keys})
     returning *
 )
-select key, token, handler, message_id, content, life, attempts, deaths, envelope, history, lane,
+select key, token, handler, message_id, content, life, attempts, deaths as crashes, envelope,
+    history, lane as ordering_key,
     coalesce(extract(epoch from now() - deferred_at), 0)::double precision as deferred_for
 from owned
 order by due_at nulls first
@@ -110,9 +111,9 @@ where r.key = park.key and r.token = park.token
 returning r.key, park.token
 
 -- name: find
-select key, handler, message_id, content, life, state, changed_at, attempts, deaths, topic, reason,
-    error, owner, due_at, expires_at, coalesce(length(envelope), 0) as size, envelope, history,
-    lane
+select key, handler, message_id, content, life, state, changed_at, attempts, deaths as crashes,
+    topic, reason, error, owner, due_at, expires_at, coalesce(length(envelope), 0) as size,
+    envelope, history, lane as ordering_key
 from unnest($2::bytea[]) with ordinality as asked (key, number)
 join semel.records using (key)
 where app = $1 and coalesce(expires_at > now(), true)

@@ -43,7 +43,7 @@ class Committer:
             "outgoing": [row_of(one, delay=span_of(one.delay)) for one in commit.outgoing],
             "topic": storable(commit.topic),
             "envelope": commit.envelope,
-            "leaves_lane": commit.leaves_lane,
+            "leaves_ordering_key": commit.leaves_ordering_key,
         }
 
 

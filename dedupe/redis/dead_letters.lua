@@ -74,7 +74,7 @@ return each(function(letter)
   local record = still_dead(letter)
   if not record then return false end
   enter(record, 'waiting')
-  record.due_at, record.attempts, record.deaths, record.reason = now, 0, 0, nil
+  record.due_at, record.attempts, record.crashes, record.reason = now, 0, 0, nil
   save(record)
   return true
 end)
@@ -102,12 +102,12 @@ save(letter)
 local function begin(record, state)
   call('DEL', body(record))
   record.state, record.life, record.changed_at = state, now, now
-  record.attempts, record.deaths = 0, 0
+  record.attempts, record.crashes = 0, 0
 end
 
 for _, record in ipairs(request.requests) do
   begin(record, 'waiting')
-  local lane = record.lane and index_of('lane', record.handler, record.lane)
+  local lane = record.ordering_key and index_of('lane', record.handler, record.ordering_key)
   if not lane or call('RPUSH', lane, record.key) == 1 then record.due_at = now end
   put_envelope(record, record.envelope)
   save(record)

@@ -18,7 +18,7 @@ class RedisDeadLetters:
         self._lua = database.scripts(__file__)
 
     async def add(self, letters: Sequence[Record]) -> list[bool]:
-        unset = dict.fromkeys(["owner", "due_at", "expires_at", "size", "lane"])
+        unset = dict.fromkeys(["owner", "due_at", "expires_at", "size", "ordering_key"])
         rows = (
             row_of(one, key=one.key.hex(), steps=list(map(row_of, one.steps)), **unset)
             for one in letters

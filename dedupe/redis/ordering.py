@@ -25,8 +25,8 @@ class RedisOrdering:
             del longest[limit:]
         return [BlockedKey(record_of(head), behind) for behind, head in longest]
 
-    async def head(self, handler: str, lane: str) -> Record | None:
-        row = await self._lua.run("head", handler=handler, lane=lane)
+    async def head(self, handler: str, ordering_key: str) -> Record | None:
+        row = await self._lua.run("head", handler=handler, ordering_key=ordering_key)
         return record_of(row) if row else None
 
 

@@ -91,7 +91,7 @@ local function listings(record, visit)
     visit(prefix .. 'dead', '0', member)
     visit(prefix .. 'dead:' .. record.handler, '0', member)
   end
-  if record.lane and (record.state == 'dead' or record.state == 'waiting' and record.error) then
+  if record.ordering_key and (record.state == 'dead' or record.state == 'waiting' and record.error) then
     visit(prefix .. 'holds', '0', record.key)
   end
 end
@@ -126,21 +126,21 @@ end
 local function encode(r)
   local packed = pack(
     r.state, r.handler, r.message_id, r.content, r.life, r.changed_at, r.expires_at, r.attempts,
-    r.deaths, r.owner, r.token, r.exposed, r.due_at, r.deferred_at, r.topic, r.reason, r.error,
+    r.crashes, r.owner, r.token, r.exposed, r.due_at, r.deferred_at, r.topic, r.reason, r.error,
     r.size
   )
-  return r.lane and packed .. pack(r.lane) or packed
+  return r.ordering_key and packed .. pack(r.ordering_key) or packed
 end
 
 local function decode(key, packed)
-  local state, handler, message_id, content, life, changed_at, expires_at, attempts, deaths, owner,
-    token, exposed, due_at, deferred_at, topic, reason, error, size, lane = unpack_all(packed)
+  local state, handler, message_id, content, life, changed_at, expires_at, attempts, crashes, owner,
+    token, exposed, due_at, deferred_at, topic, reason, error, size, ordering_key = unpack_all(packed)
   return {
     key = key, state = state, handler = handler, message_id = message_id, content = content,
     life = life, changed_at = changed_at, expires_at = expires_at, attempts = attempts,
-    deaths = deaths, owner = owner, token = token, exposed = exposed, due_at = due_at,
+    crashes = crashes, owner = owner, token = token, exposed = exposed, due_at = due_at,
     deferred_at = deferred_at, topic = topic, reason = reason, error = error, size = size,
-    lane = lane,
+    ordering_key = ordering_key,
   }
 end
 
@@ -236,9 +236,9 @@ end
 
 -- For a record that has just entered a state. If it is a head, the next becomes due.
 local function leave_lane(record)
-  if not record.lane then return end
-  local lane = index_of('lane', record.handler, record.lane)
-  record.lane = nil
+  if not record.ordering_key then return end
+  local lane = index_of('lane', record.handler, record.ordering_key)
+  record.ordering_key = nil
   call('LPOP', lane)
   local key = call('LINDEX', lane, '0')
   local head = key and load(key)

@@ -11,17 +11,17 @@ end
 -- Claims a record that is waiting or abandoned.
 local function own(record)
   if record.exposed and record.owner and record.owner ~= claimant.worker then
-    record.deaths = record.deaths + 1
+    record.crashes = record.crashes + 1
   end
   enter(record, 'running')
-  record.owner, record.token, record.exposed = claimant.worker, claimant.token, record.deaths == 0
+  record.owner, record.token, record.exposed = claimant.worker, claimant.token, record.crashes == 0
   save(record)
   -- In the order of `Claim`'s fields, with false for what is missing: a nil would end the list.
   return {
     record.key, record.token, record.handler, record.message_id or false, record.content or false,
-    record.life, record.attempts, record.deaths, now - (record.deferred_at or now),
+    record.life, record.attempts, record.crashes, now - (record.deferred_at or now),
     read_field(body(record), 'envelope') or false, read_field(body(record), 'history') or false,
-    record.lane or false,
+    record.ordering_key or false,
   }
 end
 
@@ -29,7 +29,7 @@ end
 local function create(arrival)
   save({
     key = arrival.key, handler = arrival.handler, message_id = arrival.message_id,
-    content = arrival.content, life = claimant.token, changed_at = now, attempts = 0, deaths = 0,
+    content = arrival.content, life = claimant.token, changed_at = now, attempts = 0, crashes = 0,
     state = 'running', owner = claimant.worker, token = claimant.token, exposed = true,
   })
 end
@@ -136,11 +136,11 @@ return each(function(park)
   local record = fenced(park)
   if not record then return false end
   enter(record, park.reason and 'dead' or 'waiting')
-  if park.leaves_lane then leave_lane(record) end
+  if park.leaves_ordering_key then leave_lane(record) end
   record.due_at = not park.reason and now + park.delay or nil
   record.deferred_at = park.deferred and (record.deferred_at or now) or nil
   record.topic, record.reason, record.error = park.topic, park.reason, park.error
-  record.attempts, record.deaths = park.attempts, park.deaths
+  record.attempts, record.crashes = park.attempts, park.crashes
   if not record.size then put_envelope(record, park.envelope) end
   if park.history then
     call('HSET', body(record), 'history', park.history)

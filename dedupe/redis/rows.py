@@ -64,11 +64,11 @@ def value_of(kind: Callable[..., T], fields: dict[str, Any], *optional: str) -> 
 def claim_of(row: list[Any]) -> Claim:
     """By position, since every ordered message comes this way."""
     fields: list[Any] = [None if field is False else field for field in row]
-    key, token, handler, message_id, content, life, attempts, deaths, deferred = fields[:9]
-    envelope, history, lane = fields[9:]
+    key, token, handler, message_id, content, life, attempts, crashes, deferred = fields[:9]
+    envelope, history, ordering_key = fields[9:]
     names = bytes.fromhex(key.decode()), token, handler.decode(), id_text(message_id)
-    past = attempts, deaths, deferred / 1_000_000
-    return Claim(*names, content, life, *past, envelope, history, id_text(lane))
+    past = attempts, crashes, deferred / 1_000_000
+    return Claim(*names, content, life, *past, envelope, history, id_text(ordering_key))
 
 
 def step_of(row: Mapping[bytes, Any]) -> Step:

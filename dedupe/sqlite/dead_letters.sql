@@ -5,11 +5,11 @@ insert into semel_records (
 )
 values (
     :key, :app, 'dead', :handler, :message_id, :content, :life, coalesce(:changed_at, :now),
-    :attempts, :deaths, :topic, :reason, :error, :envelope, :history
+    :attempts, :crashes, :topic, :reason, :error, :envelope, :history
 )
 on conflict (key) do update
 set state = 'dead', expires_at = null, message_id = :message_id, content = :content, life = :life,
-    changed_at = excluded.changed_at, attempts = :attempts, deaths = :deaths, topic = :topic,
+    changed_at = excluded.changed_at, attempts = :attempts, deaths = :crashes, topic = :topic,
     reason = :reason, error = :error, envelope = :envelope, history = :history
 where state = 'done' and (reason = 'discarded' or expires_at <= :now)
 
@@ -40,8 +40,8 @@ where app = :app and state = 'dead'
     ))
 
 -- name: page
-select key, handler, message_id, content, life, state, changed_at, attempts, deaths, topic, reason,
-    error, length(envelope) as size, lane
+select key, handler, message_id, content, life, state, changed_at, attempts, deaths as crashes,
+    topic, reason, error, length(envelope) as size, lane as ordering_key
 {matching}
     and (changed_at, key) > (coalesce(:at, :since, 0), :key)
 order by changed_at, key

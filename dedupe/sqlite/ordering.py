@@ -36,25 +36,36 @@ class SqliteOrdering:
         return seen
 
     def _append(self, connection: Connection, request: ClaimRequest) -> bool:
-        at, lane = now(), (self._db.app, request.handler, request.lane)
-        [(last,)] = connection.execute(self._sql["last_place"], lane)
+        at, ordering_key = now(), (self._db.app, request.handler, request.ordering_key)
+        [(last,)] = connection.execute(self._sql["last_place"], ordering_key)
         message = request.key, id_bytes(request.message_id), request.content, request.envelope
         place, due_at = (1, at) if last is None else (last + 1, None)
-        row = *lane, *message, at, at, None if request.lane is None else place, due_at
+        row = (
+            *ordering_key,
+            *message,
+            at,
+            at,
+            None if request.ordering_key is None else place,
+            due_at,
+        )
         return bool(connection.execute(self._sql["append"], row).rowcount)
 
     def move_up(self, connection: Connection, left: Claim | Record) -> None:
         """If a record was the head of a lane until this transaction, make the next one due."""
-        if left.lane is not None:
-            connection.execute(self._sql["move_up"], (now(), self._db.app, left.handler, left.lane))
+        if left.ordering_key is not None:
+            connection.execute(
+                self._sql["move_up"], (now(), self._db.app, left.handler, left.ordering_key)
+            )
 
     async def blocked(self, limit: int) -> list[BlockedKey]:
         rows = await self._db.main.read(self._sql["blocked"], app=self._db.app, limit=limit)
         return list(map(_hold, rows))
 
-    async def head(self, handler: str, lane: str) -> Record | None:
+    async def head(self, handler: str, ordering_key: str) -> Record | None:
         sql = self._sql["head"]
-        rows = await self._db.main.read(sql, app=self._db.app, handler=handler, lane=lane)
+        rows = await self._db.main.read(
+            sql, app=self._db.app, handler=handler, ordering_key=ordering_key
+        )
         return value_of(Record, rows[0]) if rows else None
 
 

@@ -29,8 +29,8 @@ where rowid = (
 )
 
 -- name: fields
-key, handler, message_id, content, life, state, changed_at, attempts, deaths, topic, reason, error,
-    owner, due_at, length(envelope) as size, lane
+key, handler, message_id, content, life, state, changed_at, attempts, deaths as crashes,
+    topic, reason, error, owner, due_at, length(envelope) as size, lane as ordering_key
 
 -- name: blocked
 select {fields}, (
@@ -52,6 +52,6 @@ limit :limit
 -- name: head
 select {fields}
 from semel_records indexed by semel_records_lanes
-where app = :app and handler = :handler and lane = :lane
+where app = :app and handler = :handler and lane = :ordering_key
 order by place
 limit 1

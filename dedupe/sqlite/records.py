@@ -139,7 +139,7 @@ class SqliteRecords:
             reschedule, key=claim.key, token=claim.token, now=at, due_at=later(at, reschedule.delay)
         )
         rescheduled = bool(connection.execute(self._sql["reschedule"], args).rowcount)
-        if rescheduled and reschedule.leaves_lane:
+        if rescheduled and reschedule.leaves_ordering_key:
             self._ordering.move_up(connection, claim)
         return rescheduled
 

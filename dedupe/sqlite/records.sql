@@ -73,14 +73,14 @@ set state = case when :reason is null then 'waiting' else 'dead' end,
     due_at = case when :reason is null then :due_at end,
     deferred_at = case when :deferred then coalesce(deferred_at, :now) end,
     envelope = coalesce(envelope, :envelope),
-    topic = :topic, attempts = :attempts, deaths = :deaths, history = :history, error = :error,
-    reason = :reason, lane = iif(:leaves_lane, null, lane), place = iif(:leaves_lane, null, place)
+    topic = :topic, attempts = :attempts, deaths = :crashes, history = :history, error = :error,
+    reason = :reason, lane = iif(:leaves_ordering_key, null, lane), place = iif(:leaves_ordering_key, null, place)
 where key = :key and token = :token
 
 -- name: find
-select key, handler, message_id, content, life, state, changed_at, attempts, deaths, topic, reason,
-    error, owner, due_at, expires_at, coalesce(length(envelope), 0) as size, envelope, history,
-    lane
+select key, handler, message_id, content, life, state, changed_at, attempts, deaths as crashes,
+    topic, reason, error, owner, due_at, expires_at, coalesce(length(envelope), 0) as size,
+    envelope, history, lane as ordering_key
 from semel_records
 where key = ? and app = ? and coalesce(expires_at > ?, true)
 

@@ -17,12 +17,14 @@ def key(id, handler="book", app="shop"):
     return hashlib.blake2b(ascii((app, handler, id)).encode(), digest_size=16).digest()
 
 
-def request(id, handler="book", app="shop", content=b"\1same", envelope=b"\xc4\0first", lane=None):
-    return ClaimRequest(key(id, handler, app), handler, id, content, envelope, lane)
+def request(
+    id, handler="book", app="shop", content=b"\1same", envelope=b"\xc4\0first", ordering_key=None
+):
+    return ClaimRequest(key(id, handler, app), handler, id, content, envelope, ordering_key)
 
 
 def reschedule(claim, **fields):
-    defaults = {"topic": "orders", "envelope": b"\xc4\0parked", "attempts": 1, "deaths": 0}
+    defaults = {"topic": "orders", "envelope": b"\xc4\0parked", "attempts": 1, "crashes": 0}
     return Reschedule(claim, **defaults | {"history": None, "error": None} | fields)
 
 

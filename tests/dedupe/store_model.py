@@ -17,13 +17,13 @@ class Entry:
     token: int | None = None
     exposed: bool = False
     attempts: int = 0
-    deaths: int = 0
+    crashes: int = 0
     reason: str | None = None
     envelope: bytes | None = None
     history: bytes | None = None
     due: float | None = None
     expires: float | None = None
-    lane: str | None = None
+    ordering_key: str | None = None
     failed: bool = False
     version: object = None
     """Stands for `changed_at`: a letter read under another version is out of date."""
@@ -70,16 +70,16 @@ class StoreModel:
         if entry := self.records.get(request.key):
             return entry.see(request)
         entry = Entry(request.handler, request.message_id, request.content, life, "waiting")
-        line = self.ordering[request.handler, request.lane] if request.lane else []
-        entry.envelope, entry.lane = request.envelope, request.lane
+        line = self.ordering[request.handler, request.ordering_key] if request.ordering_key else []
+        entry.envelope, entry.ordering_key = request.envelope, request.ordering_key
         entry.due = None if line else self.now
         self.records[request.key] = entry
         line.append(entry)
         return None
 
     def _leave_lane(self, entry):
-        if entry.lane:
-            line, entry.lane = self.ordering[entry.handler, entry.lane], None
+        if entry.ordering_key:
+            line, entry.ordering_key = self.ordering[entry.handler, entry.ordering_key], None
             assert line.pop(0) is entry
             if line:
                 line[0].due = self.now
@@ -111,12 +111,19 @@ class StoreModel:
 
     def own(self, claimant, key):
         entry = self.records[key]
-        entry.deaths += entry.exposed and entry.owner not in (None, claimant.worker)
+        entry.crashes += entry.exposed and entry.owner not in (None, claimant.worker)
         entry.enter("running")
-        entry.owner, entry.token, entry.exposed = claimant.worker, claimant.token, not entry.deaths
+        entry.owner, entry.token, entry.exposed = claimant.worker, claimant.token, not entry.crashes
         return Claim(
             *(key, entry.token, entry.handler, entry.message_id, entry.content, entry.life),
-            *(entry.attempts, entry.deaths, 0.0, entry.envelope, entry.history, entry.lane),
+            *(
+                entry.attempts,
+                entry.crashes,
+                0.0,
+                entry.envelope,
+                entry.history,
+                entry.ordering_key,
+            ),
         )
 
     def fenced(self, claim):
@@ -137,21 +144,21 @@ class StoreModel:
         if entry := self.fenced(reschedule.claim):
             entry.enter("dead" if reschedule.reason else "waiting")
             entry.envelope = entry.envelope or reschedule.envelope
-            entry.attempts, entry.deaths, entry.history = (
+            entry.attempts, entry.crashes, entry.history = (
                 reschedule.attempts,
-                reschedule.deaths,
+                reschedule.crashes,
                 reschedule.history,
             )
             entry.reason, entry.due = reschedule.reason, self.now + reschedule.delay
             entry.failed = reschedule.error is not None
-            if reschedule.leaves_lane:
+            if reschedule.leaves_ordering_key:
                 self._leave_lane(entry)
         return bool(entry)
 
     def replay(self, key, version):
         if entry := self._still_dead(key, version):
             entry.enter("waiting")
-            entry.attempts, entry.deaths, entry.reason, entry.due = 0, 0, None, self.now
+            entry.attempts, entry.crashes, entry.reason, entry.due = 0, 0, None, self.now
         return bool(entry)
 
     def discard(self, key, version, ttl):

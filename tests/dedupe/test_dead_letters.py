@@ -26,7 +26,7 @@ def letter(id, at=NOON, **fields):
 
 
 async def test_added_letter_comes_back_whole(store):
-    whole = letter("a\0b", attempts=3, deaths=1, history=b"\xff", steps=(STEP,))
+    whole = letter("a\0b", attempts=3, crashes=1, history=b"\xff", steps=(STEP,))
     assert await store.dead_letters.add([whole]) == [True]
     found = await find(store, "a\0b")
     assert replace(found, steps=tuple(found.steps)) == whole
@@ -153,13 +153,13 @@ async def test_summary_groups_by_handler_reason_and_error_largest_first(store):
 
 
 async def test_replay_gives_fresh_attempts_and_keeps_the_rest(store, worker):
-    await store.dead_letters.add([letter("m", attempts=12, deaths=3, history=b"h", steps=(STEP,))])
+    await store.dead_letters.add([letter("m", attempts=12, crashes=3, history=b"h", steps=(STEP,))])
     assert await store.dead_letters.replay(await letters(store)) == 1
     record = await find(store, "m")
     assert (record.state, record.reason, list(record.steps)) == ("waiting", None, [STEP])
     assert await letters(store) == []
     [claim] = await worker.take()
-    assert (claim.attempts, claim.deaths, claim.life, claim.history) == (0, 0, 7, b"h")
+    assert (claim.attempts, claim.crashes, claim.life, claim.history) == (0, 0, 7, b"h")
 
 
 async def test_two_operators_replay_each_letter_once(store, connect, worker):

@@ -19,7 +19,9 @@ DEAD = {"reason": "failed", "error": "boom"}
 
 
 async def enqueue(store, names, **fields):
-    return await store.ordering.enqueue([request(id, lane=id[0], **fields) for id in names.split()])
+    return await store.ordering.enqueue(
+        [request(id, ordering_key=id[0], **fields) for id in names.split()]
+    )
 
 
 async def commit_shared(store, claim):
@@ -40,7 +42,7 @@ async def commit_live(store, claim):
 
 
 async def skip(store, claim):
-    await store.records.reschedule([reschedule(claim, leaves_lane=True, **DEAD)])
+    await store.records.reschedule([reschedule(claim, leaves_ordering_key=True, **DEAD)])
 
 
 async def discard(store, claim):
@@ -75,10 +77,10 @@ async def test_only_the_head_is_due(store, worker):
     await enqueue(store, "a1 a2", envelope=b"\xc4\0whole")
     head, behind = await find(store, "a1"), await find(store, "a2")
     assert head.due_at <= await store.now()
-    assert (behind.state, behind.lane, behind.due_at) == ("waiting", "a", None)
+    assert (behind.state, behind.ordering_key, behind.due_at) == ("waiting", "a", None)
     await store.advance(HOUR)
     [claim] = await store.records.take(worker.claimant(), {"book": 9}, ahead=HOUR)
-    assert (claim.message_id, claim.lane, claim.envelope) == ("a1", "a", b"\xc4\0whole")
+    assert (claim.message_id, claim.ordering_key, claim.envelope) == ("a1", "a", b"\xc4\0whole")
     assert await worker.claim("a2") is ClaimRefusal.DUPLICATE
 
 
@@ -89,7 +91,7 @@ async def test_head_that_leaves_makes_one_record_due_however_often_it_asks(store
     await leave(store, claim)
     await leave(store, claim)
     left = await find(store, "a1")
-    assert left is None if leave is commit_unrecorded else left.lane is None
+    assert left is None if leave is commit_unrecorded else left.ordering_key is None
     assert await drain(worker) == ["a2", "a3"]
 
 
@@ -116,9 +118,11 @@ async def test_head_that_waits_dies_or_is_replayed_stays_the_head(store, worker)
 
 async def test_parks_of_one_call_each_stay_or_leave(store, worker):
     await enqueue(store, "a1 a2 b1 b2")
-    a, b = sorted(await worker.take(), key=lambda claim: claim.lane)
+    a, b = sorted(await worker.take(), key=lambda claim: claim.ordering_key)
     plain = await worker.claim("plain")
-    reschedules = [reschedule(one, leaves_lane=one is not b, **DEAD) for one in (a, b, plain)]
+    reschedules = [
+        reschedule(one, leaves_ordering_key=one is not b, **DEAD) for one in (a, b, plain)
+    ]
     assert await store.records.reschedule(reschedules) == [True] * 3
     assert await drain(worker) == ["a2"]
 
@@ -139,7 +143,7 @@ async def test_added_letter_is_in_no_lane(store, worker):
     await store.dead_letters.discard([exported], HOUR)
     assert await store.dead_letters.add([exported]) == [True]
     [letter] = await letters(store)
-    assert letter.lane is None
+    assert letter.ordering_key is None
     await store.dead_letters.discard([letter], HOUR)
     assert await drain(worker) == ["a2", "a3"]
 
@@ -158,7 +162,7 @@ async def test_head_that_was_taken_over_moves_only_for_its_new_owner(store, work
 
 async def test_failed_commit_moves_no_lane_but_those_of_its_neighbours(store, worker, ledger):
     await enqueue(store, "a1 a2 b1 b2")
-    a, b = sorted(await worker.take(), key=lambda claim: claim.lane)
+    a, b = sorted(await worker.take(), key=lambda claim: claim.ordering_key)
     commits = [Commit(a, HOUR, [ledger.broken()]), Commit(b, HOUR)]
     errors = await store.effects.commit([*commits, Commit(await worker.claim("plain"), HOUR)])
     assert [error is None for error in errors] == [False, True, True]
@@ -200,7 +204,7 @@ async def test_running_record_gets_the_envelope_even_if_abandoned(store, worker,
     assert await enqueue(store, "a1", envelope=b"copy") == [ClaimRefusal.RUNNING]
     assert await enqueue(store, "a1", envelope=b"later") == [ClaimRefusal.RUNNING]
     [claim] = await worker.take()
-    assert (claim.envelope, claim.lane) == (b"copy", None)
+    assert (claim.envelope, claim.ordering_key) == (b"copy", None)
 
 
 async def test_expired_record_is_enqueued_to_a_new_life(store, worker):
@@ -218,27 +222,29 @@ async def test_expired_record_is_enqueued_to_a_new_life(store, worker):
 async def test_lanes_of_other_handlers_and_apps_stand_apart(store, worker, stranger):
     odd = "größe:'%\\ 🙂".ljust(120, "🙂")
     names = [("book", odd), ("book", ""), ("book", "x:y"), ("book:x", "y"), ("mail", odd)]
-    await stranger.store.ordering.enqueue([request("theirs", app="other", lane=odd)])
+    await stranger.store.ordering.enqueue([request("theirs", app="other", ordering_key=odd)])
     for id in ("1\0\ud800", "2"):
-        for handler, lane in names:
-            await store.ordering.enqueue([request(id + lane, handler, lane=lane)])
+        for handler, ordering_key in names:
+            await store.ordering.enqueue(
+                [request(id + ordering_key, handler, ordering_key=ordering_key)]
+            )
     for id in ("1\0\ud800", "2"):
         claims = await worker.take(**{handler: 9 for handler, _ in names})
-        assert sorted((one.handler, one.lane) for one in claims) == sorted(names)
-        assert all(one.message_id == id + one.lane for one in claims)
+        assert sorted((one.handler, one.ordering_key) for one in claims) == sorted(names)
+        assert all(one.message_id == id + one.ordering_key for one in claims)
         assert not any(await store.effects.commit([Commit(one, HOUR) for one in claims]))
 
 
 async def test_holds_are_the_lanes_behind_an_error_the_longest_first(store, worker, stranger):
     await enqueue(store, "a1 b1 b2 b3 c1 c2 d1 d2 e1 e2 f1 f2")
-    heads = {claim.lane: claim for claim in await worker.take()}
+    heads = {claim.ordering_key: claim for claim in await worker.take()}
     await store.records.reschedule(
         [
             reschedule(heads["a"], **DEAD),
             reschedule(heads["b"], error="boom", delay=HOUR),
             reschedule(heads["c"], **DEAD),
             reschedule(heads["d"], delay=HOUR),
-            reschedule(heads["e"], leaves_lane=True, **DEAD),
+            reschedule(heads["e"], leaves_ordering_key=True, **DEAD),
         ]
     )
     await worker.fail("plain")
@@ -260,13 +266,15 @@ async def test_holds_are_the_lanes_behind_an_error_the_longest_first(store, work
 
 async def test_longest_holds_are_found_among_many(store, worker):
     lanes = [*range(1200), 700, 700, 3]
-    await store.ordering.enqueue([request(str(n), lane=str(lane)) for n, lane in enumerate(lanes)])
+    await store.ordering.enqueue(
+        [request(str(n), ordering_key=str(ordering_key)) for n, ordering_key in enumerate(lanes)]
+    )
     await store.records.reschedule(
         [reschedule(claim, **DEAD) for claim in await worker.take(book=2000)]
     )
     holds = await store.ordering.blocked(2000)
     assert len(holds) == 1200
-    assert [(hold.head.lane, hold.behind) for hold in holds[:2]] == [("700", 2), ("3", 1)]
+    assert [(hold.head.ordering_key, hold.behind) for hold in holds[:2]] == [("700", 2), ("3", 1)]
 
 
 @every_exit
@@ -309,15 +317,17 @@ async def test_order_holds_among_racing_readers_and_workers(store, connect):
                 worker = await Worker(own).join()
                 continue
             for claim in claims:
-                assert (await own.ordering.head("book", claim.lane)).key == claim.key
-                ran[claim.lane].append(claim.message_id)
+                assert (await own.ordering.head("book", claim.ordering_key)).key == claim.key
+                ran[claim.ordering_key].append(claim.message_id)
             await asyncio.gather(*(chance.choice(EXITS)(own, claim) for claim in claims))
 
     async with asyncio.timeout(60), asyncio.TaskGroup() as group:
         for size in (2, 3):
             group.create_task(read(connect(), size))
             group.create_task(work(connect()))
-    assert ran == {lane: [id for id in sent if id[0] == lane] for lane in "abcdef"}
+    assert ran == {
+        ordering_key: [id for id in sent if id[0] == ordering_key] for ordering_key in "abcdef"
+    }
     assert await store.ordering.blocked(9) == []
 
 

@@ -93,7 +93,7 @@ async def test_claim_whose_reply_was_lost_is_retaken_without_a_death(worker):
     worker.held.remove(lost.token)
     claim = await worker.claim("m")
     assert claim.token > lost.token
-    assert (claim.life, claim.deaths) == (lost.life, 0)
+    assert (claim.life, claim.crashes) == (lost.life, 0)
     assert await worker.store.records.reschedule([reschedule(lost)]) == [False]
 
 
@@ -102,7 +102,7 @@ async def test_take_whose_reply_was_lost_is_taken_again(worker):
     [lost] = await worker.take()
     assert await worker.take() == []
     worker.held.remove(lost.token)
-    assert [(claim.message_id, claim.deaths) for claim in await worker.take()] == [("m", 0)]
+    assert [(claim.message_id, claim.crashes) for claim in await worker.take()] == [("m", 0)]
 
 
 async def test_own_claim_that_is_held_or_newer_is_not_abandoned(store, worker):
@@ -167,12 +167,12 @@ async def test_take_keeps_to_the_room_of_each_handler(worker):
 
 
 async def test_taken_record_is_running_and_keeps_its_envelope(store, worker, rival):
-    first = await worker.reschedule("m", attempts=2, deaths=1, history=b"h")
+    first = await worker.reschedule("m", attempts=2, crashes=1, history=b"h")
     [claim] = await rival.take()
     assert claim == Claim(
         *(first.key, rival.held[-1], "book", "m", first.content, first.life),
         attempts=2,
-        deaths=1,
+        crashes=1,
         envelope=b"\xc4\0parked",
         history=b"h",
     )
@@ -188,22 +188,22 @@ async def test_death_counts_only_against_an_exposed_record(store, worker):
 
     await worker.claim("m")
     worker, claim = await succeed(worker)
-    assert claim.deaths == 1
+    assert claim.crashes == 1
     worker, claim = await succeed(worker)
-    assert claim.deaths == 1
+    assert claim.crashes == 1
     await store.records.count_crashes([claim], True)
     worker, stale = await succeed(worker)
-    assert stale.deaths == 2
+    assert stale.crashes == 2
     worker, claim = await succeed(worker)
     await store.records.count_crashes([stale], True)
-    assert (await succeed(worker))[1].deaths == 2
+    assert (await succeed(worker))[1].crashes == 2
 
 
 async def test_owner_can_shield_a_new_claim_from_its_death(store, worker, rival):
     shielded, _ = await worker.claim_many(2)
     await store.records.count_crashes([shielded], False)
     await worker.die()
-    assert [claim.deaths for claim in await rival.claim_many(2)] == [0, 1]
+    assert [claim.crashes for claim in await rival.claim_many(2)] == [0, 1]
 
 
 async def test_owner_can_shield_a_claim_whose_transaction_is_open(store, worker, rival):
@@ -212,22 +212,22 @@ async def test_owner_can_shield_a_claim_whose_transaction_is_open(store, worker,
     await asyncio.wait_for(store.records.count_crashes([claim], False), 30)
     await transaction.rollback()
     await worker.die()
-    assert (await rival.claim("m")).deaths == 0
+    assert (await rival.claim("m")).crashes == 0
 
 
 async def test_taken_record_is_exposed_only_if_it_has_no_deaths(worker, rival):
-    await worker.reschedule("clean", deaths=0)
-    await worker.reschedule("suspect", deaths=2)
+    await worker.reschedule("clean", crashes=0)
+    await worker.reschedule("suspect", crashes=2)
     await worker.take()
     await worker.die()
-    assert {c.message_id: c.deaths for c in await rival.take()} == {"clean": 1, "suspect": 2}
+    assert {c.message_id: c.crashes for c in await rival.take()} == {"clean": 1, "suspect": 2}
 
 
 async def test_parked_record_waits_for_its_delay(store, worker):
-    await worker.reschedule("m", delay=HOUR, attempts=2, deaths=1, error="bööm", history=b"\xff")
+    await worker.reschedule("m", delay=HOUR, attempts=2, crashes=1, error="bööm", history=b"\xff")
     record = await find(store, "m")
     assert (record.state, record.owner, record.topic) == ("waiting", None, "orders")
-    assert (record.attempts, record.deaths, record.error, record.reason) == (2, 1, "bööm", None)
+    assert (record.attempts, record.crashes, record.error, record.reason) == (2, 1, "bööm", None)
     assert (record.envelope, record.size, record.history) == (b"\xc4\0parked", 8, b"\xff")
     assert record.due_at - record.changed_at == timedelta(hours=1)
     assert await worker.take() == []
@@ -299,7 +299,7 @@ async def test_find_gives_those_that_exist_in_the_order_asked(store, worker):
 
 
 async def test_expired_record_counts_as_absent_before_any_purge(store, worker):
-    await worker.reschedule("m", attempts=4, deaths=1, history=b"h")
+    await worker.reschedule("m", attempts=4, crashes=1, history=b"h")
     [old] = await worker.take()
     await store.effects.commit([Commit(old, HOUR)])
     await store.advance(HOUR)
@@ -307,7 +307,12 @@ async def test_expired_record_counts_as_absent_before_any_purge(store, worker):
     claim = await worker.claim("m", content=b"\1other")
     assert claim == Claim(old.key, worker.held[-1], "book", "m", b"\1other", worker.held[-1])
     record = await find(store, "m")
-    assert (record.attempts, record.deaths, record.history, record.expires_at) == (0, 0, None, None)
+    assert (record.attempts, record.crashes, record.history, record.expires_at) == (
+        0,
+        0,
+        None,
+        None,
+    )
     assert await store.records.purge(10) == 0
 
 

@@ -315,7 +315,9 @@ async def test_index_entry_of_a_deleted_record_does_not_run_its_successor_again(
 
 
 async def test_dead_letter_deleted_by_hand_hides_no_other(store, worker, client):
-    await store.ordering.enqueue([request(id, lane=id) for id in ("gone", "reborn", "kept")])
+    await store.ordering.enqueue(
+        [request(id, ordering_key=id) for id in ("gone", "reborn", "kept")]
+    )
     await store.records.reschedule(
         [reschedule(one, reason="failed", error="e") for one in await worker.take()]
     )

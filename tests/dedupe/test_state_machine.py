@@ -48,8 +48,8 @@ deliveries = st.dictionaries(
 picks = st.lists(st.tuples(st.booleans(), st.integers(0, 3)), min_size=2, max_size=4)
 
 compared = attrgetter(
-    *("state", "handler", "message_id", "content", "life", "owner", "attempts", "deaths"),
-    *("reason", "envelope", "history", "lane"),
+    *("state", "handler", "message_id", "content", "life", "owner", "attempts", "crashes"),
+    *("reason", "envelope", "history", "ordering_key"),
 )
 
 
@@ -130,11 +130,11 @@ class StoreMachine(RuleBasedStateMachine):
         versions = _pick(picks, list(self.letters), current.__contains__)
         return list({self.letters[one].key: (self.letters[one], one) for one in versions}.values())
 
-    def _arrival(self, message, content, envelope, lane=None):
+    def _arrival(self, message, content, envelope, ordering_key=None):
         """As the options of the last deploy identify it."""
         content += self.selection
         return ClaimRequest(
-            self.keys[message], *message, content, envelope, lane, self.ignores_conflict
+            self.keys[message], *message, content, envelope, ordering_key, self.ignores_conflict
         )
 
     @rule(selection=st.sampled_from([b"", b" and amount"]), ignore=seldom, slot=st.integers(0, 1))
@@ -161,8 +161,8 @@ class StoreMachine(RuleBasedStateMachine):
         for handler in ("book", "mail"):
             messages = [message for message in copies if message[0] == handler]
             requests = [
-                self._arrival(one, copies[one], b"copy %d" % next(self.serial), lane)
-                for one, lane in zip(messages, lanes, strict=False)
+                self._arrival(one, copies[one], b"copy %d" % next(self.serial), ordering_key)
+                for one, ordering_key in zip(messages, lanes, strict=False)
             ]
             answers = self.run(self.store.ordering.enqueue(requests))
             records = self.run(self.store.records.find([one.key for one in requests]))
@@ -220,16 +220,18 @@ class StoreMachine(RuleBasedStateMachine):
         picks=picks,
         delay=st.sampled_from([0, HOUR, 2 * HOUR]),
         dead=st.sampled_from([True, False]),
-        deaths=st.sampled_from([1, 0]),
+        crashes=st.sampled_from([1, 0]),
         skip=st.booleans(),
     )
-    def reschedule(self, picks, delay, dead, deaths, skip=False):
+    def reschedule(self, picks, delay, dead, crashes, skip=False):
         mark, reason = b"parked %d" % next(self.serial), "failed" if dead else None
         reschedules = [
-            Reschedule(claim, "t", mark, claim.attempts + 1, deaths, mark, "boom", reason, delay)
+            Reschedule(claim, "t", mark, claim.attempts + 1, crashes, mark, "boom", reason, delay)
             for claim in self._claims(picks)
         ]
-        reschedules = [replace(reschedule, leaves_lane=dead and skip) for reschedule in reschedules]
+        reschedules = [
+            replace(reschedule, leaves_ordering_key=dead and skip) for reschedule in reschedules
+        ]
         assert self.run(self.store.records.reschedule(reschedules)) == list(
             map(self.model.reschedule, reschedules)
         )
@@ -288,7 +290,7 @@ class StoreMachine(RuleBasedStateMachine):
     def messages_die_and_are_replayed_twice(self, picks, slot):
         """A chain too long for chance to find in so few steps."""
         for _ in range(2):
-            self.reschedule(picks, delay=0, dead=True, deaths=1)
+            self.reschedule(picks, delay=0, dead=True, crashes=1)
             self.store_and_model_agree()
             if self.letters:
                 self.replay(picks)
@@ -315,7 +317,7 @@ class StoreMachine(RuleBasedStateMachine):
     async def _check_lanes(self):
         holds = await self.store.ordering.blocked(len(MESSAGES))
         assert {
-            (one.head.handler, one.head.lane): one.behind for one in holds
+            (one.head.handler, one.head.ordering_key): one.behind for one in holds
         } == self.model.blocked()
         for name, line in self.model.ordering.items():
             head = await self.store.ordering.head(*name)

@@ -43,7 +43,7 @@ async def test_handlers_that_outlast_the_grace_are_released_with_no_attempt_spen
     assert await worker.exited() == 0
     for order in orders:
         record = await shop.record(order)
-        assert (record.state, record.attempts, record.deaths) == ("waiting", 0, 0)
+        assert (record.state, record.attempts, record.crashes) == ("waiting", 0, 0)
     assert await shop.booked() == []
 
     shop.release()

@@ -55,7 +55,7 @@ async def test_crashed_letter_is_replayed_without_suspicion(shop):
     await shop.send("m")
     [dead] = await shop.trial.letters()
     await shop.letters.discard("m")
-    await shop.trial.store.dead_letters.add([replace(dead, reason="crashed", deaths=5)])
+    await shop.trial.store.dead_letters.add([replace(dead, reason="crashed", crashes=5)])
     assert (await shop.letters.replay(reason="crashed")).count == 1
     assert await shop.mend() == ["m"]
 
