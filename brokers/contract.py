@@ -99,6 +99,9 @@ class Consumer(Protocol):
 
 
 class Broker(Protocol):
+    def forbid_creation(self) -> None:
+        """From now on, refuse a broker that was never set up, and leave nothing behind. No I/O."""
+
     async def declare(self, subscription: Subscription) -> None:
         """Make the subscription exist, durably, so that it keeps all that is published next."""
 

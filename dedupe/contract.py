@@ -7,7 +7,7 @@ again is safe. An expired record counts as absent everywhere, purged or not.
 A *fenced* operation applies only to a record that is `running` under the claim's token.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, Protocol
 
@@ -86,6 +86,9 @@ class Transaction(Protocol):
     A failed statement raises the driver's error, and a lost connection or a deadlock `Unavailable`.
     One that would end the transaction, or finds it ended, raises `TransactionEnded`.
     """
+
+    observer: Callable[[str], None] | None
+    """Is shown each SQL statement that goes through `connection`. Set it before asking for that."""
 
     async def apply(self, writes: Sequence[Write]) -> None:
         """Send staged writes. A store with no rollback holds them until the commit."""
@@ -314,6 +317,9 @@ class Store(Protocol):
     def workers(self) -> Workers: ...
     @property
     def handlers(self) -> Handlers: ...
+
+    def forbid_creation(self) -> None:
+        """From now on, refuse a store that was never set up, and leave nothing behind. No I/O."""
 
     async def migrate(self) -> None:
         """Bring the format up to date, under a lock; write nothing if it is.

@@ -35,6 +35,9 @@ class RabbitBroker:
         self._connection: AmqpConnection | None = None
         self._turn = asyncio.Lock()
 
+    def forbid_creation(self) -> None:
+        """A server needs no setting up, and connecting to it creates nothing."""
+
     async def declare(self, subscription: Subscription) -> None:
         async with self._connected() as connection:
             await self._topology.declare(connection, subscription)

@@ -36,6 +36,9 @@ class RedisBroker:
         self._options = options
         self._consumers = OpenConsumers()
 
+    def forbid_creation(self) -> None:
+        """A server needs no setting up, and connecting to it creates nothing."""
+
     async def declare(self, subscription: Subscription) -> None:
         await self._streams.declare(subscription)
 

@@ -10,7 +10,6 @@ from semel.brokers.contract import Broker, BrokerOptions, RawMessage, Refusal
 from semel.dedupe import store_for
 from semel.dedupe.contract import Store
 from semel.dedupe.model import StoreOptions
-from semel.drivers.creation import SelfCreating
 from semel.runtime.batcher import Batcher
 from semel.runtime.tasks import Tasks
 
@@ -63,7 +62,7 @@ class Services:
         return store
 
     def _restrict(self, adapter: Broker | Store) -> None:
-        if not self._create and isinstance(adapter, SelfCreating):
+        if not self._create:
             adapter.forbid_creation()
 
     async def migrated_store(self) -> Store:

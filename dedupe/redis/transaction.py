@@ -1,6 +1,6 @@
 """A live transaction on a server that has none: reads happen now, and writes with the commit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -19,6 +19,9 @@ _READS_ONLY = (
 
 
 class RedisTransaction:
+    observer: Callable[[str], None] | None = None
+    """Never called, since Redis runs no SQL."""
+
     def __init__(self, server: RedisServer, client: Redis, committer: Committer) -> None:
         self._server = server
         self._client = client
