@@ -99,6 +99,40 @@ class ClaimRefusal(Enum):
     CONFLICT = "conflict"
 
 
+# What a request gets, given its record. On Redis, the same stands in prelude.lua.
+
+
+def conflicts(request: ClaimRequest, content: bytes | None) -> bool:
+    """Whether a record with this content is that of another message."""
+    if request.ignores_conflict or not (content and request.content):
+        return False
+    return content[0] == request.content[0] and content != request.content
+
+
+def refusal(
+    request: ClaimRequest,
+    state: State,
+    content: bytes | None,
+    abandoned: bool,
+    has_envelope: bool = True,
+) -> ClaimRefusal | None:
+    """Why an unexpired record keeps the arrival from claiming it, if it does."""
+    if state == "running" and abandoned and not has_envelope:
+        # Only a delivery can finish this record, and a deploy may have changed how that is hashed.
+        return None
+    if conflicts(request, content):
+        return ClaimRefusal.CONFLICT
+    if state != "running":
+        return ClaimRefusal.DUPLICATE
+    return None if abandoned else ClaimRefusal.RUNNING
+
+
+def new_life(claimant: Claimant, request: ClaimRequest) -> Claim:
+    """The claim to a record that this ticket has just created."""
+    life = token = claimant.token
+    return Claim(request.key, token, request.handler, request.message_id, request.content, life)
+
+
 class Reschedule(Struct, frozen=True):
     """A claim given up unfinished: `dead` if there is a reason, else `waiting` for `delay`."""
 

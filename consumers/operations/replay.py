@@ -11,8 +11,7 @@ from msgspec.structs import replace
 
 from semel.api.dead_letter import Tally
 from semel.api.flow import interval_of
-from semel.dedupe.decisions import refusal
-from semel.dedupe.model import ClaimRefusal, ClaimRequest, Filter, Move, Note, Record
+from semel.dedupe.model import ClaimRefusal, ClaimRequest, Filter, Move, Note, Record, refusal
 from semel.errors import NonRetryable, UsageError
 from semel.messages.envelope import Envelope, decode_envelope, encode_envelope
 from semel.messages.producers import id_text

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from operator import itemgetter
 
+from semel.dedupe.formats import id_bytes
 from semel.dedupe.model import Commit, Fenced, Write
 from semel.dedupe.postgres.database import Connection, Database
 from semel.dedupe.postgres.faults import Kind, kind_of
 from semel.dedupe.postgres.ordering import PostgresOrdering
 from semel.dedupe.postgres.rows import columns
 from semel.dedupe.statements import refuse_transaction_control
-from semel.dedupe.texts import id_bytes
 from semel.errors import UsageError
 
 RESET_ROLE = "reset role"

@@ -6,11 +6,11 @@ from typing import Any
 import asyncpg
 from msgspec.structs import astuple
 
+from semel.dedupe.formats import id_bytes, storable
 from semel.dedupe.model import ClaimRequest, Filter, Group, Move, Note, Record
 from semel.dedupe.postgres.database import Connection, Database
 from semel.dedupe.postgres.ordering import PostgresOrdering
 from semel.dedupe.postgres.rows import as_read, columns, value_of
-from semel.dedupe.texts import id_bytes, storable
 
 
 class PostgresDeadLetters:

@@ -10,11 +10,10 @@ from typing import Any
 
 import asyncpg
 
-from semel.dedupe.decisions import refusal
-from semel.dedupe.model import BlockedKey, Claim, ClaimRefusal, ClaimRequest, Record, Write
+from semel.dedupe.formats import id_bytes
+from semel.dedupe.model import BlockedKey, Claim, ClaimRefusal, ClaimRequest, Record, Write, refusal
 from semel.dedupe.postgres.database import Connection, Database, lock_id
 from semel.dedupe.postgres.rows import columns, value_of
-from semel.dedupe.texts import id_bytes
 from semel.errors import UsageError
 
 Leaving = Sequence[Claim | Record]

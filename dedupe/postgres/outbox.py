@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import asyncpg
 
+from semel.dedupe.formats import id_bytes, storable
 from semel.dedupe.model import OutboxCounts, Outgoing, Queued, Write
 from semel.dedupe.postgres.database import PROMPTLY, Database
 from semel.dedupe.postgres.rows import columns, value_of
-from semel.dedupe.texts import id_bytes, storable
 from semel.errors import SemelError
 
 

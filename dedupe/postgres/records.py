@@ -3,12 +3,22 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from semel.dedupe.decisions import conflicts, new_life, refusal
-from semel.dedupe.model import Claim, Claimant, ClaimRefusal, ClaimRequest, Record, Reschedule, Step
+from semel.dedupe.formats import id_bytes, storable
+from semel.dedupe.model import (
+    Claim,
+    Claimant,
+    ClaimRefusal,
+    ClaimRequest,
+    Record,
+    Reschedule,
+    Step,
+    conflicts,
+    new_life,
+    refusal,
+)
 from semel.dedupe.postgres.database import Connection, Database
 from semel.dedupe.postgres.ordering import PostgresOrdering
 from semel.dedupe.postgres.rows import columns, value_of
-from semel.dedupe.texts import id_bytes, storable
 
 Answers = dict[bytes, Claim | ClaimRefusal]
 

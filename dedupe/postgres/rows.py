@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 import asyncpg
 
+from semel.dedupe.formats import id_text
 from semel.dedupe.model import Record
-from semel.dedupe.texts import id_text
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 from datetime import datetime
 from pathlib import Path
 
-from semel.dedupe.migrations import listing, pending, scripts_in
+from semel.dedupe.formats import listing, pending, scripts_in
 from semel.dedupe.model import StoreOptions
 from semel.dedupe.postgres.database import Connection, Database, ddl_lock
 from semel.dedupe.postgres.dead_letters import PostgresDeadLetters

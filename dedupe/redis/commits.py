@@ -5,12 +5,11 @@ from typing import Any
 
 from redis.exceptions import ResponseError
 
+from semel.dedupe.formats import span_of, storable
 from semel.dedupe.model import Commit, Fenced, PartialCommit, Write
 from semel.dedupe.redis.commands import staged
 from semel.dedupe.redis.database import Database
 from semel.dedupe.redis.rows import fence, row_of
-from semel.dedupe.texts import storable
-from semel.dedupe.times import span_of
 from semel.errors import UsageError
 
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
+from semel.dedupe.formats import instant_of, span_of, time_of
 from semel.dedupe.model import ClaimRequest, Filter, Group, Move, Note, Record
 from semel.dedupe.redis.database import Database
 from semel.dedupe.redis.rows import arrival_row, as_read, record_of, row_of
-from semel.dedupe.times import instant_of, span_of, time_of
 
 _LAST_KEY = "g"
 """Sorts after every key in hex."""

@@ -2,10 +2,10 @@
 
 from datetime import datetime
 
+from semel.dedupe.formats import time_of
 from semel.dedupe.model import FlowControl
 from semel.dedupe.redis.database import Database
 from semel.dedupe.redis.rows import fields_of, row_of
-from semel.dedupe.times import time_of
 
 
 class RedisFlowControls:

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
+from semel.dedupe.formats import span_of, storable, time_of
 from semel.dedupe.model import OutboxCounts, Outgoing, Queued, Write
 from semel.dedupe.redis.database import MOST_ITEMS, Database
 from semel.dedupe.redis.rows import fields_of, value_of
-from semel.dedupe.texts import storable
-from semel.dedupe.times import span_of, time_of
 from semel.errors import UsageError
 
 

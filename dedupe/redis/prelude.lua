@@ -211,7 +211,7 @@ local function put_envelope(record, envelope)
   record.size = #envelope
 end
 
--- This and the next are as in decisions.py.
+-- This and the next are as in model.py.
 local function conflicts(arrival, record)
   local content, other = record.content, arrival.content
   if arrival.ignores_conflict or not (content and other) then return false end

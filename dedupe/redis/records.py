@@ -4,11 +4,18 @@ from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
-from semel.dedupe.decisions import new_life
-from semel.dedupe.model import Claim, Claimant, ClaimRefusal, ClaimRequest, Record, Reschedule
+from semel.dedupe.formats import span_of
+from semel.dedupe.model import (
+    Claim,
+    Claimant,
+    ClaimRefusal,
+    ClaimRequest,
+    Record,
+    Reschedule,
+    new_life,
+)
 from semel.dedupe.redis.database import Database
 from semel.dedupe.redis.rows import arrival_row, claim_of, fence, record_of, row_of
-from semel.dedupe.times import span_of
 
 
 class RedisRecords:

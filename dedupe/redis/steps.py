@@ -2,10 +2,10 @@
 
 from datetime import datetime
 
+from semel.dedupe.formats import time_of
 from semel.dedupe.model import Claim, Fenced, Record, Step
 from semel.dedupe.redis.database import Database
 from semel.dedupe.redis.rows import as_read, fence, row_of, step_of
-from semel.dedupe.times import time_of
 
 
 class RedisSteps:

@@ -7,7 +7,7 @@ from typing import Any
 
 from redis.exceptions import ResponseError
 
-from semel.dedupe.migrations import pending, scripts_in
+from semel.dedupe.formats import pending, scripts_in, span_of, time_of
 from semel.dedupe.model import StoreOptions
 from semel.dedupe.redis.database import Database
 from semel.dedupe.redis.dead_letters import RedisDeadLetters
@@ -20,7 +20,6 @@ from semel.dedupe.redis.records import RedisRecords
 from semel.dedupe.redis.settings import risks, unfitness
 from semel.dedupe.redis.steps import RedisSteps
 from semel.dedupe.redis.workers import RedisWorkers
-from semel.dedupe.times import span_of, time_of
 from semel.drivers.creation import never_set_up
 from semel.errors import UsageError
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from sqlite3 import Connection
 
+from semel.dedupe.formats import id_bytes
 from semel.dedupe.model import Commit, Outgoing, Write
 from semel.dedupe.sqlite.database import Database
 from semel.dedupe.sqlite.ordering import SqliteOrdering
 from semel.dedupe.sqlite.rows import later, now
 from semel.dedupe.sqlite.statements import bound
 from semel.dedupe.statements import refuse_transaction_control, verb
-from semel.dedupe.texts import id_bytes
 from semel.errors import UsageError
 
 

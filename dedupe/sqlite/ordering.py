@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from sqlite3 import Connection, Row
 from typing import Any
 
-from semel.dedupe.decisions import refusal
-from semel.dedupe.model import BlockedKey, Claim, ClaimRefusal, ClaimRequest, Record
+from semel.dedupe.formats import id_bytes
+from semel.dedupe.model import BlockedKey, Claim, ClaimRefusal, ClaimRequest, Record, refusal
 from semel.dedupe.sqlite.database import Database
 from semel.dedupe.sqlite.rows import now, value_of
-from semel.dedupe.texts import id_bytes
 
 
 class SqliteOrdering:

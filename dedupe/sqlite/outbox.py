@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Sequence
 from sqlite3 import Connection
 
+from semel.dedupe.formats import id_bytes, storable
 from semel.dedupe.model import OutboxCounts, Outgoing, Queued, Write
 from semel.dedupe.sqlite.database import Database
 from semel.dedupe.sqlite.rows import later, now, value_of
-from semel.dedupe.texts import id_bytes, storable
 
 _POLL = 0.05
 

@@ -7,12 +7,22 @@ from typing import Any
 
 import orjson
 
-from semel.dedupe.decisions import conflicts, new_life, refusal
-from semel.dedupe.model import Claim, Claimant, ClaimRefusal, ClaimRequest, Record, Reschedule, Step
+from semel.dedupe.formats import id_bytes, id_text
+from semel.dedupe.model import (
+    Claim,
+    Claimant,
+    ClaimRefusal,
+    ClaimRequest,
+    Record,
+    Reschedule,
+    Step,
+    conflicts,
+    new_life,
+    refusal,
+)
 from semel.dedupe.sqlite.database import Database
 from semel.dedupe.sqlite.ordering import SqliteOrdering
 from semel.dedupe.sqlite.rows import later, now, row_of, value_of
-from semel.dedupe.texts import id_bytes, id_text
 
 
 class SqliteRecords:

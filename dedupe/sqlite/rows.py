@@ -8,9 +8,8 @@ from typing import Any, TypeVar
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from semel.dedupe.formats import id_bytes, id_text, instant_of, storable, time_of
 from semel.dedupe.model import Record
-from semel.dedupe.texts import id_bytes, id_text, storable
-from semel.dedupe.times import instant_of, time_of
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ from datetime import datetime
 from pathlib import Path
 from sqlite3 import Connection
 
-from semel.dedupe.migrations import listing, pending, scripts_in
+from semel.dedupe.formats import listing, pending, scripts_in, span_of, time_of
 from semel.dedupe.model import StoreOptions
 from semel.dedupe.sqlite.database import Database, File
 from semel.dedupe.sqlite.dead_letters import SqliteDeadLetters
@@ -19,7 +19,6 @@ from semel.dedupe.sqlite.rows import now
 from semel.dedupe.sqlite.statements import split
 from semel.dedupe.sqlite.steps import SqliteSteps
 from semel.dedupe.sqlite.workers import SqliteWorkers
-from semel.dedupe.times import span_of, time_of
 from semel.errors import UsageError
 
 _MIGRATIONS = Path(__file__).parent / "migrations"

@@ -5,7 +5,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Protocol
 
-from semel.dedupe.migrations import scripts_in
+from semel.dedupe.formats import scripts_in
 from semel.drivers.urls import adapter
 from semel.errors import UsageError
 from semel.testing.crashes.tables import Table
