@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 from functools import lru_cache, partial, wraps
 from operator import is_
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import orjson
 
@@ -47,11 +47,6 @@ _SAVEPOINT = re.compile(
 _READS = {"select", "show", "pragma", "values", "table", "explain", "with", "set", "reset", ""}
 _READS |= {"savepoint", "release", "rollback", "lock", "declare", "fetch", "move", "close"}
 _WRITE = re.compile(r"[()]\s*(?:insert|update|delete|merge|replace)\s+[\w\"]", re.IGNORECASE)
-
-
-class _SqlTransaction(Protocol):
-    observer: Callable[[str], None] | None
-    """Is shown each statement that goes through the driver's connection."""
 
 
 class _Savepoint(NamedTuple):
@@ -220,8 +215,7 @@ class Guards:
                 del marks[found[-1] :]
 
     def lend_connection(self, transaction: Transaction) -> Any:
-        if self._work.worker.store.effects.dialect:
-            cast(_SqlTransaction, transaction).observer = self._observe
+        transaction.observer = self._observe
         return transaction.connection()
 
     def _observe(self, sql: str) -> None:
