@@ -2,8 +2,7 @@
 
 from semel.api.context import Context, SyncContext
 from semel.api.dead_letter import DeadLetter, DeadLetterDetail, DeadLetterGroup, LoggedStep, Tally
-from semel.api.flow import Breaker
-from semel.api.retry import Retry
+from semel.api.policies import Breaker, Retry
 from semel.app import App
 from semel.drivers.version import VERSION as __version__
 from semel.errors import (

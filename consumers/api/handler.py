@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal, TypedDict
 
-from semel.api.flow import Breaker, interval_of
-from semel.api.retry import Retry
+from semel.api.policies import Breaker, Retry, interval_of
 from semel.api.signature import Signature, read_signature
 from semel.brokers.contract import Subscription
 from semel.brokers.topics import matches

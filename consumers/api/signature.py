@@ -1,13 +1,15 @@
 """What a handler function asks for: which payload, and whether a context or a session."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from inspect import Parameter
 from types import SimpleNamespace
-from typing import Any, get_type_hints
+from typing import TYPE_CHECKING, Any, get_args, get_type_hints
 
 from semel.api.guards import watch_wrapped
-from semel.api.orm.parameters import SessionParameter, session_parameter
 from semel.errors import UsageError
 from semel.messages.codecs import Wanted
 from semel.messages.message import Message
@@ -16,6 +18,21 @@ from semel.messages.validation import Validator
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 _EXAMPLE = "Write it as `async def handle(payload, ctx: Context)`; ctx is optional."
+
+if TYPE_CHECKING:
+    from semel.api.unit_of_work import Orm, UnitOfWork
+
+_MODULES = {"AsyncSession": "sqlalchemy.ext.asyncio", "Session": "sqlalchemy.orm"}
+
+
+@dataclass(frozen=True)
+class SessionParameter:
+    name: str
+    join: Callable[["UnitOfWork"], "Orm"]
+
+    def open(self, work: "UnitOfWork") -> Any:
+        work.orm = work.orm or self.join(work)
+        return work.orm.session
 
 
 @dataclass(frozen=True)
@@ -39,7 +56,7 @@ def read_signature(function: Callable[..., Any], scope: Mapping[str, Any]) -> Si
     if payload is None or payload.kind not in _POSITIONAL or _context_class(payload):
         raise UsageError(f"its first parameter must take the payload. {_EXAMPLE}")
     annotation = _resolve(payload, function, scope)
-    session = session_parameter(others, lambda one: _resolve(one, function, scope), is_async)
+    session = _session_parameter(others, lambda one: _resolve(one, function, scope), is_async)
     context = _context_parameter(others, session, "Context" if is_async else "SyncContext")
     if context or session:
         _check_decorators(function, is_async)
@@ -102,3 +119,42 @@ def _resolve(parameter: inspect.Parameter, function: Any, scope: Mapping[str, An
             f"the annotation of {parameter.name!r} cannot be resolved ({error}). "
             "Define or import that type above the handler, and not for type checking only."
         ) from None
+
+
+def _session_parameter(
+    parameters: Iterable[Any], resolve: Callable[[Parameter], Any], is_async: bool
+) -> SessionParameter | None:
+    """Found without importing SQLAlchemy. `resolve` evaluates a parameter's annotation."""
+    expected = "AsyncSession" if is_async else "Session"
+    for parameter in parameters:
+        annotation = _annotation(parameter, resolve)
+        for kind in (annotation, *get_args(annotation)):  # also within Annotated and `| None`
+            if (declared := _session_class(kind)) == expected:
+                from semel.api.orm.sessions import Joined
+
+                return SessionParameter(parameter.name, partial(Joined, kind=kind))
+            if declared:
+                raise UsageError(
+                    f"parameter {parameter.name!r} is annotated {declared}, and this kind of "
+                    f"function gets {_MODULES[expected]}.{expected}. Change the annotation."
+                )
+    return None
+
+
+def _annotation(parameter: Parameter, resolve: Callable[[Parameter], Any]) -> Any:
+    try:
+        return resolve(parameter)
+    except (UsageError, AttributeError, TypeError, SyntaxError):
+        # Imported for type checking only, or not meant for semel.
+        name = parameter.annotation
+        if str(name) in _MODULES and parameter.default is parameter.empty:
+            return getattr(import_module(_MODULES[name]), name)
+        return None
+
+
+def _session_class(kind: object) -> str | None:
+    """The name of the SQLAlchemy session class that `kind` is or derives from."""
+    for base in getattr(kind, "__mro__", ()):
+        if base.__name__ in _MODULES and base.__module__.startswith("sqlalchemy."):
+            return str(base.__name__)
+    return None

@@ -12,18 +12,13 @@ import typer
 from semel.cli.crashtest import crashtest
 from semel.cli.demo import demo
 from semel.cli.dlq import dlq
-from semel.cli.doctor import doctor
-from semel.cli.inspect import inspect
+from semel.cli.handlers import pause, resume, retire, unbind
+from semel.cli.options import AppOption, BrokerOption, StoreOption, Target
 from semel.cli.outbox import outbox
-from semel.cli.pause import pause, resume
 from semel.cli.publish import publish
-from semel.cli.retire import retire, unbind
-from semel.cli.run import run
-from semel.cli.setup import setup
-from semel.cli.status import status
+from semel.cli.run import run, setup
+from semel.cli.status import doctor, inspect, status, ui
 from semel.cli.steps import steps
-from semel.cli.target import AppOption, BrokerOption, StoreOption, Target
-from semel.cli.ui import ui
 from semel.drivers.text import describe
 from semel.drivers.urls import redacted
 from semel.drivers.version import VERSION

@@ -7,9 +7,8 @@ from typing import Annotated
 
 import typer
 
-from semel.cli.options import JsonOption
+from semel.cli.options import JsonOption, Target, targeted
 from semel.cli.output import note, print_json, progress, say, table
-from semel.cli.target import Target, targeted
 from semel.errors import UsageError, seconds
 
 
@@ -38,7 +37,7 @@ def crashtest(
 ) -> None:
     """Kill the app at every boundary, and compare the end states."""
     # Late, so that no other command pays for importing the test kit.
-    from semel.testing.crashes.messages import raw_messages_in
+    from semel.testing.crashes.inputs import raw_messages_in
     from semel.testing.crashes.trials import Plan, carry_out
 
     if target.broker or target.store:

@@ -1,22 +1,56 @@
-"""`semel dlq`: its commands, and those of them that replay and discard dead letters."""
+"""`semel dlq`, with its commands `edit`, `export`, `import`, `replay` and `discard`."""
 
-from typing import Annotated
+import fcntl
+import itertools
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Annotated
 
 import typer
 
-from semel.cli.dlq_edit import edit
-from semel.cli.dlq_options import progress_through, selecting
-from semel.cli.dlq_reports import list_letters, show, summary
-from semel.cli.dlq_transfer import export, import_letters
-from semel.cli.options import AllOption, YesOption
-from semel.cli.output import confirm, note_skipped, progress, say
-from semel.cli.target import group
+from semel.cli.dlq_reports import (
+    IdArgument,
+    list_letters,
+    progress_through,
+    selecting,
+    show,
+    summary,
+)
+from semel.cli.options import AllOption, HandlerOption, YesOption, connected, group, opened
+from semel.cli.output import confirm, note, note_skipped, progress, say
+from semel.dedupe.model import Record
 from semel.drivers.text import counted
-from semel.errors import UsageError
-from semel.operations import letters
+from semel.errors import SemelError, UsageError
+from semel.operations import dead_letters, queue_import, transfer
+from semel.operations.bodies import Body
+from semel.operations.dead_letters import save_edit
 from semel.operations.replay import replay as replay_letters
-from semel.operations.selection import Selection, check_ids, count
+from semel.operations.selection import Selection, check_ids, count, only_letter
 from semel.runtime.services import Services
+
+Output = Annotated[
+    str,
+    typer.Option("--output", "-o", metavar="FILE", help="The file to replace; - is stdout."),
+]
+Everything = Annotated[bool, typer.Option("--all", help="Every one, as with no filter.")]
+File = Annotated[str | None, typer.Argument(metavar="FILE", help="An export; - is stdin.")]
+FromQueue = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Empty this dead-letter queue or stream into the store."),
+]
+ForHandler = Annotated[
+    str | None, typer.Option(metavar="NAME", help="File the queue's messages under this handler.")
+]
+AsTopic = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Give the queue's messages this topic.")
+]
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say how many, and change nothing.")]
 Rate = Annotated[str | None, typer.Option(metavar="N[/s|/m|/h]", help="At most this fast.")]
@@ -25,6 +59,164 @@ AsId = Annotated[
     typer.Option(metavar="ID", help="Run one conflict or no-id letter under this message id."),
 ]
 Force = Annotated[bool, typer.Option("--force", help="Replay partial letters too.")]
+
+
+@connected
+async def edit(
+    services: Services,
+    id: IdArgument,
+    handler: HandlerOption = None,
+    payload: Annotated[str | None, typer.Option(metavar="JSON", help="The new payload.")] = None,
+    file: Annotated[
+        str | None,
+        typer.Option("--file", "-f", metavar="FILE", help="Holds the new payload; - is stdin."),
+    ] = None,
+    raw: Annotated[
+        bool, typer.Option("--raw", help="The file is the body itself, not its JSON form.")
+    ] = False,
+) -> None:
+    """Change a dead letter's payload, by default in $EDITOR."""
+    if (payload is not None and file is not None) or (raw and file is None):
+        raise UsageError("give either --payload or --file; --raw goes with --file.")
+    letter = await only_letter(await services.migrated_store(), id, handler)
+    body = Body(services.definition, letter)
+    if payload is not None:
+        await save_edit(services, letter, body.with_json(os.fsencode(payload)))
+    elif file is not None:
+        data = _read(file)
+        await save_edit(
+            services, letter, body.with_bytes(data) if raw else body.with_document(data)
+        )
+    elif not await _edit_by_hand(services, letter, body):
+        say("Nothing was changed.")
+        return
+    say(f"Saved. To run it: semel dlq replay {letter.key.hex()}")
+
+
+async def _edit_by_hand(services: Services, letter: Record, body: Body) -> bool:
+    before = body.document()
+    suffix = ".json" if body.is_structured else ".txt"
+    with tempfile.NamedTemporaryFile(prefix="semel-", suffix=suffix, delete=False) as draft:
+        draft.write(before)
+    path = Path(draft.name)
+    try:
+        _run_editor(path)
+    except BaseException:
+        path.unlink(missing_ok=True)
+        raise
+    after = _read(draft.name)
+    if not before.endswith(b"\n"):  # editors end the last line unasked
+        after = after.removesuffix(b"\n")
+    try:
+        if after != before:
+            await save_edit(services, letter, body.with_document(after))
+    except SemelError:
+        note(f"Your text is in {path}, which --file takes.")
+        raise
+    path.unlink()
+    return after != before
+
+
+def _run_editor(path: Path) -> None:
+    editor = os.environ.get("VISUAL") or os.environ.get("EDITOR")
+    if not editor and not sys.stdin.isatty():
+        raise UsageError("there is no terminal to edit in. Pass --payload or --file.")
+    try:
+        subprocess.run([*shlex.split(editor or "vi"), path], check=True)
+    except (OSError, ValueError, subprocess.CalledProcessError):
+        raise SemelError(
+            f"the editor {editor or 'vi'!r} failed, so nothing was changed. "
+            "Set EDITOR, or pass --payload or --file."
+        ) from None
+
+
+def _read(name: str) -> bytes:
+    with opened(name, "rb") as file:
+        return file.read()
+
+
+@selecting
+async def export(
+    services: Services, selection: Selection, output: Output = "-", all: Everything = False
+) -> None:
+    """Write dead letters as JSON Lines. They stay in the store."""
+    # Before the file is emptied, so that a mistyped command spoils no earlier export.
+    store = await services.migrated_store()
+    await check_ids(store, selection)
+    selection = selection.pinned(await store.now())
+    with _replacing(output) as file:
+        if file.isatty():  # a bar would be drawn over the lines
+            written = await transfer.export(services, selection, file)
+        else:
+            async with progress_through("Exporting", services, selection) as advance:
+                written = await transfer.export(services, selection, file, advance)
+        with suppress(OSError):  # a pipe cannot be synced
+            os.fsync(file.fileno())
+    note(f"Exported {counted(written, 'dead letter')}.")
+
+
+@contextmanager
+def _replacing(name: str) -> Iterator[IO[bytes]]:
+    """An earlier export may be the only copy of what was then discarded, so no line is lost."""
+    path = Path(name)
+    if name == "-" or (path.exists() and not path.is_file()) or name.startswith("/dev/"):
+        with opened(name, "wb") as file:
+            yield file
+        return
+    try:
+        turn = path.open("ab")
+    except OSError as error:
+        raise UsageError(f"{name}: {error.strerror}. Name a writable file.") from None
+    with turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)  # two exports to one file take turns
+        backup = _backed_up(path) if path.stat().st_size else None
+        try:
+            with opened(name, "wb") as file:
+                yield file
+            if backup and _lines(backup) <= _lines(path):
+                backup.unlink()
+        finally:
+            if backup and backup.exists():
+                note(f"{name} held lines that this export lacks. Its old text is now in {backup}.")
+
+
+def _backed_up(path: Path) -> Path:
+    names = (Path(f"{path}.~{number}~") for number in itertools.count(1))
+    backup = next(one for one in names if not one.exists())
+    try:
+        return Path(shutil.copy2(path, backup))
+    except OSError as error:
+        raise SemelError(
+            f"{path} cannot be backed up: {error.strerror}. Name a new file."
+        ) from None
+
+
+def _lines(path: Path) -> set[int]:
+    with path.open("rb") as file:
+        return set(map(hash, file))
+
+
+@connected
+async def import_letters(
+    services: Services,
+    file: File = None,
+    from_queue: FromQueue = None,
+    handler: ForHandler = None,
+    topic: AsTopic = None,
+) -> None:
+    """Add dead letters from an export, or from a broker's queue."""
+    with progress("Importing") as advance:
+        if from_queue and file is None:
+            tally = await queue_import.take_over(
+                services, from_queue, handler=handler, topic=topic, progress=advance
+            )
+        elif file and (from_queue, handler, topic) == (None, None, None):
+            with opened(file, "rb") as lines:
+                tally = await transfer.import_lines(services, lines, advance)
+        else:
+            raise UsageError("give a FILE alone, or --from-queue with any --handler and --topic.")
+    say(f"Added {counted(tally.count, 'dead letter')}, skipped {sum(tally.skipped.values()):,}.")
+    note_skipped(tally.skipped)
 
 
 @selecting
@@ -76,7 +268,7 @@ async def discard(
     if total and not yes:
         confirm(f"Discard {counted(total, 'dead letter')} for good?")
     with progress("Discarding", total) as advance:
-        discarded = await letters.discard(services, selection, advance)
+        discarded = await dead_letters.discard(services, selection, advance)
     say(f"Discarded {counted(discarded, 'dead letter')}.")
 
 

@@ -1,13 +1,26 @@
-"""`semel dlq summary`, `list` and `show`."""
+"""`semel dlq summary`, `list` and `show`, and the filters that all `dlq` commands take."""
 
-from collections.abc import Sequence
+import inspect
+import sys
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from datetime import datetime
-from typing import Any
+from functools import wraps
+from typing import Annotated, Any, Concatenate, ParamSpec, TypeAlias
+
+import typer
 
 from semel.api.dead_letter import LoggedStep
-from semel.cli.dlq_options import IdArgument, filtering, selecting
-from semel.cli.options import AllRowsOption, HandlerOption, JsonOption, row_limit
+from semel.cli.options import (
+    AllRowsOption,
+    HandlerOption,
+    JsonOption,
+    LimitOption,
+    TopicOption,
+    connected,
+    row_limit,
+)
 from semel.cli.output import (
     fields,
     local_time,
@@ -15,21 +28,87 @@ from semel.cli.output import (
     paragraph,
     print_json,
     print_list,
+    progress,
     relative,
     say,
     table,
     when,
 )
-from semel.cli.target import connected
 from semel.drivers.text import counted, one_line
 from semel.messages.envelope import Failure
-from semel.operations import letters
+from semel.operations import dead_letters
 from semel.operations.bodies import payload_lines
 from semel.operations.jsonable import as_json
-from semel.operations.selection import Selection, only_letter
+from semel.operations.selection import Progress, Selection, count, only_letter
+from semel.operations.status import check_handler
 from semel.runtime.services import Services
 
+P = ParamSpec("P")
+_Command: TypeAlias = Callable[Concatenate[Services, Selection, P], Coroutine[Any, Any, None]]
+
+IdArgument = Annotated[str, typer.Argument(metavar="ID", help="Of a dead letter or a message.")]
+
 _PAYLOAD_LINES = 200
+
+
+def _selection(
+    ids: Annotated[
+        list[str] | None, typer.Argument(metavar="ID", help="Of dead letters or messages.")
+    ] = None,
+    handler: HandlerOption = None,
+    topic: TopicOption = None,
+    reason: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Only for this reason, such as failed.")
+    ] = None,
+    error: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Only with this text in the error.")
+    ] = None,
+    since: Annotated[
+        str | None, typer.Option(metavar="WHEN", help="Dead since this ISO time, or age: 2h.")
+    ] = None,
+    until: Annotated[
+        str | None, typer.Option(metavar="WHEN", help="Dead by this ISO time, or age: 7d.")
+    ] = None,
+    limit: LimitOption = None,
+) -> Selection:
+    return Selection(ids or (), handler, topic, reason, error, since, until, limit)
+
+
+_IDS, *_FILTERS = inspect.signature(_selection).parameters.values()
+
+
+def selecting(command: _Command[P]) -> Callable[..., None]:
+    """As `connected`, with the command's second parameter turned into ids and filters."""
+    return _taking([_IDS, *_FILTERS], command)
+
+
+def filtering(command: _Command[P]) -> Callable[..., None]:
+    """As `selecting`, without the ids."""
+    return _taking(_FILTERS, command)
+
+
+def _taking(shared: list[inspect.Parameter], command: _Command[P]) -> Callable[..., None]:
+    first, _, *own = inspect.signature(command).parameters.values()
+
+    @wraps(command)
+    async def with_selection(services: Services, /, *args: Any, **given: Any) -> None:
+        selection = _selection(**{each.name: given.pop(each.name) for each in shared})
+        await check_handler(services, selection.handler)
+        await command(services, selection, *args, **given)
+
+    vars(with_selection)["__signature__"] = inspect.Signature([first, *shared, *own])
+    return connected(with_selection)
+
+
+@asynccontextmanager
+async def progress_through(
+    label: str, services: Services, selection: Selection
+) -> AsyncIterator[Progress]:
+    """Counting reads every letter, so it is done only if someone can see the bar."""
+    is_seen = sys.stderr.isatty()
+    total = await count(await services.migrated_store(), selection) if is_seen else None
+    with progress(label, total) as advance:
+        yield advance
 
 
 @filtering
@@ -37,7 +116,7 @@ async def summary(
     services: Services, selection: Selection, all: AllRowsOption = False, json: JsonOption = False
 ) -> None:
     """Count dead letters by handler, reason and error."""
-    groups = await letters.summary(services, replace(selection, limit=None))
+    groups = await dead_letters.summary(services, replace(selection, limit=None))
     shown = groups[: row_limit(selection.limit, all, json)]
     if json:
         print_json(shown)
@@ -66,7 +145,7 @@ async def list_letters(
     limit = row_limit(selection.limit, all, json)
     one_more = None if limit is None else limit + 1  # tells whether the list is cut
     await print_list(
-        letters.listing(services, replace(selection, limit=one_more)),
+        dead_letters.listing(services, replace(selection, limit=one_more)),
         {
             "id": lambda one: one.id,
             "handler": lambda one: one.handler,
@@ -94,7 +173,7 @@ async def show(
 ) -> None:
     """Show a dead letter's message, failures and steps."""
     record = await only_letter(await services.migrated_store(), id, handler)
-    letter = letters.detail(services.definition, record, exact=True)
+    letter = dead_letters.detail(services.definition, record, exact=True)
     if json:
         print_json(letter)
         return

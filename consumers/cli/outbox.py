@@ -11,10 +11,11 @@ from semel.cli.options import (
     LimitOption,
     TopicOption,
     YesOption,
+    connected,
+    group,
     row_limit,
 )
 from semel.cli.output import confirm, note, print_list, relative, say
-from semel.cli.target import connected, group
 from semel.drivers.text import counted
 from semel.errors import UsageError
 from semel.operations import outbox as operations

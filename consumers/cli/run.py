@@ -1,4 +1,4 @@
-"""`semel run`."""
+"""`semel run` and `semel setup`."""
 
 from dataclasses import replace
 from enum import StrEnum
@@ -8,7 +8,8 @@ import typer
 
 from semel.api.definition import Definition
 from semel.app import definition_of
-from semel.cli.target import Target, targeted
+from semel.cli.options import Target, connected, targeted
+from semel.cli.output import note, say
 from semel.errors import UsageError, seconds
 from semel.monitoring.logs import LogFormat, configure_logging, report_end
 from semel.monitoring.totals import Meter
@@ -16,6 +17,8 @@ from semel.processes.child import Assignment
 from semel.processes.program import TO_CLOSE, Process, Program
 from semel.processes.serving import Address, address_of, require_extra
 from semel.processes.supervisor import TO_CLOSE_ALL, Supervisor
+from semel.runtime.services import Services
+from semel.runtime.startup import set_up
 from semel.runtime.worker import RunOptions, Worker
 
 _SHORTEST_LEASE = 0.1
@@ -117,3 +120,30 @@ def _monitored(program: Worker | Supervisor, app: Definition, address: Address) 
 
     totals = program.totals if isinstance(program, Supervisor) else Meter(program.events).totals
     return Monitored(program, totals, app, address)
+
+
+@connected
+async def setup(
+    services: Services,
+    sql: Annotated[
+        bool, typer.Option("--sql", help="Print the store's schema instead. Connects to nothing.")
+    ] = False,
+    accept: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--accept",
+            metavar="HANDLER",
+            help="Accept a change to its ids, queue or topics that `run` refuses. Repeatable.",
+        ),
+    ] = None,
+) -> None:
+    """Create or migrate the store, and declare the queues. `run` does this too."""
+    if sql:
+        if schema := services.store.schema():
+            print(schema, end="")
+        else:
+            note("A Redis store has no schema, so there is nothing to apply.")
+        return
+    await set_up(services, [services.definition.handler(name).name for name in accept or ()])
+    queues = ", ".join(queue.name for queue in services.definition.queues())
+    say(f"The store is up to date. Queues: {queues or 'none'}.")

@@ -1,4 +1,4 @@
-"""`semel status`."""
+"""The commands that show how an app is doing: `semel status`, `inspect`, `doctor` and `ui`."""
 
 import asyncio
 from contextlib import nullcontext, suppress
@@ -8,8 +8,10 @@ from typing import Annotated
 
 import typer
 
-from semel.cli.options import JsonOption
+from semel.cli.dlq_reports import print_history, print_steps
+from semel.cli.options import JsonOption, MessageArgument, TopicsOption, connected
 from semel.cli.output import (
+    fields,
     frames,
     local_time,
     note,
@@ -19,24 +21,58 @@ from semel.cli.output import (
     relative,
     say,
     table,
+    when,
 )
-from semel.cli.target import connected
+from semel.dashboard.access import Access
+from semel.dashboard.monitor import Monitor
 from semel.drivers.text import counted
+from semel.errors import SemelError
+from semel.operations import inspection
+from semel.operations.doctor import examine
+from semel.operations.inspection import MessageStatus
 from semel.operations.status import (
     HELD_KEYS,
+    INTERVAL,
     BlockedKeyStatus,
     HandlerStatus,
     Holder,
+    Rates,
+    Sighting,
     Status,
+    Throughput,
+    Watch,
     WorkerStatus,
 )
 from semel.operations.status import status as status_of
-from semel.operations.watching import INTERVAL, Rates, Sighting, Throughput, Watch
 from semel.processes.program import cancel_on_sigterm
+from semel.processes.serving import address_of, listening, require_extra
 from semel.runtime.services import Services
 
 WatchOption = Annotated[
     bool, typer.Option("--watch", "-w", help="Show it every 2 s, with the throughput.")
+]
+
+Http = Annotated[
+    str,
+    typer.Option("--http", envvar="SEMEL_UI_HTTP", metavar="HOST:PORT", help="Where to listen."),
+]
+Token = Annotated[
+    str | None,
+    typer.Option(
+        "--token",
+        envvar="SEMEL_UI_TOKEN",
+        metavar="TEXT",
+        help="What a visitor must give. Needed on any address but loopback.",
+    ),
+]
+Names = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--allow-host",
+        envvar="SEMEL_UI_ALLOW_HOST",
+        metavar="NAME",
+        help="A host name by which browsers reach it. Repeatable; needs a token.",
+    ),
 ]
 
 
@@ -50,7 +86,7 @@ async def status(services: Services, watch: WatchOption = False, json: JsonOptio
     if json:
         print_json(report)
     else:
-        _print(report)
+        _print_status(report)
     if report.broker_error:
         note(f"Backlogs are unknown: {report.broker_error}")
 
@@ -78,10 +114,10 @@ def _print_sighting(seen: Sighting) -> None:
     if seen.status.broker_error:
         paragraph(f"Backlogs are unknown: {seen.status.broker_error}")
     say()
-    _print(seen.status, seen.throughput)
+    _print_status(seen.status, seen.throughput)
 
 
-def _print(report: Status, throughput: Throughput | None = None) -> None:
+def _print_status(report: Status, throughput: Throughput | None = None) -> None:
     rate = ["done/s"] if throughput else []
     headings = ["handler", *rate, "backlog", "running", "waiting", "dead", "workers", "topics"]
     table(headings, (_handler_row(one, throughput) for one in report.handlers))
@@ -142,3 +178,91 @@ def describe_holder(holder: Holder, now: datetime) -> str:
 def _worker_row(one: WorkerStatus) -> tuple[object, ...]:
     heartbeat = f"{one.heartbeat_age:.0f}s ago{'' if one.live else ', overdue'}"
     return one.id, one.host, one.pid, heartbeat, ", ".join(one.handlers) or None
+
+
+@connected
+async def inspect(
+    services: Services,
+    message_id: MessageArgument,
+    topics: TopicsOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Show what happened to a message, in every handler."""
+    message_statuses = await inspection.inspect(services, message_id, topics or ())
+    seen = {message_status.handler for message_status in message_statuses}
+    unseen = [name for name in services.definition.handlers if name not in seen]
+    if json:
+        print_json(message_statuses)
+    elif message_statuses:
+        now = await services.store.now()
+        for message_status in message_statuses:
+            _print_message(message_status, now)
+            say()
+        if unseen:
+            paragraph(f"No record in: {', '.join(unseen)}.")
+    blind = [name for name in inspection.unsearchable(services) if name not in seen]
+    if blind and not topics:
+        note(f"Pass --topic to look in {', '.join(blind)}, where ids are kept by topic.")
+    if not message_statuses:
+        raise SemelError(
+            f"no handler has a record of {message_id!r}. It has yet to arrive, was not wanted by "
+            "when=, or has expired; or its id is another."
+        )
+
+
+def _print_message(message_status: MessageStatus, now: datetime) -> None:
+    say(
+        f"{message_status.handler}: {message_status.state}"
+        + (f" ({message_status.reason})" if message_status.reason else "")
+    )
+    expiry = when(message_status.expires_at, now) or "never"
+    facts = {
+        "dead letter": message_status.id if message_status.state == "dead" else None,
+        "topic": message_status.topic,
+        "since": when(message_status.since, now),
+        "attempts": message_status.attempts,
+        "error": message_status.error,
+        "worker": message_status.worker,
+        "replayed as": ", ".join(message_status.replayed_as) or None,
+        "order key": message_status.order_key,
+        "held by": describe_holder(message_status.held_by, now) if message_status.held_by else None,
+        "next run": when(message_status.due_at, now),
+        "expires": expiry if message_status.state == "done" else None,
+    }
+    fields(facts, "  ")
+    print_history(message_status.history, tracebacks=False)
+    print_steps(message_status.steps, now)
+
+
+@connected
+async def doctor(services: Services, json: JsonOption = False) -> None:
+    """Name the settings that would break a promise. Exits 1 if there are any."""
+    findings = await examine(services)
+    if json:
+        print_json(findings)
+    elif not findings:
+        say("No problems found.")
+    else:
+        for finding in findings:
+            paragraph(finding, "- ")
+    if findings:
+        raise typer.Exit(1)
+
+
+@connected
+async def ui(
+    services: Services, http: Http = "127.0.0.1:7363", token: Token = None, names: Names = None
+) -> None:
+    """Serve the dashboard."""
+    address = address_of(http)
+    access = Access(address.host, token, names or ())
+    require_extra("the dashboard", "dashboard", "aiohttp")
+    from semel.dashboard.server import application
+
+    cancel_on_sigterm()
+    monitor = Monitor(services)
+    with suppress(asyncio.CancelledError):
+        await monitor.start()
+        async with listening(application(services, monitor, access), address) as bound:
+            note(f"The dashboard of {services.definition.name} is at http://{bound}/")
+            await monitor.run()

@@ -13,10 +13,11 @@ from semel.cli.options import (
     LimitOption,
     MessageArgument,
     TopicsOption,
+    connected,
+    group,
     row_limit,
 )
 from semel.cli.output import note, print_list, relative, say
-from semel.cli.target import connected, group
 from semel.errors import SemelError, UsageError
 from semel.operations import steps as operations
 from semel.operations.status import check_handler

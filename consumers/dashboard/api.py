@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 from semel.api.dead_letter import DeadLetterDetail, LoggedStep
 from semel.dashboard.monitor import Monitor
 from semel.errors import Reason, UsageError
-from semel.operations import inspection, letters, outbox, pausing, steps
+from semel.operations import dead_letters, handlers, inspection, outbox, steps
 from semel.operations.bodies import Body, payload_lines
 from semel.operations.jsonable import as_json
 from semel.operations.replay import replay
@@ -75,7 +75,7 @@ class ListGroups(Filtered):
 
     async def answer(self, services: Services, monitor: Monitor) -> Any:
         selection = self.selection().pinned(await services.store.now())
-        groups = await letters.summary(services, selection)
+        groups = await dead_letters.summary(services, selection)
         return {
             "letter_count": sum(one.count for one in groups),
             "group_count": len(groups),
@@ -92,7 +92,7 @@ class ListLetters(Filtered):
 
     async def answer(self, services: Services, monitor: Monitor) -> Any:
         after = (self.after_time, bytes.fromhex(self.after_id)) if self.after_time else None
-        return _page(await letters.following(services, self.selection(), after, ROWS + 1))
+        return _page(await dead_letters.following(services, self.selection(), after, ROWS + 1))
 
 
 class GetLetter(Request):
@@ -100,7 +100,7 @@ class GetLetter(Request):
 
     async def answer(self, services: Services, monitor: Monitor) -> Any:
         record = await only_letter(await services.migrated_store(), self.id)
-        detail = letters.detail(services.definition, record, exact=True)
+        detail = dead_letters.detail(services.definition, record, exact=True)
         headers = [(name, as_json(value)) for name, value in detail.headers.items()]
         return {
             "letter": replace(detail, body=b"", payload=None, headers={}, steps=()),
@@ -144,14 +144,14 @@ class PauseHandler(Request):
     handler: str
 
     async def answer(self, services: Services, monitor: Monitor) -> Any:
-        return {"changed": await pausing.pause(services, self.handler)}
+        return {"changed": await handlers.pause(services, self.handler)}
 
 
 class ResumeHandler(Request):
     handler: str
 
     async def answer(self, services: Services, monitor: Monitor) -> Any:
-        return {"changed": await pausing.resume(services, self.handler)}
+        return {"changed": await handlers.resume(services, self.handler)}
 
 
 class ReplayLetters(Chosen):
@@ -164,7 +164,7 @@ class ReplayLetters(Chosen):
 
 class DiscardLetters(Chosen):
     async def answer(self, services: Services, monitor: Monitor) -> Any:
-        return {"count": await letters.discard(services, self.selection())}
+        return {"count": await dead_letters.discard(services, self.selection())}
 
 
 class EditLetter(Request):
@@ -174,7 +174,7 @@ class EditLetter(Request):
     async def answer(self, services: Services, monitor: Monitor) -> Any:
         letter = await only_letter(await services.migrated_store(), self.id)
         envelope = Body(services.definition, letter).with_document(self.text.encode())
-        await letters.save_edit(services, letter, envelope)
+        await dead_letters.save_edit(services, letter, envelope)
         return {}
 
 

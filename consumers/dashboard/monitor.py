@@ -4,7 +4,7 @@ import time
 from collections import deque
 from dataclasses import dataclass
 
-from semel.operations.watching import INTERVAL, Rates, Sighting, Watch
+from semel.operations.status import INTERVAL, Rates, Sighting, Watch
 from semel.runtime.services import Services
 from semel.runtime.tasks import Sleeper
 

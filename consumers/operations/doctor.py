@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from datetime import timedelta
 
 from semel.api.definition import Definition
-from semel.api.retry import span_of
+from semel.api.policies import span_of
 from semel.drivers.text import counted
 from semel.errors import SemelError
 from semel.operations.status import Status, promptly, status

@@ -1,22 +1,30 @@
-"""What happened to one message, in every handler."""
+"""What happened to one message in every handler, and what its step log says."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
+import msgspec
 from msgspec.structs import replace
 
 from semel.api.dead_letter import LoggedStep
 from semel.brokers.topics import has_wildcard
-from semel.dedupe.model import Record, State
-from semel.messages.envelope import Failure, failures_in
+from semel.dedupe.model import UNSTORABLE, Record, State, Step
+from semel.errors import Mismatch
+from semel.messages.envelope import ChangedStep, Failure, failures_in
 from semel.messages.identity import record_key
 from semel.messages.producers import id_text
+from semel.operations.jsonable import decode_exactly
 from semel.operations.selection import Selection, by_letter_id, pages, whole
 from semel.operations.status import Holder, holder_of, registrations
-from semel.operations.step_log import logged_steps
 from semel.runtime.aliases import aliases_in, note_key
 from semel.runtime.services import Services
+
+_SENTENCES_OF_0_1: dict[Mismatch, str] = {
+    "input": "step {!r} was logged with another input",
+    "result": "step {!r} has a logged result that does not fit",
+}
+"""Version 0.1.0 stored a changed step only as an error that starts with one of these."""
 
 
 @dataclass(frozen=True)
@@ -117,3 +125,44 @@ def _message_status(
         held_by=holder,
         replayed_as=[alias.message_id for alias in aliases],
     )
+
+
+def logged_steps(record: Record, *, exact: bool = True) -> list[LoggedStep]:
+    """`exact` is for printing: a result's decimals are then `msgspec.Raw`, not floats."""
+    return [logged_step(record, step, exact=exact) for step in record.steps]
+
+
+def logged_step(record: Record, step: Step, *, exact: bool = True) -> LoggedStep:
+    name, key, began_at = step.name, step.key, step.began_at
+    if step.result is not None and step.result.startswith(UNSTORABLE):
+        return LoggedStep(name, "unstorable", key, began_at, None)
+    decode = decode_exactly if exact else msgspec.json.decode
+    result = None if step.result is None else decode(step.result)
+    if mismatch_of(record, step):
+        return LoggedStep(name, "changed", key, began_at, result)
+    if step.result is not None:
+        return LoggedStep(name, "done", key, began_at, result)
+    is_live = record.state in ("running", "waiting")
+    return LoggedStep(name, "begun" if is_live else "unknown", key, began_at, None)
+
+
+def mismatch_of(letter: Record, step: Step) -> Mismatch | None:
+    """What of this step made the message a dead letter, unless an operator has settled it since."""
+    changed = _changed_step(letter) if letter.reason == "step-changed" else None
+    if not changed or changed.name != step.name:
+        return None
+    if changed.mismatch == "input":
+        return None if step.input is None else "input"
+    ended, died = step.ended_at, letter.changed_at
+    return None if step.input is None and ended and died and ended > died else "result"
+
+
+def _changed_step(letter: Record) -> ChangedStep | None:
+    failures = failures_in(letter.history)
+    if failures and failures[-1].changed_step:
+        return failures[-1].changed_step
+    for step in letter.steps:
+        for mismatch, sentence in _SENTENCES_OF_0_1.items():
+            if (letter.error or "").startswith(sentence.format(step.name)):
+                return ChangedStep(step.name, mismatch)
+    return None

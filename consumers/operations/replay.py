@@ -10,7 +10,7 @@ from typing import cast
 from msgspec.structs import replace
 
 from semel.api.dead_letter import Tally
-from semel.api.flow import interval_of
+from semel.api.policies import interval_of
 from semel.dedupe.model import ClaimRefusal, ClaimRequest, Filter, Move, Note, Record, refusal
 from semel.errors import NonRetryable, UsageError
 from semel.messages.envelope import Envelope, decode_envelope, encode_envelope

@@ -12,10 +12,9 @@ from semel.dedupe.model import Record, Step
 from semel.errors import NonRetryable, SemelError, UsageError
 from semel.messages import codecs
 from semel.messages.limits import Limits
-from semel.operations.inspection import records_of
+from semel.operations.inspection import logged_step, logged_steps, mismatch_of, records_of
 from semel.operations.replay import replay
 from semel.operations.selection import Selection, ambiguous, scan, whole
-from semel.operations.step_log import logged_step, logged_steps, mismatch_of
 from semel.runtime.services import Services
 
 

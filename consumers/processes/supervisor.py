@@ -1,12 +1,15 @@
-"""Keeping a number of worker processes running."""
+"""Keeping a number of worker processes running, and restarting them when the source changes."""
 
 import asyncio
 import logging
 import secrets
+import sys
 import time
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from importlib.util import cache_from_source
 from pathlib import Path
 
 import msgspec
@@ -16,8 +19,8 @@ from semel.drivers.reconnect import Reconnector
 from semel.errors import SemelError, UsageError
 from semel.monitoring.totals import Totals
 from semel.processes.child import PULSE_INTERVAL, Assignment, Child, Order, Report
+from semel.processes.loading import module_name
 from semel.processes.program import TO_CLOSE
-from semel.processes.reload import source_changes
 from semel.runtime.drain import Stuck
 from semel.runtime.services import Services
 from semel.runtime.startup import set_up
@@ -189,3 +192,22 @@ class Supervisor:
         with suppress(SemelError, TimeoutError):
             await asyncio.wait_for(self._store.call(deregister), self._assignment.options.lease)
         deregistered.set()
+
+
+async def source_changes(folder: Path, app: str) -> AsyncIterator[Path]:
+    """For each batch of changes to Python files in the folder or the app's package, one file."""
+    import watchfiles
+
+    package = sys.modules[module_name(app).partition(".")[0]]
+    homes = getattr(package, "__path__", [])
+    roots = [folder, *(home for home in homes if not Path(home).is_relative_to(folder))]
+    only_python = watchfiles.PythonFilter()
+    async for changes in watchfiles.awatch(
+        *roots, watch_filter=only_python, ignore_permission_denied=True
+    ):
+        paths = sorted(path for _, path in changes)
+        for path in paths:
+            # Python takes bytecode as current if the file kept its size within one second.
+            with suppress(OSError):
+                Path(cache_from_source(path)).unlink()
+        yield Path(paths[0])

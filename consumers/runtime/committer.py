@@ -6,7 +6,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from semel.api.retry import after_failure, behind_breaker, trips_breaker
+from semel.api.policies import after_failure, behind_breaker, trips_breaker
 from semel.api.unit_of_work import UnitOfWork
 from semel.dedupe.model import Claim, Commit, Fenced, PartialCommit, Reschedule
 from semel.drivers.reconnect import BatchRequest

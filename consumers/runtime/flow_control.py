@@ -10,8 +10,8 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from semel.api.flow import BOOKING_AHEAD, Flow, count_runs, flow_of, take_trial, take_turns
 from semel.api.handler import Handler
+from semel.api.policies import BOOKING_AHEAD, Flow, count_runs, flow_of, take_trial, take_turns
 from semel.dedupe.contract import FlowControls
 from semel.dedupe.model import FlowControl
 from semel.runtime.batcher import Batcher

@@ -5,7 +5,7 @@ from functools import partial
 import msgspec
 
 from semel.api.events import Kind, MessageRef
-from semel.api.retry import Retry, pause_after
+from semel.api.policies import Retry, pause_after
 from semel.api.unit_of_work import WorkerContext
 from semel.brokers.contract import Refusal
 from semel.dedupe.model import Queued

@@ -10,7 +10,7 @@ from typing import Any
 
 from semel.api.deadlines import Deadline
 from semel.api.events import handling
-from semel.api.flow import Flow
+from semel.api.policies import Flow
 from semel.api.unit_of_work import UnitOfWork
 from semel.dedupe.model import Claim, Fenced
 from semel.errors import Unavailable

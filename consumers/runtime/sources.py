@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from semel.api.flow import Flow
+from semel.api.policies import Flow
 from semel.brokers.contract import Broker
 from semel.dedupe.model import Claim
 from semel.drivers.reconnect import Reconnector

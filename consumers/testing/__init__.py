@@ -1,8 +1,7 @@
 """Test an app on the real runtime, with no server: message by message, and through crashes."""
 
-from semel.testing.crashes import crashtest
 from semel.testing.crashes.report import CrashReport, CrashTestFailed
-from semel.testing.harness import Harness
-from semel.testing.results import Result
+from semel.testing.crashes.trials import crashtest
+from semel.testing.harness import Harness, Result
 
 __all__ = ["CrashReport", "CrashTestFailed", "Harness", "Result", "crashtest"]

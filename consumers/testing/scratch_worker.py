@@ -20,7 +20,7 @@ from semel.drivers.text import one_line
 from semel.errors import SemelError, UsageError
 from semel.messages.limits import Limits
 from semel.messages.outgoing import MessageId, envelope_for
-from semel.operations.letters import listing
+from semel.operations.dead_letters import listing
 from semel.operations.selection import Selection
 from semel.runtime.services import Services
 from semel.runtime.worker import RunOptions, Worker

@@ -4,7 +4,7 @@ from itertools import pairwise
 import pytest
 
 from semel import Breaker, UsageError
-from semel.api.flow import (
+from semel.api.policies import (
     BOOKING_AHEAD,
     Flow,
     count_runs,

@@ -22,7 +22,7 @@ COMMANDS = [
 def semel(tmp_path, monkeypatch):
     """Runs a command in this process, in an empty folder, on an app that is new each time."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("semel.cli.target.load_app", lambda _: make_app())
+    monkeypatch.setattr("semel.cli.options.load_app", lambda _: make_app())
     for name in ("SEMEL_BROKER", "SEMEL_STORE"):
         monkeypatch.delenv(name, raising=False)
 

@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 
 from semel import Reject, Retry, RetryLater, Unavailable, UsageError
-from semel.api.retry import after_failure, pause_after, span_of
+from semel.api.policies import after_failure, pause_after, span_of
 from semel.dedupe.model import Claim, TransactionEnded
 from semel.messages.outcomes import Dead, Waiting
 

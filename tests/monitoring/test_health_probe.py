@@ -1,8 +1,8 @@
 import asyncio
 
 from semel.errors import Unavailable
-from semel.processes import health_probe
-from semel.processes.health_probe import Question
+from semel.processes import endpoints
+from semel.processes.endpoints import Question
 
 
 async def test_callers_share_one_request_and_its_answer():
@@ -19,7 +19,7 @@ async def test_callers_share_one_request_and_its_answer():
 
 
 async def test_slow_answer_keeps_nobody_waiting_and_serves_the_next_caller(monkeypatch):
-    monkeypatch.setattr(health_probe, "_WAIT", 0.01)
+    monkeypatch.setattr(endpoints, "_WAIT", 0.01)
     reply = asyncio.get_running_loop().create_future()
     question = Question(lambda: reply, patience=60, keep=30)
     assert await question.answer() is None
@@ -29,7 +29,7 @@ async def test_slow_answer_keeps_nobody_waiting_and_serves_the_next_caller(monke
 
 
 async def test_old_answer_is_not_given_once_the_server_has_failed_or_is_long_silent(monkeypatch):
-    monkeypatch.setattr(health_probe, "_WAIT", 0.2)
+    monkeypatch.setattr(endpoints, "_WAIT", 0.2)
 
     async def refuse():
         raise Unavailable("down")

@@ -7,7 +7,7 @@ import pytest
 
 from semel import Context, Reject, SemelError
 from semel.brokers.contract import RawMessage
-from semel.operations import letters, outbox, pausing, replay, steps
+from semel.operations import dead_letters, handlers, outbox, replay, steps
 from semel.operations.bodies import Body
 from semel.operations.selection import Selection
 from semel.operations.steps import Applied, NeverApplied
@@ -33,7 +33,7 @@ async def test_second_of_two_edits_is_refused(shop):
     await shop.letters.edit("m", {"by": "first"})
     second = Body(shop.services.definition, read).with_payload({"by": "second"})
     with pytest.raises(SemelError, match="not saved"):
-        await letters.save_edit(shop.services, read, second)
+        await dead_letters.save_edit(shop.services, read, second)
     assert (await shop.letters.show("m")).payload == {"by": "first"}
 
 
@@ -98,9 +98,9 @@ async def test_letter_that_changes_while_it_gets_a_handler_stays_as_changed(
 
 async def test_one_of_many_who_pause_resume_or_discard_is_told_that_it_did(shop):
     await shop.send("a", "b")
-    for change in (pausing.pause, pausing.resume):
+    for change in (handlers.pause, handlers.resume):
         assert sum(await asyncio.gather(*(change(shop.services, "book") for _ in range(3)))) == 1
-    discards = (letters.discard(shop.services, Selection()) for _ in range(3))
+    discards = (dead_letters.discard(shop.services, Selection()) for _ in range(3))
     assert sum(await asyncio.gather(*discards)) == 2
 
 

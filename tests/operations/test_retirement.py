@@ -3,7 +3,7 @@ import pytest
 from semel import RetryLater, SemelError, UsageError
 from semel.brokers.contract import Subscription
 from semel.dedupe.model import Claimant, Counts, Member
-from semel.operations.retirement import Retirement, retire
+from semel.operations.handlers import Retirement, retire
 from semel.operations.status import workers
 from semel.runtime.startup import set_up
 from tests.operations.shop import Shop, send

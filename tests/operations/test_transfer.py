@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from semel import App, Context, Reject, SemelError
 from semel.api.dead_letter import Tally
 from semel.brokers.contract import RawMessage
-from semel.operations.archive import letter_in, line_of
 from semel.operations.queue_import import HELD
+from semel.operations.transfer import letter_in, line_of
 from tests.operations.shop import Shop, letter
 
 NOW = datetime(2025, 1, 31, tzinfo=UTC)

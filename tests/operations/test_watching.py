@@ -3,8 +3,7 @@
 from datetime import UTC, datetime, timedelta
 
 from semel.monitoring.score import Score
-from semel.operations.status import WorkerStatus, workers
-from semel.operations.watching import RateTracker
+from semel.operations.status import RateTracker, WorkerStatus, workers
 from tests.waiting import eventually
 
 

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from semel import Breaker, Reject, Retry, UsageError
-from semel.operations import pausing
+from semel.operations import handlers
 from semel.operations.status import status
 from semel.runtime.drain import Stuck
 from tests.waiting import eventually
@@ -44,7 +44,7 @@ async def test_pause_leaves_the_backlog_in_the_broker_and_spends_nothing(
     await send(trial, range(200))
     async with trial.running():
         await eventually(lambda: len(attempts) == 2)
-        assert await pausing.pause(trial.services, "slow")
+        assert await handlers.pause(trial.services, "slow")
         await eventually(lambda: "handler 'slow' is paused" in caplog.text)
         finish.set()
         await send(trial, ["unaffected"], "other")
@@ -58,8 +58,8 @@ async def test_pause_leaves_the_backlog_in_the_broker_and_spends_nothing(
     assert (await state_of(trial)).backlog >= 188
 
     async with trial.running():
-        assert await pausing.resume(trial.services, "slow")
-        assert not await pausing.resume(trial.services, "slow")
+        assert await handlers.resume(trial.services, "slow")
+        assert not await handlers.resume(trial.services, "slow")
         await eventually(lambda: trial.tally()["done"] == 201)
     assert await trial.ledger() == [f"{n:03}" for n in range(200)]
     assert attempts == [1] * 200
@@ -67,7 +67,7 @@ async def test_pause_leaves_the_backlog_in_the_broker_and_spends_nothing(
 
 async def test_pausing_an_unknown_handler_is_refused(make_trial):
     with pytest.raises(UsageError, match="no handler 'nobody'"):
-        await pausing.pause(make_trial().services, "nobody")
+        await handlers.pause(make_trial().services, "nobody")
 
 
 @each_broker_and_store
@@ -177,7 +177,7 @@ async def test_staged_writes_that_fail_open_the_breaker_and_resume_closes_it(mak
         await send(trial, [1])
         await eventually(lambda: is_open(trial))
         await trial.app.execute("create table later (n integer)")
-        assert await pausing.resume(trial.services, "early")
+        assert await handlers.resume(trial.services, "early")
         await eventually(lambda: trial.tally()["done"])
     assert [outcome.spent for outcome in trial.outcomes[:3]] == [True, True, False]
 

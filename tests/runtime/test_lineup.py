@@ -3,8 +3,8 @@ import asyncio
 import pytest
 
 from semel import Reject, Retry
+from semel.operations.handlers import retire
 from semel.operations.inspection import inspect
-from semel.operations.retirement import retire
 from semel.operations.status import status
 from semel.runtime.drain import Stuck
 from tests.waiting import eventually

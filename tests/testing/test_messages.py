@@ -1,7 +1,7 @@
 import pytest
 
 from semel import UsageError
-from semel.testing.crashes.messages import raw_messages_in
+from semel.testing.crashes.inputs import raw_messages_in
 
 FIRST = b'{"topic": "orders", "id": 7, "payload": {"n": 12345678901234567.10}}'
 SECOND = b'{"topic": "orders", "payload": "gr\xc3\xbc\xc3\x9f", "headers": {"a": 1}}'

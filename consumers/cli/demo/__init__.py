@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from semel.cli.target import Target
+from semel.cli.options import Target
 from semel.processes.program import run_loop
 
 Broker = Annotated[

@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from semel.cli.demo.bank import NEEDS_APPROVAL, Payment, dollars, topic_of
-from semel.cli.demo.stage import Stage, staged
+from semel.cli.demo.sandbox import Stage, staged
 from semel.cli.output import progress
 from semel.drivers.text import printable
 from semel.drivers.urls import redacted

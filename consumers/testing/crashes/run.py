@@ -1,16 +1,17 @@
-"""One run of a crash test, within the process that it has to itself."""
+"""One run of a crash test, in a process of its own, and the boundaries where it can be killed."""
 
 import asyncio
 import faulthandler
 import logging
 import os
 import signal
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from msgspec.structs import replace
+import msgspec
 
 from semel.api.dead_letter import DeadLetter
 from semel.api.events import Kind, MessageRef
@@ -20,22 +21,83 @@ from semel.drivers.text import describe
 from semel.errors import NonRetryable, SemelError, UsageError
 from semel.messages.envelope import encode_envelope
 from semel.messages.limits import Limits
-from semel.messages.outcomes import Done
+from semel.messages.outcomes import Dead, Done, Duplicate, Skipped, Waiting
 from semel.monitoring.logs import configure_logging
 from semel.monitoring.tracing import trace_headers
 from semel.operations.jsonable import readable
 from semel.runtime.services import Services
-from semel.testing.crashes.boundaries import Boundary, Trail
 from semel.testing.crashes.connections import Connection, ConnectionWatch
-from semel.testing.crashes.databases import database_at
-from semel.testing.crashes.source import Imported, load_source
+from semel.testing.crashes.inputs import Imported, load_source
+from semel.testing.crashes.scratch import database_at
 from semel.testing.crashes.tables import Table
-from semel.testing.results import message_of
+from semel.testing.harness import message_of
 from semel.testing.scratch_worker import TO_START, ScratchWorker, check_routed, in_environment
+
+_PLACES: dict[Kind, str] = {
+    "received": "before the claim",
+    "enqueued": "after joining its lane",
+    "claimed": "after the claim",
+    "wrote": "after a live statement",
+    "step-intended": "after the intent of step {step!r}",
+    "step-acted": "after the call of step {step!r}",
+    "step-logged": "after the result of step {step!r}",
+    "handled": "before the commit",
+    "acknowledged": "after the ack",
+    "relay-taken": "before sending to {topic}",
+    "relay-sent": "after sending to {topic}",
+    "relay-removed": "after clearing the outbox",
+}
+AFTER_DEAD_LETTER = "after the dead letter"
+_OUTCOMES: dict[type, str] = {
+    Done: "after the commit",
+    Waiting: "after parking a retry",
+    Dead: AFTER_DEAD_LETTER,
+    Duplicate: "after seeing a duplicate",
+    Skipped: "after skipping it",
+}
 
 _FIRST, _SUCCESSOR = "crashtest-first", "crashtest-successor"
 _BEFORE_GIVING_UP = 3.0
 """Seconds past the timeout, in which an event loop that still turns can say what is stuck."""
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """Known by what happens there, so it is the same in every run however tasks interleave."""
+
+    handler: str
+    """Empty for the outbox."""
+    topic: str
+    message_id: str | None
+    kind: Kind
+    step: str | None
+    place: str
+    ordinal: int = 1
+    """Counts the times that this message comes to this place in this handler."""
+
+    @property
+    def moment(self) -> str:
+        return self.place if self.ordinal == 1 else f"{self.place} #{self.ordinal}"
+
+    def __str__(self) -> str:
+        return f"{self.moment} ({self.handler or 'outbox'}, message {self.message_id!r})"
+
+
+class Trail:
+    """The boundaries that a run has crossed."""
+
+    def __init__(self) -> None:
+        self.crossed: list[Boundary] = []
+        self._visits: Counter[Boundary] = Counter()
+
+    def cross(self, kind: Kind, ref: MessageRef, detail: Any) -> Boundary:
+        step = detail if kind.startswith("step-") else None
+        words = _OUTCOMES.get(type(detail)) if kind == "settled" else _PLACES.get(kind)
+        place = (words or f"after {kind}").format(step=step, topic=ref.topic)
+        first = Boundary(ref.handler, ref.topic, ref.message_id, kind, step, place)
+        self._visits[first] += 1
+        self.crossed.append(replace(first, ordinal=self._visits[first]))
+        return self.crossed[-1]
 
 
 @dataclass(frozen=True)
@@ -174,7 +236,9 @@ class _Run:
 
 def _untraced(raw: RawMessage) -> RawMessage:
     names = trace_headers()
-    return replace(raw, headers={k: v for k, v in raw.headers.items() if k not in names})
+    return msgspec.structs.replace(
+        raw, headers={k: v for k, v in raw.headers.items() if k not in names}
+    )
 
 
 def _published(raw: RawMessage) -> dict[str, Any]:

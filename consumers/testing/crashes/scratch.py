@@ -1,17 +1,65 @@
 """The broker and store that each run of a crash test gets afresh."""
 
 import asyncio
+import re
 import secrets
 import shutil
 from collections.abc import Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from importlib.resources import files
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
-from semel.testing.crashes.databases import database_at
+from semel.dedupe.formats import scripts_in
+from semel.drivers.urls import adapter
+from semel.errors import UsageError
+from semel.testing.crashes.tables import Table
+
+_KINDS = {
+    "postgresql": f"{__name__}_postgres",
+    "postgres": f"{__name__}_postgres",
+    "sqlite": f"{__name__}_sqlite",
+}
 
 T = TypeVar("T")
+
+
+class ScratchDatabase(Protocol):
+    """`schema` is the app's: it says which tables are semel's own."""
+
+    url: str
+    store: str
+    """The module of the store that runs on it."""
+
+    def sibling(self, name: str, folder: Path) -> "ScratchDatabase":
+        """One of the same kind that does not exist yet: on the same server, or in the folder."""
+
+    async def copy(self, original: "ScratchDatabase") -> None:
+        """Come to exist as a copy, in place of an earlier one."""
+
+    async def drop(self) -> None: ...
+
+    async def forget_semel(self, schema: str) -> None:
+        """Delete the records and messages that the original held."""
+
+    async def tables(self, schema: str) -> list[Table]: ...
+
+
+def database_at(url: str) -> ScratchDatabase:
+    if url.startswith(("redis://", "rediss://")):
+        raise UsageError(
+            "the crash test cannot use Redis as scratch, as it could not keep a handler from the "
+            "keys that are there. Name a PostgreSQL database or a SQLite file, or use Harness."
+        )
+    database: ScratchDatabase = adapter("scratch", url, _KINDS).create(url)
+    return database
+
+
+def semel_tables(store: str) -> set[str]:
+    """The names of the store's own tables, without schema or prefix."""
+    folder = Path(str(files(store))) / "migrations"
+    return set(re.findall(r"create table semel[._](\w+)", "".join(scripts_in(folder).values())))
 
 
 class Scratch:

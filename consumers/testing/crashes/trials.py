@@ -1,8 +1,9 @@
 """The course of a crash test: two undisturbed runs, then one trial for each boundary."""
 
 import inspect
+import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from operator import attrgetter
@@ -11,19 +12,25 @@ from tempfile import TemporaryDirectory
 from typing import Any, TypeAlias
 
 from semel.api.dead_letter import DeadLetter
+from semel.app import App
 from semel.brokers.contract import RawMessage
 from semel.drivers.text import describe, one_line
-from semel.errors import SemelError, UsageError
+from semel.errors import Duration, SemelError, UsageError, seconds
 from semel.messages import codecs
 from semel.processes.loading import load
-from semel.testing.crashes.boundaries import Boundary
 from semel.testing.crashes.comparison import Baseline
-from semel.testing.crashes.fork_server import ForkServer
-from semel.testing.crashes.remedies import NO_EFFECT, NOT_REACHED, remedy_for
-from semel.testing.crashes.report import CrashReport, Trial
-from semel.testing.crashes.run import Ending, Job
+from semel.testing.crashes.fork_server import MARK, ForkServer
+from semel.testing.crashes.inputs import Imported, raw_messages_in, source_of
+from semel.testing.crashes.report import (
+    NO_EFFECT,
+    NOT_REACHED,
+    CrashReport,
+    CrashTestFailed,
+    Trial,
+    remedy_for,
+)
+from semel.testing.crashes.run import Boundary, Ending, Job
 from semel.testing.crashes.scratch import Scratch, wait_for
-from semel.testing.crashes.source import Imported
 from semel.testing.scratch_worker import in_environment
 
 DEFAULT_TIMEOUT = 60.0
@@ -191,3 +198,34 @@ def _unfit_for_reference(ending: Ending) -> str | None:
                 "what it waits for first."
             )
     return None
+
+
+def crashtest(
+    app: App | str,
+    messages: Iterable[Mapping[str, Any]] | str | os.PathLike[str],
+    *,
+    observe: Callable[[], Any] | str | None = None,
+    ignore: Iterable[str] | str = (),
+    scratch: str | None = None,
+    timeout: Duration = DEFAULT_TIMEOUT,
+) -> CrashReport:
+    """Raise `CrashTestFailed` unless the app ends the same wherever it is killed.
+
+    `messages` are dicts of `topic`, `id` and `payload`, or the path of a JSON Lines file of them.
+    `observe` returns, and clears, what has happened outside the store. Steps make their real
+    calls. This blocks; if the caller's event loop has to serve them, use `asyncio.to_thread`.
+    """
+    __tracebackhide__ = True
+    if MARK in os.environ:
+        raise UsageError(
+            "importing the app calls crashtest() again. "
+            'Call it in a test, or under `if __name__ == "__main__":`.'
+        )
+    ignored = (ignore,) if isinstance(ignore, str) else tuple(ignore)
+    limit = seconds(timeout, "timeout")
+    report = carry_out(
+        Plan(source_of(app), raw_messages_in(messages), observe, ignored, scratch, limit)
+    )
+    if not report.ok:
+        raise CrashTestFailed(report)
+    return report

@@ -14,7 +14,7 @@ from semel.dedupe.postgres.database import Database as Server
 from semel.drivers.scripts import named_scripts
 from semel.drivers.urls import redacted
 from semel.errors import SemelError, UsageError
-from semel.testing.crashes.databases import ScratchDatabase, semel_tables
+from semel.testing.crashes.scratch import ScratchDatabase, semel_tables
 from semel.testing.crashes.tables import Table, is_made_up
 
 Connection: TypeAlias = "asyncpg.Connection[asyncpg.Record]"

@@ -1,19 +1,22 @@
-"""Where the demo plays: a folder, a broker, a store and workers, none of which outlast it."""
+"""Where the demo runs: a folder, a broker, a store and workers, none of which outlast it.
+
+No app ever needs to remove all that it made, so that is done through the drivers.
+"""
 
 import asyncio
 import os
 import secrets
+import sqlite3
 import sys
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from semel.app import App, definition_of
-from semel.cli.demo.bank import bank
-from semel.cli.demo.books import RedisBooks, SqlBooks, books_in
-from semel.cli.demo.sweep import sweep_broker, sweep_store
+from semel.cli.demo.bank import RedisBooks, SqlBooks, bank, books_in
 from semel.drivers.sqlite import path_of
 from semel.errors import SemelError
 from semel.runtime.services import Services
@@ -78,3 +81,50 @@ async def staged(broker: str | None, store: str | None) -> AsyncIterator[Stage]:
 def _anchored(url: str) -> str:
     """The workers run in another folder."""
     return f"sqlite:///{path_of(url)}" if url.startswith("sqlite:") else url
+
+
+async def sweep_broker(services: Services) -> None:
+    app = services.definition
+    url = app.url("broker")
+    for queue in app.queues():
+        await services.broker.remove(queue.subscription)
+    if url.startswith("redis"):
+        await _delete_keys("broker", url, app.name)
+    elif url.startswith("amqp"):
+        import aio_pika
+
+        async with await aio_pika.connect(url) as connection:
+            await (await connection.channel()).exchange_delete(app.exchange)
+
+
+async def sweep_store(services: Services) -> None:
+    app = services.definition
+    url = app.url("store")
+    if url.startswith("redis"):
+        await _delete_keys("store", url, app.schema)
+    elif url.startswith("sqlite"):
+        path = path_of(url).resolve()
+        for file in (str(path), f"{path}-semel"):
+            _drop_tables(file, app.schema)
+    else:
+        await services.store.effects.execute(f"drop schema {app.schema} cascade", ())
+
+
+async def _delete_keys(role: str, url: str, prefix: str) -> None:
+    from semel.drivers.redis import RedisServer
+
+    server = RedisServer(role, url)
+    client: Any = server.client
+    try:
+        with server.faults():
+            if keys := [key async for key in client.scan_iter(f"{prefix}*", count=5000)]:
+                await client.unlink(*keys)
+    finally:
+        await server.close()
+
+
+def _drop_tables(file: str, prefix: str) -> None:
+    with closing(sqlite3.connect(file, isolation_level=None)) as connection:
+        listing = "select name from sqlite_master where type = 'table' and name glob ?"
+        for (table,) in connection.execute(listing, [f"{prefix}_*"]).fetchall():
+            connection.execute(f'drop table "{table}"')

@@ -1,7 +1,7 @@
-"""Forgetting a handler that has left the app, or the topics that a handler has left."""
+"""Pausing and resuming a handler on all workers, and forgetting a handler or its old topics."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count, groupby
 from operator import itemgetter
@@ -10,12 +10,13 @@ from msgspec.structs import replace
 
 from semel.brokers.contract import Backlog, Subscription
 from semel.dedupe.contract import Store
-from semel.dedupe.model import Claim, Claimant, Counts, Reschedule
+from semel.dedupe.model import Claim, Claimant, Counts, FlowControl, Reschedule
 from semel.drivers.text import counted, one_line
 from semel.errors import SemelError, UsageError
 from semel.messages.envelope import decode_envelope
 from semel.operations.status import registrations, subscription_of, workers
 from semel.runtime.deploys import Binding, Deploy, details_of, with_details
+from semel.runtime.flow_control import change_flow_control
 from semel.runtime.services import Services
 
 _RETIRED = "its handler was retired while this was unfinished. Export or discard it."
@@ -23,6 +24,33 @@ _FOR_EVER = 101 * 365 * 86400.0
 """Beyond any delay that a handler can ask for."""
 _AT_ONCE = 32
 _ALL = 2**31 - 1
+
+
+async def pause(services: Services, handler: str) -> bool:
+    """Returns False if it was paused already."""
+    return await _change(services, handler, lambda brake: replace(brake, paused=True))
+
+
+async def resume(services: Services, handler: str) -> bool:
+    """End a pause, and close the breaker. Returns False if neither was holding the handler."""
+
+    def released(brake: FlowControl) -> FlowControl:
+        is_holding = brake.paused or brake.open_until
+        return replace(brake, paused=False, failures=0, open_until=None) if is_holding else brake
+
+    return await _change(services, handler, released)
+
+
+async def _change(
+    services: Services, handler: str, changed: Callable[[FlowControl], FlowControl]
+) -> bool:
+    store = await services.migrated_store()
+    if handler not in await registrations(services):
+        services.definition.handler(handler)  # raises, with the choices
+    *_, differs = await change_flow_control(
+        store.flow_control, handler, lambda brake, _: (changed(brake), changed(brake) != brake)
+    )
+    return differs
 
 
 @dataclass(frozen=True)

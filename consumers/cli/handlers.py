@@ -1,15 +1,32 @@
-"""`semel retire` and `semel unbind`."""
+"""The commands that act on a handler: `semel pause`, `resume`, `retire` and `unbind`."""
 
 from typing import Annotated
 
 import typer
 
-from semel.cli.options import HandlerArgument
+from semel.cli.options import HandlerArgument, connected
 from semel.cli.output import say
-from semel.cli.target import connected
 from semel.drivers.text import counted
-from semel.operations import retirement
+from semel.operations import handlers
 from semel.runtime.services import Services
+
+
+@connected
+async def pause(services: Services, handler: HandlerArgument) -> None:
+    """Stop a handler on all workers. Its backlog stays in the broker."""
+    if await handlers.pause(services, handler):
+        say(f"Paused {handler}. Runs that have begun will finish.")
+    else:
+        say(f"{handler} was already paused.")
+
+
+@connected
+async def resume(services: Services, handler: HandlerArgument) -> None:
+    """Let a paused handler run again, and close its breaker."""
+    if await handlers.resume(services, handler):
+        say(f"Resumed {handler}.")
+    else:
+        say(f"{handler} was not paused.")
 
 
 @connected
@@ -22,7 +39,7 @@ async def retire(
     ] = False,
 ) -> None:
     """Forget a handler that has left the app, and remove its queue."""
-    done = await retirement.retire(services, handler, force=force)
+    done = await handlers.retire(services, handler, force=force)
     say(f"Retired {handler}.")
     if done.queue_removed:
         say(f"Removed queue {done.queue}, with {counted(done.dropped, 'message')}.")
@@ -41,7 +58,7 @@ async def unbind(
     ] = False,
 ) -> None:
     """Remove the bindings and queues that a handler no longer reads."""
-    removed = await retirement.unbind(services, handler, force=force)
+    removed = await handlers.unbind(services, handler, force=force)
     for queue, topic in removed:
         say(f"Topic {topic} no longer feeds queue {queue}.")
     if not removed:

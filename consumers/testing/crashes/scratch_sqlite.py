@@ -8,7 +8,7 @@ from pathlib import Path
 from semel.drivers.scripts import named_scripts
 from semel.drivers.sqlite import path_of
 from semel.errors import UsageError
-from semel.testing.crashes.databases import ScratchDatabase, semel_tables
+from semel.testing.crashes.scratch import ScratchDatabase, semel_tables
 from semel.testing.crashes.tables import Table, is_made_up
 
 _SQL = named_scripts(Path(__file__).with_suffix(".sql"))
