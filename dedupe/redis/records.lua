@@ -25,6 +25,23 @@ local function own(record)
   }
 end
 
+local claim = request.claim
+
+local function logged(record, name)
+  local packed = read_field(body(record), 'step:' .. name)
+  return packed and unpack_all(packed)
+end
+
+local function delete_step(record, name)
+  call('HDEL', body(record), 'step:' .. name)
+end
+
+-- The claim's record in whatever state, unless it has expired since.
+local function same_life()
+  local record = load(claim.key)
+  if record and record.life == request.life then return record end
+end
+
 -- name: claim
 local function create(arrival)
   save({
@@ -161,3 +178,104 @@ return each(function(key)
   record.steps = steps_of(record)
   return record
 end)
+
+-- name: enqueue
+local function append(arrival)
+  local lane = arrival.ordering_key and index_of('lane', arrival.handler, arrival.ordering_key)
+  local length = lane and call('RPUSH', lane, arrival.key) or 1
+  local record = {
+    key = arrival.key, handler = arrival.handler, message_id = arrival.message_id,
+    content = arrival.content, life = now, changed_at = now, attempts = 0, crashes = 0,
+    state = 'waiting', ordering_key = arrival.ordering_key, due_at = length == 1 and now or nil,
+  }
+  put_envelope(record, arrival.envelope)
+  save(record)
+end
+
+return each(function(arrival)
+  local record, lingers = load(arrival.key)
+  if lingers then call('DEL', body(arrival)) end
+  if not record then return append(arrival) end
+  local seen = refusal(arrival, record, false)
+  if seen == 'running' then hand_over(record, arrival.envelope) end
+  return seen
+end)
+
+-- name: blocked
+-- flags: no-writes
+-- One stretch of the index, and where the next starts, if there is one to look at.
+local STRETCH = 500
+local keys = call('ZRANGE', prefix .. 'holds', request.start, '+', 'BYLEX', 'LIMIT', 0, STRETCH)
+local holds = {}
+for _, key in ipairs(keys) do
+  local head = listed(prefix .. 'holds', key)
+  if head then
+    holds[#holds + 1] = { call('LLEN', index_of('lane', head.handler, head.ordering_key)) - 1, head }
+  end
+end
+return { #keys == STRETCH and '(' .. keys[STRETCH], holds }
+
+-- name: head
+-- flags: no-writes
+local key = call('LINDEX', index_of('lane', request.handler, request.ordering_key), '0')
+return key and load(key)
+
+-- name: open
+local record = fenced(claim)
+if not record then return false end
+local step = logged(record, request.name) or {
+  name = request.name, input = request.input, key = request.key,
+  token = claim.token, began_at = now,
+}
+if step.token ~= claim.token then step.ended_at = step.ended_at or now end
+put_step(record, step)
+return { step, now }
+
+-- name: renew
+local record = fenced(claim)
+if not record then return false end
+local step = logged(record, request.name)
+if step and not step.result then
+  step.token, step.ended_at = claim.token, nil
+  put_step(record, step)
+end
+return true
+
+-- name: finish
+-- flags: allow-oom
+-- The call has been made, so its result is worth going over the memory limit.
+local record = same_life()
+if not record then return request.result end
+local step = logged(record, request.intent.name) or request.intent
+if not step.result then
+  step.result, step.ended_at = request.result, now
+  put_step(record, step)
+  save(record) -- the body may be new, and must expire with a record that is done
+end
+return step.result
+
+-- name: abandon
+-- flags: allow-oom
+local record = same_life()
+local step = record and logged(record, request.name)
+if not step or step.result or step.token ~= claim.token then return end
+if request.clear then
+  delete_step(record, step.name)
+else
+  step.ended_at = step.ended_at or now
+  put_step(record, step)
+end
+
+-- name: resolve
+local record = still_dead(request.letter)
+if not record or read_field(body(record), 'envelope') ~= request.envelope then return false end
+local step, read = logged(record, request.name) or {}, request.read or {}
+for _, field in ipairs({ 'input', 'key', 'token', 'began_at', 'ended_at', 'result' }) do
+  if step[field] ~= read[field] then return false end
+end
+if request.step then
+  put_step(record, request.step)
+else
+  delete_step(record, request.name)
+end
+return true

@@ -1,21 +1,33 @@
-"""Claims and parks."""
+"""A message's record: its claims, its place in an ordering key, and its steps."""
 
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from operator import itemgetter
 from typing import Any
 
-from semel.dedupe.formats import span_of
+from semel.dedupe.formats import span_of, time_of
 from semel.dedupe.model import (
+    BlockedKey,
     Claim,
     Claimant,
     ClaimRefusal,
     ClaimRequest,
+    Fenced,
     Record,
     Reschedule,
+    Step,
     new_life,
 )
 from semel.dedupe.redis.database import Database
-from semel.dedupe.redis.rows import arrival_row, claim_of, fence, record_of, row_of
+from semel.dedupe.redis.rows import (
+    arrival_row,
+    as_read,
+    claim_of,
+    fence,
+    record_of,
+    row_of,
+    step_of,
+)
 
 
 class RedisRecords:
@@ -75,3 +87,69 @@ def _park(reschedule: Reschedule) -> dict[str, Any]:
 
 def _answer(answer: bytes | list[Any]) -> Claim | ClaimRefusal:
     return ClaimRefusal(answer.decode()) if isinstance(answer, bytes) else claim_of(answer)
+
+
+class RedisOrdering:
+    """Each ordering key is a list of records, which `leave_ordering_key` in the prelude pops."""
+
+    def __init__(self, database: Database) -> None:
+        self._lua = database.scripts(__file__)
+
+    async def enqueue(self, requests: Sequence[ClaimRequest]) -> list[ClaimRefusal | None]:
+        answers = await self._lua.each("enqueue", map(arrival_row, requests))
+        return [ClaimRefusal(answer.decode()) if answer else None for answer in answers]
+
+    async def blocked(self, limit: int) -> list[BlockedKey]:
+        start, longest = "-", []
+        while start:
+            start, rows = await self._lua.run("blocked", start=start)
+            longest += rows
+            longest.sort(key=_longest_then_oldest)
+            del longest[limit:]
+        return [BlockedKey(record_of(head), behind) for behind, head in longest]
+
+    async def head(self, handler: str, ordering_key: str) -> Record | None:
+        row = await self._lua.run("head", handler=handler, ordering_key=ordering_key)
+        return record_of(row) if row else None
+
+
+def _longest_then_oldest(row: list[Any]) -> tuple[int, int]:
+    behind, head = row
+    return -behind, head[b"changed_at"]
+
+
+class RedisSteps:
+    def __init__(self, database: Database) -> None:
+        self._lua = database.scripts(__file__)
+
+    async def open(self, claim: Claim, name: str, input: bytes, key: str) -> tuple[Step, datetime]:
+        reply = await self._lua.run("open", claim=fence(claim), name=name, input=input, key=key)
+        if not reply:
+            raise Fenced
+        step, now = reply
+        return step_of(step), time_of(now)
+
+    async def renew(self, claim: Claim, name: str) -> None:
+        if not await self._lua.run("renew", claim=fence(claim), name=name):
+            raise Fenced
+
+    async def finish(self, claim: Claim, step: Step, result: bytes) -> bytes:
+        intent = row_of(step, token=claim.token, result=None)
+        standing: bytes = await self._lua.run(
+            "finish", claim=fence(claim), life=claim.life, intent=intent, result=result
+        )
+        return standing
+
+    async def abandon(self, claim: Claim, name: str, *, clear: bool) -> None:
+        await self._lua.run("abandon", claim=fence(claim), life=claim.life, name=name, clear=clear)
+
+    async def resolve(self, letter: Record, name: str, step: Step | None) -> bool:
+        resolved = await self._lua.run(
+            "resolve",
+            letter=as_read(letter),
+            envelope=letter.envelope,
+            name=name,
+            read=next((row_of(one) for one in letter.steps if one.name == name), None),
+            step=step and row_of(step),
+        )
+        return bool(resolved)

@@ -9,17 +9,13 @@ from redis.exceptions import ResponseError
 
 from semel.dedupe.formats import pending, scripts_in, span_of, time_of
 from semel.dedupe.model import StoreOptions
+from semel.dedupe.redis.coordination import RedisFlowControls, RedisHandlers, RedisWorkers
 from semel.dedupe.redis.database import Database
 from semel.dedupe.redis.dead_letters import RedisDeadLetters
 from semel.dedupe.redis.effects import RedisEffects
-from semel.dedupe.redis.flow_control import RedisFlowControls
-from semel.dedupe.redis.handlers import RedisHandlers
-from semel.dedupe.redis.ordering import RedisOrdering
 from semel.dedupe.redis.outbox import RedisOutbox
-from semel.dedupe.redis.records import RedisRecords
+from semel.dedupe.redis.records import RedisOrdering, RedisRecords, RedisSteps
 from semel.dedupe.redis.settings import risks, unfitness
-from semel.dedupe.redis.steps import RedisSteps
-from semel.dedupe.redis.workers import RedisWorkers
 from semel.drivers.creation import never_set_up
 from semel.errors import UsageError
 

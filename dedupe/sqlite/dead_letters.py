@@ -5,9 +5,8 @@ from sqlite3 import Connection
 
 from semel.dedupe.formats import instant_of
 from semel.dedupe.model import ClaimRequest, Filter, Group, Move, Note, Record
-from semel.dedupe.sqlite.database import Database
-from semel.dedupe.sqlite.ordering import SqliteOrdering
-from semel.dedupe.sqlite.rows import as_read, later, now, row_of, value_of
+from semel.dedupe.sqlite.database import Database, as_read, later, now, row_of, value_of
+from semel.dedupe.sqlite.records import SqliteOrdering
 
 
 class SqliteDeadLetters:

@@ -5,8 +5,7 @@ from typing import Any
 
 from semel.dedupe.formats import time_of
 from semel.dedupe.model import FlowControl
-from semel.dedupe.sqlite.database import Database
-from semel.dedupe.sqlite.rows import now, row_of, value_of
+from semel.dedupe.sqlite.database import Database, now, row_of, value_of
 
 
 class SqliteFlowControls:

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import orjson
 
 from semel.dedupe.model import Counts, Registration
-from semel.dedupe.sqlite.database import Database
-from semel.dedupe.sqlite.rows import row_of
+from semel.dedupe.sqlite.database import Database, row_of
 
 
 class SqliteHandlers:

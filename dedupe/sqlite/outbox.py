@@ -6,8 +6,7 @@ from sqlite3 import Connection
 
 from semel.dedupe.formats import id_bytes, storable
 from semel.dedupe.model import OutboxCounts, Outgoing, Queued, Write
-from semel.dedupe.sqlite.database import Database
-from semel.dedupe.sqlite.rows import later, now, value_of
+from semel.dedupe.sqlite.database import Database, later, now, value_of
 
 _POLL = 0.05
 

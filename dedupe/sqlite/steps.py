@@ -10,8 +10,7 @@ from typing import Any
 
 from semel.dedupe.formats import time_of
 from semel.dedupe.model import Claim, Fenced, Record, Step
-from semel.dedupe.sqlite.database import Database
-from semel.dedupe.sqlite.rows import as_read, now, row_of, value_of
+from semel.dedupe.sqlite.database import Database, as_read, now, row_of, value_of
 
 
 class SqliteSteps:

@@ -7,16 +7,14 @@ from sqlite3 import Connection
 
 from semel.dedupe.formats import listing, pending, scripts_in, span_of, time_of
 from semel.dedupe.model import StoreOptions
-from semel.dedupe.sqlite.database import Database, File
+from semel.dedupe.sqlite.commits import split
+from semel.dedupe.sqlite.database import Database, File, now
 from semel.dedupe.sqlite.dead_letters import SqliteDeadLetters
 from semel.dedupe.sqlite.effects import SqliteEffects
 from semel.dedupe.sqlite.flow_control import SqliteFlowControls
 from semel.dedupe.sqlite.handlers import SqliteHandlers
-from semel.dedupe.sqlite.ordering import SqliteOrdering
 from semel.dedupe.sqlite.outbox import SqliteOutbox
-from semel.dedupe.sqlite.records import SqliteRecords
-from semel.dedupe.sqlite.rows import now
-from semel.dedupe.sqlite.statements import split
+from semel.dedupe.sqlite.records import SqliteOrdering, SqliteRecords
 from semel.dedupe.sqlite.steps import SqliteSteps
 from semel.dedupe.sqlite.workers import SqliteWorkers
 from semel.errors import UsageError

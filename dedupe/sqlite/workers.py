@@ -5,8 +5,7 @@ from sqlite3 import Connection, Row
 import orjson
 
 from semel.dedupe.model import Member
-from semel.dedupe.sqlite.database import Database
-from semel.dedupe.sqlite.rows import now, row_of, value_of
+from semel.dedupe.sqlite.database import Database, now, row_of, value_of
 
 
 class SqliteWorkers:

@@ -14,6 +14,7 @@ _FENCES = {
     "sqlite": ("token = ?", "? is not null"),
     "redis": ("fenced(commit)", "load(commit.key)"),
 }
+_COMMITS = {("sqlite", "commits"): "finish", ("redis", "effects"): "commit"}
 
 
 def remove_the_fence():
@@ -32,7 +33,7 @@ def unfence_the_scripts():
 
     def read_unfenced(path):
         found, store = read(path), path.parent.name
-        if path.stem == "commits" and (name := {"sqlite": "finish", "redis": "commit"}.get(store)):
+        if name := _COMMITS.get((store, path.stem)):
             found[name] = unfenced(store, found[name])
         return found
 

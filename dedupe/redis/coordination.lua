@@ -1,0 +1,95 @@
+-- Heartbeats go on when the server is full: a worker that waits for room is not dead.
+
+-- name: shared
+local workers = prefix .. 'workers'
+
+local function members()
+  local all = {}
+  for i, packed in ipairs(call('HVALS', workers)) do all[i] = unpack_all(packed) end
+  return all
+end
+
+-- name: join
+-- flags: allow-oom
+request.member.seen_at = now
+call('HSETNX', workers, request.member.id, pack(request.member))
+
+-- name: beat
+-- flags: allow-oom
+local packed = call('HGET', workers, request.worker)
+if not packed then return false end
+local member = unpack_all(packed)
+member.seen_at, member.score = now, request.score
+call('HSET', workers, member.id, pack(member))
+return true
+
+-- name: reap
+-- flags: allow-oom
+local dead = {}
+for _, member in ipairs(members()) do
+  if member.lease <= request.contact and member.seen_at < now - member.lease * 1000000 then
+    call('HDEL', workers, member.id)
+    dead[#dead + 1] = member
+  end
+end
+return dead
+
+-- name: deregister
+-- flags: allow-oom
+for _, member in ipairs(members()) do
+  if member.process == request.process then call('HDEL', workers, member.id) end
+end
+
+-- name: members
+-- flags: no-writes
+return members()
+
+-- name: remember
+-- flags: allow-oom
+-- A worker must be able to start on a full server, to relay the outbox.
+return each(function(handler)
+  call('HSET', prefix .. 'handlers', handler.name, handler.packed)
+end)
+
+-- name: known
+-- flags: no-writes
+return call('HVALS', prefix .. 'handlers')
+
+-- name: forget
+-- flags: allow-oom
+call('HDEL', prefix .. 'handlers', request.name)
+call('HDEL', prefix .. 'brakes', request.name)
+
+-- name: counts
+-- flags: no-writes
+local function running(handler)
+  local count = 0
+  for _, owner in ipairs(call('SMEMBERS', prefix .. 'owners:' .. handler)) do
+    local claimed = is_live(owner) and call('SCARD', index_of('claimed', handler, owner)) or 0
+    count = count + claimed + call('ZCARD', index_of('handed', handler, owner))
+  end
+  return count
+end
+
+local counts = {}
+for i, handler in ipairs(call('SMEMBERS', prefix .. 'indexed')) do
+  local behind = call('SCARD', prefix .. 'behind:' .. handler)
+  local waiting = call('ZCARD', prefix .. 'waiting:' .. handler) + behind
+  local dead = call('ZCARD', prefix .. 'dead:' .. handler)
+  counts[i] = { handler, running(handler), waiting, dead, behind }
+end
+return counts
+
+-- name: read
+-- flags: no-writes
+local stored, brakes = call('HGETALL', prefix .. 'brakes'), {}
+for i = 1, #stored, 2 do brakes[#brakes + 1] = { stored[i], unpack_all(stored[i + 1]) } end
+return { brakes, now }
+
+-- name: swap
+-- flags: allow-oom
+-- An operator must be able to pause the handler that is filling the server.
+local stored = call('HGET', prefix .. 'brakes', request.handler)
+if request.brake.version ~= (stored and unpack_all(stored).version or 0) + 1 then return false end
+call('HSET', prefix .. 'brakes', request.handler, pack(request.brake))
+return true

@@ -1,0 +1,78 @@
+"""What workers tell each other: who is live, which handlers exist, and what slows each."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from operator import attrgetter
+from typing import Any
+
+from msgspec import msgpack
+
+from semel.dedupe.formats import time_of
+from semel.dedupe.model import Counts, FlowControl, Member, Registration
+from semel.dedupe.redis.database import Database
+from semel.dedupe.redis.rows import fields_of, row_of
+
+
+class RedisWorkers:
+    def __init__(self, database: Database) -> None:
+        self._lua = database.scripts(__file__)
+
+    async def join(self, member: Member) -> None:
+        await self._lua.run("join", member=row_of(member))
+
+    async def beat(self, worker: str, score: bytes = b"") -> bool:
+        return bool(await self._lua.run("beat", worker=worker, score=score))
+
+    async def reap(self, contact: float) -> list[Member]:
+        return _members(await self._lua.run("reap", contact=contact))
+
+    async def deregister(self, process: str) -> None:
+        await self._lua.run("deregister", process=process)
+
+    async def members(self) -> list[Member]:
+        return _members(await self._lua.run("members"))
+
+
+def _members(rows: list[dict[bytes, Any]]) -> list[Member]:
+    return sorted(map(_member, rows), key=attrgetter("id"))
+
+
+def _member(row: dict[bytes, Any]) -> Member:
+    fields = fields_of(row)
+    fields["handlers"] = tuple(map(bytes.decode, fields["handlers"]))
+    fields["lease"] = float(fields["lease"])
+    return Member(**fields)
+
+
+class RedisHandlers:
+    def __init__(self, database: Database) -> None:
+        self._lua = database.scripts(__file__)
+
+    async def remember(self, handlers: Sequence[Registration]) -> None:
+        rows = ({"name": one.name, "packed": msgpack.encode(one)} for one in handlers)
+        await self._lua.each("remember", rows)
+
+    async def known(self) -> list[Registration]:
+        known = [msgpack.decode(one, type=Registration) for one in await self._lua.run("known")]
+        return sorted(known, key=attrgetter("name"))
+
+    async def forget(self, name: str) -> None:
+        await self._lua.run("forget", name=name)
+
+    async def counts(self) -> dict[str, Counts]:
+        rows = await self._lua.run("counts")
+        return {handler.decode(): Counts(*counts) for handler, *counts in rows if any(counts)}
+
+
+class RedisFlowControls:
+    def __init__(self, database: Database) -> None:
+        self._lua = database.scripts(__file__)
+
+    async def read(self) -> tuple[dict[str, FlowControl], datetime]:
+        rows, now = await self._lua.run("read")
+        return {handler.decode(): FlowControl(**fields_of(row)) for handler, row in rows}, time_of(
+            now
+        )
+
+    async def swap(self, handler: str, brake: FlowControl) -> bool:
+        return bool(await self._lua.run("swap", handler=handler, brake=row_of(brake)))
