@@ -3,7 +3,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from semel.dedupe import migrations
+from semel.dedupe import formats
 from semel.dedupe.model import Claim, ClaimRefusal
 from semel.errors import Unavailable, UsageError
 from tests.dedupe.cast import Worker, outgoing
@@ -23,7 +23,7 @@ async def test_many_can_migrate_at_once_and_again(connect):
 
 
 async def test_format_that_needs_a_newer_semel_is_refused(store, monkeypatch):
-    monkeypatch.setattr(migrations, "VERSION", "0.0.9")
+    monkeypatch.setattr(formats, "VERSION", "0.0.9")
     with pytest.raises(UsageError, match=r"needs semel 0\.1\.0 or later.*Upgrade"):
         await store.migrate()
 
