@@ -165,6 +165,26 @@ def variants(on, options):
     rate_table("One statement", interleaved(options, rows), [STAGE.name], None, "{:.0%}")
 
 
+def stalls(on, options):
+    hot, earlier = semel("one ordering key", 1000, "ordered"), options.messages or 100_000
+    deferred, old = "with a deferred foreign key", f"after {earlier:,} under an open snapshot"
+    rows = {
+        STAGE.name: row(on, options, STAGE),
+        deferred: row(on, options, STAGE, measures.deferred_key),
+    }
+    rate_table(
+        "One statement", interleaved(options, rows), [STAGE.name], {deferred: "50%"}, "{:.0%}"
+    )
+    rows = {
+        hot.name: partial(measures.hot_key, on, hot),
+        old: partial(measures.hot_key, on, hot, earlier=earlier),
+    }
+    samples = interleaved(options, rows, once=(old,))
+    rate_table("`order_by`", samples, [hot.name], {old: "50%"}, "{:.0%}")
+    seconds = [f"{measures.held_rows(on, broker):.1f} s" for broker in options.brokers]
+    table("3,000 messages", {"two of their rows are locked": seconds}, options.brokers)
+
+
 def storage(on, options):
     sizes = [f"{measures.bytes_per_record(on, store):.0f}" for store in STORES.values()]
     table("Store", {"bytes for each done record": sizes}, STORES)
@@ -189,7 +209,7 @@ def main():
     usual = {
         each.__name__: each for each in (two, distant, one, latency, growth, footprint, steady)
     }
-    parts = usual | {each.__name__: each for each in (variants, storage, letters, peers)}
+    parts = usual | {each.__name__: each for each in (variants, stalls, storage, letters, peers)}
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
     add = parser.add_argument
     add("--only", nargs="+", action="extend", choices=parts, help=f"default: {' '.join(usual)}")

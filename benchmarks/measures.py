@@ -14,8 +14,8 @@ import asyncpg
 import psycopg
 
 from benchmarks.bench import Rate, Run
-from benchmarks.contenders import STAGE, semel
-from benchmarks.work import TOPIC, backlog, line
+from benchmarks.contenders import STAGE, TWO, semel
+from benchmarks.work import TOPIC, backlog, balance_of, line
 from semel import App
 from semel.api.events import MessageRef
 from semel.app import definition_of
@@ -94,6 +94,44 @@ def full_store(servers, broker, records):
         for sql in (_ADD_DONE_RECORDS.format(count=records), "vacuum analyze", "checkpoint"):
             run.ledger.connection.execute(sql)
         yield run.store_url
+
+
+def deferred_key(servers, contender, broker):
+    """The rate when the ledger has a deferred foreign key, as Django makes them."""
+    with Run(servers, contender, broker) as run:
+        run.ledger.connection.execute(
+            "alter table ledger add balance integer default 0 "
+            "references balances deferrable initially deferred"
+        )
+        run.send(backlog(contender.distinct))
+        return run.rate(contender.distinct)
+
+
+def held_rows(servers, broker, count=3000):
+    """Seconds until all other messages are booked, while a transaction holds two balances."""
+    with Run(servers, TWO, broker) as run, psycopg.connect(run.store_url) as holder:
+        held = [balance_of(count // 3), balance_of(count // 2)]
+        holder.execute("select from balances where id = any(%s) for update", [held])
+        others = sum(balance_of(n) not in held for n in range(count))
+        run.send(backlog(count))
+        run.start_semel()
+        began = time.monotonic()
+        run.wait_until(lambda: run.ledger.size() >= others)
+        return time.monotonic() - began
+
+
+def hot_key(servers, contender, broker, earlier=0):
+    """The rate of one ordering key, after `earlier` messages that an open snapshot still sees."""
+    with Run(servers, contender, broker) as run, psycopg.connect(run.store_url) as reader:
+        if earlier:
+            reader.execute("set transaction isolation level repeatable read; table balances")
+            run.send(backlog(earlier, first=1))
+            run.seconds_to_drain()
+        run.send(line(1000 * (earlier + 1 + n)) for n in range(contender.distinct))
+        rows = earlier + contender.distinct
+        run.start_semel()
+        run.wait_until(lambda: time.sleep(0.5) or run.ledger.size() >= rows)
+        return Rate((rows - earlier) / (run.ledger.time_of(rows) - run.ledger.time_of(earlier + 1)))
 
 
 def large_bodies(servers, broker, count=40):

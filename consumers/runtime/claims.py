@@ -39,10 +39,9 @@ class Claims:
         """One try. At most one request for a key may be under way."""
         return await self._ask(partial(self._records.claim, requests=requests))
 
-    async def take(self, room: Mapping[str, int]) -> list[Claim]:
-        return await self._reconnector.call(
-            partial(self._ask, partial(self._records.take, room=room))
-        )
+    async def take(self, room: Mapping[str, int], since: float | None) -> list[Claim]:
+        take = partial(self._records.take, room=room, since=since)
+        return await self._reconnector.call(partial(self._ask, take))
 
     async def reschedule(self, reschedule: Reschedule) -> bool:
         size = len(reschedule.envelope) + len(reschedule.history or b"")

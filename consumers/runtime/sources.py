@@ -18,7 +18,10 @@ from semel.runtime.pipeline import Pipeline
 from semel.runtime.tasks import Sleeper
 from semel.runtime.window import Window
 
-_POLL = 0.5
+_POLL, _LONGEST_POLL = 0.5, 2.0
+"""Seconds between looks at all that the store holds: the longer, if such a look is slow."""
+_COMMIT_LAG = 0.1
+"""Seconds from when a record comes due until that is committed. A slower one waits for the poll."""
 _TO_SETTLE = 2.0
 """Seconds that deliveries get before their consumer closes. Later ones return as duplicates."""
 _LINGER = 30e-6
@@ -141,6 +144,7 @@ class StorePoller:
         self._runtime = runtime
         self._controllers = controllers
         self._sleeper = sleeper
+        self._last_look = self._next_poll = 0.0
         self._sources = {
             name: _StoreSource(runtime, pipeline)
             for pipeline in pipelines
@@ -152,13 +156,24 @@ class StorePoller:
     async def feed(self) -> None:
         while self._sources:
             room = {name: size for name in self._sources if (size := self._room(name)) > 0}
-            claims = await self._runtime.claims.take(room) if room else []
+            claims = await self._take(room) if room else []
             got = Counter(claim.handler for claim in claims)
             for name, source in self._sources.items():
                 source.may_have_more = got[name] == room.get(name, 0)
                 if got[name]:
                     source.start([claim for claim in claims if claim.handler == name])
             await self._sleeper.sleep(_POLL)
+
+    async def _take(self, room: dict[str, int]) -> list[Claim]:
+        """Between polls, a poller that has caught up asks only for what has come due meanwhile."""
+        began, take = time.monotonic(), self._runtime.claims.take
+        last_look, self._last_look = self._last_look, began
+        if began < self._next_poll and not any(self._sources[one].may_have_more for one in room):
+            return await take(room, since=began - last_look + _COMMIT_LAG)
+        claims = await take(room, since=None)
+        ended = time.monotonic()
+        self._next_poll = ended + min(max(4 * (ended - began), _POLL), _LONGEST_POLL)
+        return claims
 
     def _room(self, name: str) -> int:
         source, controller = self._sources[name], self._controllers.get(name)

@@ -79,7 +79,10 @@ class Clock:
                 )
         return rescheduled
 
-    async def _take_records(self, claimant: Claimant, room: Mapping[str, int]) -> list[Claim]:
+    async def _take_records(
+        self, claimant: Claimant, room: Mapping[str, int], since: float | None
+    ) -> list[Claim]:
+        """`since` is ignored, as this clock makes things come due in the past."""
         with self.record_looks.looking():
             claims, early = [], []
             for claim in await self._store.records.take(claimant, room):

@@ -97,10 +97,15 @@ class PostgresRecords:
         return answers
 
     async def take(
-        self, claimant: Claimant, room: Mapping[str, int], ahead: float = 0
+        self,
+        claimant: Claimant,
+        room: Mapping[str, int],
+        ahead: float = 0,
+        since: float | None = None,
     ) -> list[Claim]:
         asker = claimant.worker, claimant.token, claimant.held, self._db.app
-        rows = await self._db.fetch(self._take, *asker, list(room), list(room.values()), ahead)
+        wanted = list(room), list(room.values()), ahead, since
+        rows = await self._db.fetch(self._take, *asker, *wanted)
         return [value_of(Claim, row) for row in rows]
 
     async def count_crashes(self, claims: Sequence[Claim], exposed: bool) -> None:

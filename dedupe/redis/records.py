@@ -46,7 +46,11 @@ class RedisRecords:
         ]
 
     async def take(
-        self, claimant: Claimant, room: Mapping[str, int], ahead: float = 0
+        self,
+        claimant: Claimant,
+        room: Mapping[str, int],
+        ahead: float = 0,
+        since: float | None = None,
     ) -> list[Claim]:
         left = dict(room)
         taken: list[tuple[int, Claim]] = []

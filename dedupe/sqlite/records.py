@@ -73,7 +73,11 @@ class SqliteRecords:
         return seen or self._own(connection, asker, [rowid])[0]
 
     async def take(
-        self, claimant: Claimant, room: Mapping[str, int], ahead: float = 0
+        self,
+        claimant: Claimant,
+        room: Mapping[str, int],
+        ahead: float = 0,
+        since: float | None = None,
     ) -> list[Claim]:
         def any_to_take(connection: Connection) -> bool:
             one_each = {handler: min(size, 1) for handler, size in room.items()}

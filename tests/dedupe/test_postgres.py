@@ -8,7 +8,7 @@ import pytest
 from semel.dedupe.model import ClaimRefusal, Commit, Fenced, TransactionEnded
 from semel.dedupe.postgres.pipeline import Pipeline
 from semel.errors import Unavailable, UsageError
-from tests.dedupe.cast import HOUR, Worker, cancel, fetch, find, outgoing
+from tests.dedupe.cast import HOUR, Worker, cancel, fetch, find, ids, outgoing
 from tests.servers.server import PASSWORD
 from tests.waiting import eventually
 
@@ -362,3 +362,11 @@ async def test_relay_that_lost_its_connection_looks_again(store, store_url, conn
             await outbox.added()
     network.up()
     await outbox.added()
+
+
+async def test_look_at_what_came_due_lately_leaves_the_rest_to_a_full_one(store, worker):
+    await worker.reschedule("old")
+    await store.advance(60)
+    await worker.reschedule("new")
+    assert ids(await store.records.take(worker.claimant(), {"book": 9}, since=30)) == ["new"]
+    assert ids(await worker.take()) == ["old"]
