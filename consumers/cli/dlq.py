@@ -23,7 +23,15 @@ from semel.cli.dlq_reports import (
     show,
     summary,
 )
-from semel.cli.options import AllOption, HandlerOption, YesOption, connected, group, opened
+from semel.cli.options import (
+    AllOption,
+    HandlerOption,
+    YesOption,
+    connected,
+    creating,
+    group,
+    opened,
+)
 from semel.cli.output import confirm, note, note_skipped, progress, say
 from semel.dedupe.model import Record
 from semel.drivers.text import counted
@@ -196,7 +204,7 @@ def _lines(path: Path) -> set[int]:
         return set(map(hash, file))
 
 
-@connected
+@creating
 async def import_letters(
     services: Services,
     file: File = None,

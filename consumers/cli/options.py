@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
 from typing import IO, Annotated, Any, Concatenate, Literal, ParamSpec
 
 import typer
@@ -44,9 +44,6 @@ MessageArgument = Annotated[
 ]
 
 P = ParamSpec("P")
-
-_CREATING = {"setup", "import_letters"}
-"""Any other command would take a mistyped store for an empty one, and report good news."""
 
 AppOption = Annotated[
     str | None,
@@ -119,14 +116,16 @@ def targeted(command: Callable[Concatenate[Target, P], None]) -> Callable[..., N
 
 
 def connected(
-    command: Callable[Concatenate[Services, P], Coroutine[Any, Any, None]],
+    command: Callable[Concatenate[Services, P], Coroutine[Any, Any, None]], *, create: bool = False
 ) -> Callable[..., None]:
-    """As `targeted`, for an async command that takes the app's broker and store."""
+    """As `targeted`, for an async command that takes the app's broker and store.
+
+    The store must exist, or the command would take a mistyped one for empty, and report good news.
+    """
 
     async def with_services(target: Target, *args: Any, **given: Any) -> None:
         app = definition_of(target.load())
-        create = command.__name__ in _CREATING or _is_begun_here(app)
-        async with Services(app, create=create) as services:
+        async with Services(app, create=create or _is_begun_here(app)) as services:
             await command(services, *args, **given)
 
     @wraps(command)
@@ -134,6 +133,10 @@ def connected(
         run_loop(with_services(target, *args, **given))
 
     return targeted(in_loop)
+
+
+creating = partial(connected, create=True)
+"""As `connected`, for a command that creates the store if there is none."""
 
 
 def _is_begun_here(app: Definition) -> bool:

@@ -8,11 +8,10 @@ import typer
 
 from semel.api.definition import Definition
 from semel.app import definition_of
-from semel.cli.options import Target, connected, targeted
+from semel.cli.options import Target, creating, targeted
 from semel.cli.output import note, say
 from semel.errors import UsageError, seconds
 from semel.monitoring.logs import LogFormat, configure_logging, report_end
-from semel.monitoring.totals import Meter
 from semel.processes.child import Assignment
 from semel.processes.program import TO_CLOSE, Process, Program
 from semel.processes.serving import Address, address_of, require_extra
@@ -118,11 +117,13 @@ def _monitored(program: Worker | Supervisor, app: Definition, address: Address) 
     require_extra("--http", "prometheus", "aiohttp", "prometheus_client")
     from semel.processes.endpoints import Monitored
 
-    totals = program.totals if isinstance(program, Supervisor) else Meter(program.events).totals
-    return Monitored(program, totals, app, address)
+    if isinstance(program, Supervisor):
+        return Monitored(program, program.totals, app, address)
+    program.counters.measure_all()
+    return Monitored(program, program.counters.totals, app, address)
 
 
-@connected
+@creating
 async def setup(
     services: Services,
     sql: Annotated[

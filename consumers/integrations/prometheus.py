@@ -18,7 +18,7 @@ from prometheus_client.core import (
 
 from semel.api.definition import Definition
 from semel.errors import Reason
-from semel.monitoring.totals import BOUNDS, HandlerTotals, Times, Totals
+from semel.monitoring.counters import BOUNDS, HandlerTotals, Times, Totals
 from semel.operations.status import HandlerStatus, Status
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

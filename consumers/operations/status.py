@@ -10,7 +10,7 @@ from typing import TypeAlias, TypeVar
 from semel.brokers.contract import Backlog, Subscription
 from semel.dedupe.model import Counts, FlowControl, Member, OutboxCounts, Record, Registration
 from semel.errors import SemelError, Unavailable, UsageError
-from semel.monitoring.score import OUTCOMES, Score, score_in
+from semel.monitoring.counters import OUTCOMES, Stats, stats_in
 from semel.runtime.heartbeat import LONGEST_INTERVAL
 from semel.runtime.services import Services
 
@@ -25,7 +25,7 @@ Throughput: TypeAlias = Mapping[str, Rates | None]
 """By handler; None until each of its workers has been heard from twice."""
 
 INTERVAL = LONGEST_INTERVAL
-"""Seconds between looks. Scores are no fresher than heartbeats."""
+"""Seconds between looks. Stats are no fresher than heartbeats."""
 _SILENT = 2 * LONGEST_INTERVAL
 
 
@@ -83,7 +83,7 @@ class WorkerStatus:
     heartbeat_age: float
     live: bool
     """False once it has been silent for its lease, though nobody has declared it dead."""
-    score: Score
+    score: Stats
     """How its messages have ended, as of that heartbeat."""
 
 
@@ -205,7 +205,7 @@ async def _backlogs(
 def _seen(member: Member, now: datetime) -> WorkerStatus:
     age = max((now - (member.seen_at or now)).total_seconds(), 0)
     facts = member.id, member.process, member.host, member.pid, member.handlers
-    return WorkerStatus(*facts, age, live=age <= member.lease, score=score_in(member.score))
+    return WorkerStatus(*facts, age, live=age <= member.lease, score=stats_in(member.score))
 
 
 @dataclass(frozen=True)
@@ -238,15 +238,15 @@ class Watch:
 
 
 class RateTracker:
-    """Rates from the scores of workers that come and go. No I/O.
+    """Rates from the stats of workers that come and go. No I/O.
 
-    Each worker is compared only with itself: a sum of scores would fall when one left.
+    Each worker is compared only with itself: a sum of stats would fall when one left.
     """
 
     def __init__(self) -> None:
         self._noted_at: datetime | None = None
-        self._spans: dict[str, tuple[Score | None, Score]] = {}
-        """By worker, the last two scores that were seen."""
+        self._spans: dict[str, tuple[Stats | None, Stats]] = {}
+        """By worker, the last two stats that were seen."""
         self._beating: list[WorkerStatus] = []
 
     def note(self, now: datetime, workers: Sequence[WorkerStatus]) -> None:
@@ -269,10 +269,10 @@ class RateTracker:
                 rates[outcome] += gained / (after.seconds - before.seconds)
         return rates
 
-    def _span(self, worker: WorkerStatus, gap: float) -> tuple[Score | None, Score]:
-        score = worker.score
+    def _span(self, worker: WorkerStatus, gap: float) -> tuple[Stats | None, Stats]:
+        stats = worker.score
         if span := self._spans.get(worker.id):
-            return (span[1], score) if score.seconds > span[1].seconds else span
-        # A worker that started since the last look began at zero. An older one needs two scores.
-        is_new = 0 < score.seconds <= gap
-        return (Score() if is_new else None), score
+            return (span[1], stats) if stats.seconds > span[1].seconds else span
+        # A worker that started since the last look began at zero. An older one needs two looks.
+        is_new = 0 < stats.seconds <= gap
+        return (Stats() if is_new else None), stats

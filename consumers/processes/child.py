@@ -22,8 +22,8 @@ import msgspec
 from semel.app import definition_of
 from semel.drivers.text import describe
 from semel.errors import SemelError, Unavailable, UsageError
+from semel.monitoring.counters import Totals
 from semel.monitoring.logs import LogFormat, configure_logging, log_uncaught
-from semel.monitoring.totals import Meter, Totals
 from semel.processes.loading import load_app
 from semel.processes.program import STOP_SIGNALS, Process
 from semel.runtime.drain import Stuck
@@ -126,7 +126,7 @@ def _send(channel: socket.socket, message: Assignment | Order | Report | Pulse) 
 
 class _ReportingWorker(Worker):
     channel: socket.socket
-    meter: Meter | None
+    pulses: bool
 
     async def run(self) -> None:
         announcement = asyncio.create_task(self._announce())
@@ -139,7 +139,7 @@ class _ReportingWorker(Worker):
     async def _announce(self) -> None:
         await self.started.wait()
         _send(self.channel, Report("started"))
-        while self.meter:
+        while self.pulses:
             self._pulse()
             await asyncio.sleep(PULSE_INTERVAL)
 
@@ -147,8 +147,8 @@ class _ReportingWorker(Worker):
         # A supervisor that has stopped reading must not block the worker: the totals can wait.
         channel = select.poll()
         channel.register(self.channel, select.POLLOUT)
-        if self.meter and channel.poll(0):
-            _send(self.channel, Pulse(not self.why_unready(), self.meter.take()))
+        if self.pulses and channel.poll(0):
+            _send(self.channel, Pulse(not self.why_unready(), self.counters.take()))
 
 
 def _obey(orders: Iterable[bytes], process: Process) -> None:
@@ -182,7 +182,9 @@ def _main(channel: socket.socket) -> None:
     except SemelError as error:
         sys.exit(conclude(error))
     worker.channel = channel
-    worker.meter = Meter(worker.events) if assignment.pulses else None
+    worker.pulses = assignment.pulses
+    if worker.pulses:
+        worker.counters.measure_all()
     process.run(worker, conclude)
 
 

@@ -14,7 +14,7 @@ from semel.api.definition import Definition
 from semel.drivers.text import describe
 from semel.errors import Unavailable
 from semel.integrations.prometheus import CONTENT_TYPE, exposition
-from semel.monitoring.totals import Totals
+from semel.monitoring.counters import Totals
 from semel.operations.status import PATIENCE, Status, status
 from semel.processes.program import Program
 from semel.processes.serving import Address, listening

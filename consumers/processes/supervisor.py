@@ -17,7 +17,7 @@ import msgspec
 from semel.api.definition import Definition
 from semel.drivers.reconnect import Reconnector
 from semel.errors import SemelError, UsageError
-from semel.monitoring.totals import Totals
+from semel.monitoring.counters import Totals
 from semel.processes.child import PULSE_INTERVAL, Assignment, Child, Order, Report
 from semel.processes.loading import module_name
 from semel.processes.program import TO_CLOSE

@@ -14,8 +14,8 @@ from semel.api.definition import Definition
 from semel.api.events import Events
 from semel.api.handler import Queue
 from semel.drivers.reconnect import Reconnector
+from semel.monitoring.counters import Counters
 from semel.monitoring.logs import log_events
-from semel.monitoring.score import Scorer
 from semel.monitoring.tracing import trace_events
 from semel.runtime.claims import Claims
 from semel.runtime.drain import Drain
@@ -73,6 +73,7 @@ class Worker:
         self.services = Services(app, options.lease, options.process)
         self.events = Events()
         log_events(self.events)
+        self.counters = Counters(self.events, (handler.name for handler in self._handlers))
 
     @property
     def is_busy(self) -> bool:
@@ -122,13 +123,13 @@ class Worker:
             state = await stack.enter_async_context(lifespan()) if lifespan else None
             trace_events(self.events, self._app)  # only now: the lifespan may set the provider
             names = tuple(handler.name for handler in self._handlers)
-            scorer = Scorer(self.events, names)
-            heartbeat = Heartbeat(services, names, scorer)
+            self.counters.start_clock()
+            heartbeat = Heartbeat(services, names, self.counters)
             failure = None
             try:
                 async with heartbeat.beating():
                     await self._work(state, heartbeat)
-                log.info("app %s has stopped: %s", self._app.name, scorer.summary())
+                log.info("app %s has stopped: %s", self._app.name, self.counters.summary())
             except Exception as error:
                 failure = error  # kept from the lifespan, whose code after `yield` must run
         if failure:

@@ -2,13 +2,13 @@
 
 from datetime import UTC, datetime, timedelta
 
-from semel.monitoring.score import Score
+from semel.monitoring.counters import Stats
 from semel.operations.status import RateTracker, WorkerStatus, workers
 from tests.waiting import eventually
 
 
 def worker(id, seconds, done, silent=0):
-    score = Score(seconds, {"book": {"done": done}})
+    score = Stats(seconds, {"book": {"done": done}})
     return WorkerStatus(id, id, "host", 1, ["book"], silent, True, score)
 
 
