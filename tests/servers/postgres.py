@@ -42,30 +42,32 @@ class Postgres(Server):
 
     def fresh_url(self):
         database = f"test_{uuid.uuid4().hex}"
-        self._execute(f"create database {database}")
+        self.execute(f"create database {database}")
         return self._url(database)
 
     def drop(self, url):
-        self._execute(f"drop database if exists {url.rpartition('/')[2]} with (force)")
+        self.execute(f"drop database if exists {url.rpartition('/')[2]} with (force)")
 
     def _url(self, database):
         return f"postgresql://{USER}:{PASSWORD}@{LOOPBACK}:{self.port}/{database}"
 
-    def _execute(self, sql):
+    def execute(self, sql):
+        """Run one statement, and return its first value."""
+
         async def execute():
             connection = await asyncpg.connect(self.url, ssl=False)
             try:
-                await connection.execute(sql)
+                return await connection.fetchval(sql)
             finally:
                 await connection.close()
 
         # On a thread, because the caller's own may be running an event loop.
         with ThreadPoolExecutor(1) as thread:
-            thread.submit(asyncio.run, execute()).result()
+            return thread.submit(asyncio.run, execute()).result()
 
     def _answers(self):
         try:
-            self._execute("select 1")
+            self.execute("select 1")
         except (OSError, asyncpg.CannotConnectNowError, asyncpg.PostgresConnectionError):
             return False
         return True
@@ -86,12 +88,15 @@ class Postgres(Server):
             listen_addresses=LOOPBACK, port=self.port, unix_socket_directories=""
         )
         process.define([program, "-D", "data", *arguments], **_unprivileged_owner(process.folder))
+        self._create_data(process, program)
+        return process
+
+    def _create_data(self, process, program):
         password = process.folder / "password"
         password.write_text(PASSWORD)
         password.chmod(0o644)
         initdb = program.with_name("initdb")
         process.run([initdb, "-D", "data", "-U", USER, "--pwfile", password, *_INITDB])
-        return process
 
     def _arguments(self, **more):
         return [f"--{name}={value}" for name, value in (self._settings | more).items()]
