@@ -120,7 +120,7 @@ class App:
 
     def on_dead(self, function: OnDead) -> OnDead:
         """Tell a function of each new dead letter. A crash just then can skip the call."""
-        _check_hook("on_dead", function, callable, "(letter)", 1)
+        _check_hook("on_dead", function, callable, "(dead_letter)", 1)
         self._definition.on_dead.append(function)
         return function
 

@@ -81,7 +81,7 @@ class RetryLater(Exception):
 
 
 class NotApplied(Exception):
-    """Raise in a step's `act` or `reconcile` to say that the outside call had no effect.
+    """Raise in a step's `act` or `reconcile` to say that the external call had no effect.
 
     `retry_after` may be a Retry-After header: seconds or a date. Other text is shown as the reason.
     """
@@ -95,7 +95,7 @@ class NotApplied(Exception):
                 wait = _wait_in(retry_after) if isinstance(retry_after, str) else retry_after
                 self.retry_after = seconds(wait, "retry_after", zero=True)
         reason = f": {retry_after}" if retry_after and self.retry_after is None else ""
-        super().__init__(f"the outside call had no effect{reason}")
+        super().__init__(f"the external call had no effect{reason}")
 
 
 def _wait_in(header: str) -> float:

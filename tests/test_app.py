@@ -172,9 +172,9 @@ async def test_middleware_wraps_each_run_outermost_first(make_trial):
     assert await trial.ledger() == ["inner", "outer"]
 
 
-async def test_on_dead_hears_of_each_letter_even_if_another_hook_fails(make_trial):
+async def test_on_dead_hears_of_each_dead_letter_even_if_another_hook_fails(make_trial):
     trial, heard = make_trial(), []
-    trial.app.on_dead(lambda letter: 1 / 0)
+    trial.app.on_dead(lambda dead_letter: 1 / 0)
     trial.app.on_dead(heard.append)
 
     @trial.app.handler("t")
@@ -185,10 +185,14 @@ async def test_on_dead_hears_of_each_letter_even_if_another_hook_fails(make_tria
     await trial.app.publish("t", b"{", id="m-2")
     await trial.drain()
     stored = {
-        (one.key.hex(), one.message_id, one.reason, one.attempts) for one in await trial.letters()
+        (one.key.hex(), one.message_id, one.reason, one.attempts)
+        for one in await trial.dead_letters()
     }
     assert {(one.id, one.message_id, one.reason, one.attempts) for one in heard} == stored
-    assert {letter[1:] for letter in stored} == {("m-1", "failed", 3), ("m-2", "undecodable", 0)}
+    assert {dead_letter[1:] for dead_letter in stored} == {
+        ("m-1", "failed", 3),
+        ("m-2", "undecodable", 0),
+    }
 
 
 async def test_running_stops_gracefully_when_its_body_fails(make_trial):

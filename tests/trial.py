@@ -51,12 +51,12 @@ class Trial:
         finally:
             await transaction.rollback()
 
-    async def letters(self):
+    async def dead_letters(self):
         page = await self.store.dead_letters.page(Filter(), None, 1000)
-        return await self.store.records.find([letter.key for letter in page])
+        return await self.store.records.find([dead_letter.key for dead_letter in page])
 
     async def replay(self):
-        assert await self.store.dead_letters.replay(await self.letters())
+        assert await self.store.dead_letters.replay(await self.dead_letters())
 
     def tally(self):
         """How many turns ended in each way; a dead letter counts under its reason."""

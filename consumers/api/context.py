@@ -1,4 +1,4 @@
-"""What a handler can do: stage, query, publish and call outside, all within its message."""
+"""What a handler can do: stage, query, publish and call external services, in one attempt."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
@@ -136,7 +136,7 @@ class _BaseContext:
         return outgoing.message_id
 
     def key(self, step: str, input: Any = None) -> str:
-        """An idempotency key for an outside call: the same on every run with the same input."""
+        """An idempotency key for an external call: the same on every run with the same input."""
         self._work.check_open()
         return idempotency_key(self._work.claim.key, step, hash_of_input(self._work, step, input))
 

@@ -23,13 +23,13 @@ class DeadLetter:
 
 @dataclass(frozen=True, slots=True)
 class LoggedStep:
-    """An outside call that a handler began for a message."""
+    """An external call that a handler began for a message."""
 
     name: str
     state: Literal["done", "begun", "unknown", "unstorable", "changed"]
     """The last three need an operator. `begun` is `unknown` while a worker may yet settle it."""
     key: str
-    """The idempotency key, by which the receiver can be asked."""
+    """The idempotency key, by which the external service can be asked."""
     began_at: datetime
     result: Any
 

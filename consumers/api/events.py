@@ -10,9 +10,9 @@ from msgspec import Struct
 
 Milestone: TypeAlias = Literal[
     "received",  # identified, and about to be claimed
-    "enqueued",  # an ordered message stands in its lane, and will be claimed in its turn
+    "enqueued",  # an ordered message waits under its ordering key, to be claimed in turn
     "claimed",  # the detail is the RawMessage that will run
-    "wrote",  # a statement ran in the live transaction
+    "wrote",  # a statement ran in the handler's transaction
     "step-intended",  # for the three of a step, the detail is its name
     "step-acted",
     "step-logged",
@@ -33,7 +33,7 @@ Kind: TypeAlias = Literal[
     "publishing",  # the detail is the RawMessage, whose headers may still be added to
     "step-began",  # the detail is its name
     "step-ended",  # for this and the next two, the detail is the exception, if any
-    "raised",  # the run failed, or its live transaction did not commit
+    "raised",  # the run failed, or the handler's transaction did not commit
     "dropped",  # the claim was lost, or its task cancelled, so "settled" will not follow
 ]
 """One message's events come in one `contextvars` context, or in a copy that its handler made."""

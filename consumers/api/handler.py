@@ -20,7 +20,7 @@ from semel.messages.selectors import Pick, Selector, picker
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:-]{0,119}")
 _PREFETCH_PER_RUN = 32
 _PREFETCH_LIMIT = 65535
-_READING = ("id", "content", "order_by", "decode", "when")
+_DECODING = ("id", "content", "order_by", "decode", "when")
 A_FUNCTION = "a function"
 
 
@@ -91,7 +91,7 @@ class Handler:
     interval: float
     """Seconds between two runs, on all workers together; zero for no limit."""
     breaker: Breaker | None
-    reading: Mapping[str, str]
+    fingerprints: Mapping[str, str]
     """The options that read a message before its claim, as text that deploys can compare."""
 
     @property
@@ -117,7 +117,9 @@ class Queue:
         self.names_in_store = (*(handler.name for handler in handlers), self.name)
         """What no handler has taken yet is kept under the queue's own name."""
         self.reads_with_user_code = any(
-            option.startswith(A_FUNCTION) for one in handlers for option in one.reading.values()
+            option.startswith(A_FUNCTION)
+            for one in handlers
+            for option in one.fingerprints.values()
         )
         self._by_topic = {topic: handler for handler in handlers for topic in handler.topics}
 
@@ -178,7 +180,9 @@ def build_handler(
         rate=rate,
         interval=0 if rate is None else interval_of(rate),
         breaker=options["breaker"],
-        reading={name: _fingerprint(given) for name in _READING if (given := options.get(name))},
+        fingerprints={
+            name: _fingerprint(given) for name in _DECODING if (given := options.get(name))
+        },
     )
 
 

@@ -27,7 +27,7 @@ from semel.messages.outcomes import Dead, Waiting
 _DOUBLINGS = 64
 
 BOOKING_AHEAD = 0.5
-"""How many seconds ahead a turn may be taken. That is the most that a worker's death wastes."""
+"""How many seconds ahead a turn may be taken. That is the most that a worker's crash wastes."""
 
 _RATE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:/\s*(\d*)\s*([smhd])\s*)?")
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -97,7 +97,7 @@ def after_failure(error: BaseException, claim: Claim, policy: Retry) -> Waiting 
             return Dead("failed", text, error)
         case RetryLater() | Unavailable() if claim.deferred_for >= policy.give_up_after:
             limit = timedelta(seconds=policy.give_up_after)
-            return Dead("failed", f"still put off after give_up_after, {limit}: {text}", error)
+            return Dead("failed", f"still deferred after give_up_after, {limit}: {text}", error)
         case RetryLater():
             try:  # a subclass may have set any delay
                 delay = seconds(error.delay, type(error).__name__, zero=True)
@@ -165,41 +165,41 @@ def interval_of(rate: str | float) -> float:
     return seconds(int(match[2] or 1) * _UNITS[match[3] or "s"] / float(match[1]), "rate")
 
 
-def flow_of(brake: FlowControl, breaker: Breaker | None, now: datetime) -> Flow:
-    if brake.paused:
+def flow_of(control: FlowControl, breaker: Breaker | None, now: datetime) -> Flow:
+    if control.paused:
         return Flow.NONE
-    if not (breaker and brake.open_until):
+    if not (breaker and control.open_until):
         return Flow.FULL
-    return Flow.NONE if now < brake.open_until else Flow.TRICKLE
+    return Flow.NONE if now < control.open_until else Flow.TRICKLE
 
 
-def take_trial(breaker: Breaker, brake: FlowControl, now: datetime) -> tuple[FlowControl, bool]:
+def take_trial(breaker: Breaker, control: FlowControl, now: datetime) -> tuple[FlowControl, bool]:
     """Whether a message may run. The one that an open breaker lets try shuts the others out."""
-    flow = flow_of(brake, breaker, now)
+    flow = flow_of(control, breaker, now)
     if flow is Flow.TRICKLE:
-        brake = replace(brake, open_until=now + timedelta(seconds=breaker.cooldown))
-    return brake, flow is not Flow.NONE
+        control = replace(control, open_until=now + timedelta(seconds=breaker.cooldown))
+    return control, flow is not Flow.NONE
 
 
 def count_runs(
-    breaker: Breaker, failed: Sequence[bool], brake: FlowControl, now: datetime
+    breaker: Breaker, failed: Sequence[bool], control: FlowControl, now: datetime
 ) -> tuple[FlowControl, list[bool]]:
     """For each run in turn, whether it leaves the breaker open."""
-    failures, is_open = brake.failures, []
+    failures, is_open = control.failures, []
     for failure in failed:
         failures = failures + 1 if failure else 0
         is_open.append(failures >= breaker.failures)
     open_until = now + timedelta(seconds=breaker.cooldown) if is_open[-1] else None
-    return replace(brake, failures=failures, open_until=open_until), is_open
+    return replace(control, failures=failures, open_until=open_until), is_open
 
 
 def take_turns(
-    interval: float, wanted: int, brake: FlowControl, now: datetime
+    interval: float, wanted: int, control: FlowControl, now: datetime
 ) -> tuple[FlowControl, list[float]]:
     """Seconds until each of the next turns. Those within BOOKING_AHEAD are the caller's."""
     # The upper bound forgets turns that were spaced for a lower rate than today's.
-    first = min(max(((brake.next_run or now) - now).total_seconds(), 0), BOOKING_AHEAD + interval)
+    first = min(max(((control.next_run or now) - now).total_seconds(), 0), BOOKING_AHEAD + interval)
     waits = [first + place * interval for place in range(wanted)]
     taken = sum(wait <= BOOKING_AHEAD for wait in waits)
     next_run = now + timedelta(seconds=first + taken * interval)
-    return replace(brake, next_run=next_run), waits
+    return replace(control, next_run=next_run), waits

@@ -1,4 +1,4 @@
-"""Steps: outside calls, each between a logged intent and a logged result."""
+"""Steps: external calls, each between a logged intent and a logged result."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
@@ -39,7 +39,7 @@ class StepOptions(TypedDict, total=False):
     returns: Any
     """A type to convert the logged result to."""
     idempotent: bool | Duration
-    """Whether, or for how long, the receiver honours the key."""
+    """Whether, or for how long, the external service honours the key."""
     reconcile: Callable[[str], Any] | None
     """Given the key, returns the result of an earlier call, or raises `NotApplied`."""
     settle: Duration
@@ -148,7 +148,7 @@ class StepCall:
                 found = await self._outside(threads.call(self._reconcile, step.key))
                 return await self._finish(step, found)
             except NotApplied:
-                # A request of the earlier run may still be on its way to the receiver.
+                # A request of the earlier run may still be on its way to the external service.
                 unsettled = self._settle - (now - (step.ended_at or now)).total_seconds()
                 if unsettled > 0:
                     raise self._work.mark_failed(RetryLater(unsettled)) from None
@@ -221,7 +221,7 @@ class StepCall:
         self._journal.write_soon(partial(self._log.abandon, self._claim, self._name, clear=clear))
 
     def _dead_letter(self, fault: str, mismatch: Mismatch | None = None) -> NonRetryable:
-        remedy = "Check with the receiver, then run `semel steps resolve`."
+        remedy = "Check with the external service, then run `semel steps resolve`."
         text = f"step {self._name!r} {fault}. {remedy}"
         error = (
             StepChanged(self._name, mismatch, text)

@@ -78,7 +78,7 @@ def main() -> None:
     except OSError as error:  # such as a full disk
         with suppress(OSError):
             sys.stdout.close()  # or Python would fail again on what is unwritten, as it exits
-        sys.exit(report_end(SemelError(f"cut short: {describe(error)}. Mend that, and try again.")))
+        sys.exit(report_end(SemelError(f"cut short: {describe(error)}. Fix that, and try again.")))
 
 
 def _open_standard_streams() -> None:

@@ -17,7 +17,7 @@ import typer
 
 from semel.cli.dlq_reports import (
     IdArgument,
-    list_letters,
+    list_dead_letters,
     progress_through,
     selecting,
     show,
@@ -39,8 +39,8 @@ from semel.errors import SemelError, UsageError
 from semel.operations import dead_letters, queue_import, transfer
 from semel.operations.bodies import Body
 from semel.operations.dead_letters import save_edit
-from semel.operations.replay import replay as replay_letters
-from semel.operations.selection import Selection, check_ids, count, only_letter
+from semel.operations.replay import replay as replay_dead_letters
+from semel.operations.selection import Selection, check_ids, count, only_dead_letter
 from semel.runtime.services import Services
 
 Output = Annotated[
@@ -64,9 +64,9 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Say how many, and chang
 Rate = Annotated[str | None, typer.Option(metavar="N[/s|/m|/h]", help="At most this fast.")]
 AsId = Annotated[
     str | None,
-    typer.Option(metavar="ID", help="Run one conflict or no-id letter under this message id."),
+    typer.Option(metavar="ID", help="Run one conflict or no-id dead letter under this message id."),
 ]
-Force = Annotated[bool, typer.Option("--force", help="Replay partial letters too.")]
+Force = Annotated[bool, typer.Option("--force", help="Replay partial dead letters too.")]
 
 
 @connected
@@ -86,22 +86,22 @@ async def edit(
     """Change a dead letter's payload, by default in $EDITOR."""
     if (payload is not None and file is not None) or (raw and file is None):
         raise UsageError("give either --payload or --file; --raw goes with --file.")
-    letter = await only_letter(await services.migrated_store(), id, handler)
-    body = Body(services.definition, letter)
+    dead_letter = await only_dead_letter(await services.migrated_store(), id, handler)
+    body = Body(services.definition, dead_letter)
     if payload is not None:
-        await save_edit(services, letter, body.with_json(os.fsencode(payload)))
+        await save_edit(services, dead_letter, body.with_json(os.fsencode(payload)))
     elif file is not None:
         data = _read(file)
         await save_edit(
-            services, letter, body.with_bytes(data) if raw else body.with_document(data)
+            services, dead_letter, body.with_bytes(data) if raw else body.with_document(data)
         )
-    elif not await _edit_by_hand(services, letter, body):
+    elif not await _edit_by_hand(services, dead_letter, body):
         say("Nothing was changed.")
         return
-    say(f"Saved. To run it: semel dlq replay {letter.key.hex()}")
+    say(f"Saved. To run it: semel dlq replay {dead_letter.key.hex()}")
 
 
-async def _edit_by_hand(services: Services, letter: Record, body: Body) -> bool:
+async def _edit_by_hand(services: Services, dead_letter: Record, body: Body) -> bool:
     before = body.document()
     suffix = ".json" if body.is_structured else ".txt"
     with tempfile.NamedTemporaryFile(prefix="semel-", suffix=suffix, delete=False) as draft:
@@ -117,7 +117,7 @@ async def _edit_by_hand(services: Services, letter: Record, body: Body) -> bool:
         after = after.removesuffix(b"\n")
     try:
         if after != before:
-            await save_edit(services, letter, body.with_document(after))
+            await save_edit(services, dead_letter, body.with_document(after))
     except SemelError:
         note(f"Your text is in {path}, which --file takes.")
         raise
@@ -205,7 +205,7 @@ def _lines(path: Path) -> set[int]:
 
 
 @creating
-async def import_letters(
+async def import_dead_letters(
     services: Services,
     file: File = None,
     from_queue: FromQueue = None,
@@ -240,7 +240,7 @@ async def replay(
     """Have workers run dead letters again, with fresh attempts."""
     _refuse_accident(selection, all)
     async with progress_through("Replaying", services, selection) as advance:
-        tally = await replay_letters(
+        tally = await replay_dead_letters(
             services,
             selection,
             force=force,
@@ -288,12 +288,12 @@ def _refuse_accident(selection: Selection, all: bool) -> None:
 dlq = group("See, replay, edit and discard dead letters.")
 for name, command in {
     "summary": summary,
-    "list": list_letters,
+    "list": list_dead_letters,
     "show": show,
     "replay": replay,
     "edit": edit,
     "export": export,
     "discard": discard,
-    "import": import_letters,
+    "import": import_dead_letters,
 }.items():
     dlq.command(name)(command)

@@ -39,7 +39,7 @@ from semel.messages.envelope import Failure
 from semel.operations import dead_letters
 from semel.operations.bodies import payload_lines
 from semel.operations.jsonable import as_json
-from semel.operations.selection import Progress, Selection, count, only_letter
+from semel.operations.selection import Progress, Selection, count, only_dead_letter
 from semel.operations.status import check_handler
 from semel.runtime.services import Services
 
@@ -104,7 +104,7 @@ def _taking(shared: list[inspect.Parameter], command: _Command[P]) -> Callable[.
 async def progress_through(
     label: str, services: Services, selection: Selection
 ) -> AsyncIterator[Progress]:
-    """Counting reads every letter, so it is done only if someone can see the bar."""
+    """Counting reads every dead letter, so it is done only if someone can see the bar."""
     is_seen = sys.stderr.isatty()
     total = await count(await services.migrated_store(), selection) if is_seen else None
     with progress(label, total) as advance:
@@ -136,7 +136,7 @@ async def summary(
 
 
 @selecting
-async def list_letters(
+async def list_dead_letters(
     services: Services, selection: Selection, all: AllRowsOption = False, json: JsonOption = False
 ) -> None:
     """List dead letters, oldest first."""
@@ -172,37 +172,37 @@ async def show(
     services: Services, id: IdArgument, handler: HandlerOption = None, json: JsonOption = False
 ) -> None:
     """Show a dead letter's message, failures and steps."""
-    record = await only_letter(await services.migrated_store(), id, handler)
-    letter = dead_letters.detail(services.definition, record, exact=True)
+    record = await only_dead_letter(await services.migrated_store(), id, handler)
+    dead_letter = dead_letters.detail(services.definition, record, exact=True)
     if json:
-        print_json(letter)
+        print_json(dead_letter)
         return
     now = await services.store.now()
     facts = {
-        "id": letter.id,
-        "message id": letter.message_id,
-        "handler": letter.handler,
-        "topic": letter.topic,
-        "reason": letter.reason,
-        "error": letter.error,
-        "attempts": letter.attempts,
-        "died": when(letter.died_at, now),
-        "content type": letter.content_type,
-        "encoding": letter.content_encoding,
-        "size": counted(len(letter.body), "byte"),
+        "id": dead_letter.id,
+        "message id": dead_letter.message_id,
+        "handler": dead_letter.handler,
+        "topic": dead_letter.topic,
+        "reason": dead_letter.reason,
+        "error": dead_letter.error,
+        "attempts": dead_letter.attempts,
+        "died": when(dead_letter.died_at, now),
+        "content type": dead_letter.content_type,
+        "encoding": dead_letter.content_encoding,
+        "size": counted(len(dead_letter.body), "byte"),
     }
     fields(facts)
-    if letter.headers:
+    if dead_letter.headers:
         _heading("Headers")
-        fields({name: _brief(value) for name, value in letter.headers.items()}, "  ")
+        fields({name: _brief(value) for name, value in dead_letter.headers.items()}, "  ")
     _heading("Payload")
-    for number, line in enumerate(payload_lines(letter.payload)):
+    for number, line in enumerate(payload_lines(dead_letter.payload)):
         if number == _PAYLOAD_LINES:
             say("  ... and more; --json has it whole.")
             break
         say(f"  {one_line(line)}")
-    print_history(letter.history, tracebacks=True)
-    print_steps(letter.steps, now)
+    print_history(dead_letter.history, tracebacks=True)
+    print_steps(dead_letter.steps, now)
 
 
 def print_history(history: Sequence[Failure], *, tracebacks: bool) -> None:

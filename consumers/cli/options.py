@@ -176,5 +176,5 @@ def opened(name: str, mode: Literal["rb", "wb"]) -> Iterator[IO[bytes]]:
         raise
     except OSError as error:
         raise SemelError(
-            f"{name} could not be {verb} to its end: {error.strerror}. Mend that, and try again."
+            f"{name} could not be {verb} to its end: {error.strerror}. Fix that, and try again."
         ) from None

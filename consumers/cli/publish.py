@@ -206,7 +206,7 @@ def publish(
 
 @dataclass(frozen=True)
 class _Form:
-    """What makes a parcel of a body."""
+    """What makes a raw message of a body."""
 
     topic: str
     id: str | None
@@ -223,7 +223,7 @@ class _Form:
         except (ValueError, msgspec.DecodeError) as error:
             fault = str(error).removeprefix("JSON is malformed: ")
             raise UsageError(
-                f"{one_line(body.decode(errors='replace'), 40)} is not JSON ({fault}). Mend it."
+                f"{one_line(body.decode(errors='replace'), 40)} is not JSON ({fault}). Fix it."
             ) from None
         except RecursionError:
             raise self.limits.too_deep() from None

@@ -31,7 +31,7 @@ from semel.operations import inspection
 from semel.operations.doctor import examine
 from semel.operations.inspection import MessageStatus
 from semel.operations.status import (
-    HELD_KEYS,
+    BLOCKED_KEYS,
     INTERVAL,
     BlockedKeyStatus,
     HandlerStatus,
@@ -124,14 +124,14 @@ def _print_status(report: Status, throughput: Throughput | None = None) -> None:
     if gone := [one.name for one in report.handlers if one.queue and not one.in_app]:
         paragraph(f"No longer in the app: {', '.join(gone)}. See `semel retire`.")
     for handler in report.handlers:
-        if brakes := _brakes(handler, report.time):
-            paragraph("; ".join(brakes) + ".", f"{handler.name}: ")
+        if controls := _flow_control(handler, report.time):
+            paragraph("; ".join(controls) + ".", f"{handler.name}: ")
     if report.held_keys:
         say()
-        rows = (_held_row(held, report.time) for held in report.held_keys)
-        table(["held key", "handler", "behind", "held by"], rows)
-        if len(report.held_keys) == HELD_KEYS:
-            say(f"These are the {HELD_KEYS} longest; there may be more.")
+        rows = (_blocked_row(held, report.time) for held in report.held_keys)
+        table(["blocked key", "handler", "behind", "held by"], rows)
+        if len(report.held_keys) == BLOCKED_KEYS:
+            say(f"These are the {BLOCKED_KEYS} longest; there may be more.")
     say()
     outbox = report.outbox
     if outbox.oldest:
@@ -156,15 +156,15 @@ def _done(rates: Rates | None) -> float | None:
     return round(rates["done"], 1) if rates else None
 
 
-def _brakes(one: HandlerStatus, now: datetime) -> list[str]:
-    brakes = [f"paused, until `semel resume {one.name}`"] if one.paused else []
+def _flow_control(one: HandlerStatus, now: datetime) -> list[str]:
+    controls = [f"paused, until `semel resume {one.name}`"] if one.paused else []
     if until := one.breaker_open_until:
         trial = f"a message may try {relative(until, now) if until > now else 'now'}"
-        brakes.append(f"breaker open after {counted(one.failures_in_a_row, 'failure')}, {trial}")
-    return [*brakes, f"limited to {one.rate}"] if one.rate else brakes
+        controls.append(f"breaker open after {counted(one.failures_in_a_row, 'failure')}, {trial}")
+    return [*controls, f"limited to {one.rate}"] if one.rate else controls
 
 
-def _held_row(held: BlockedKeyStatus, now: datetime) -> tuple[object, ...]:
+def _blocked_row(held: BlockedKeyStatus, now: datetime) -> tuple[object, ...]:
     return held.key, held.handler, held.behind, describe_holder(held.held_by, now)
 
 

@@ -24,7 +24,7 @@ from semel.operations.status import check_handler
 from semel.operations.steps import Applied, Keep, NeverApplied, Verdict
 from semel.runtime.services import Services
 
-steps = group("See and settle outside calls that are in doubt.")
+steps = group("See and settle external calls that are in doubt.")
 
 
 @steps.command("list")
@@ -82,7 +82,7 @@ async def resolve(
     ] = False,
     handler: HandlerOption = None,
 ) -> None:
-    """Say what became of an outside call, and replay its message."""
+    """Say what became of an external call, and replay its message."""
     if [result is not None, not_applied, keep].count(True) != 1:
         raise UsageError("give exactly one of --result JSON, --not-applied and --keep.")
     verdict: Verdict = Keep() if keep else NeverApplied()

@@ -17,7 +17,7 @@ from semel.operations import dead_letters, handlers, inspection, outbox, steps
 from semel.operations.bodies import Body, payload_lines
 from semel.operations.jsonable import as_json
 from semel.operations.replay import replay
-from semel.operations.selection import Selection, only_letter
+from semel.operations.selection import Selection, only_dead_letter
 from semel.runtime.services import Services
 
 T = TypeVar("T")
@@ -86,7 +86,7 @@ class ListGroups(Filtered):
         }
 
 
-class ListLetters(Filtered):
+class ListDeadLetters(Filtered):
     after_time: Annotated[datetime, Meta(tz=True)] | None = None
     after_id: Annotated[str, Meta(pattern=r"^([0-9a-f]{32})?\Z")] = ""
 
@@ -95,11 +95,11 @@ class ListLetters(Filtered):
         return _page(await dead_letters.following(services, self.selection(), after, ROWS + 1))
 
 
-class GetLetter(Request):
+class GetDeadLetter(Request):
     id: str
 
     async def answer(self, services: Services, monitor: Monitor) -> Any:
-        record = await only_letter(await services.migrated_store(), self.id)
+        record = await only_dead_letter(await services.migrated_store(), self.id)
         detail = dead_letters.detail(services.definition, record, exact=True)
         headers = [(name, as_json(value)) for name, value in detail.headers.items()]
         return {
@@ -154,7 +154,7 @@ class ResumeHandler(Request):
         return {"changed": await handlers.resume(services, self.handler)}
 
 
-class ReplayLetters(Chosen):
+class ReplayDeadLetters(Chosen):
     force: bool = False
     as_id: str | None = None
 
@@ -162,19 +162,19 @@ class ReplayLetters(Chosen):
         return await replay(services, self.selection(), force=self.force, as_id=self.as_id)
 
 
-class DiscardLetters(Chosen):
+class DiscardDeadLetters(Chosen):
     async def answer(self, services: Services, monitor: Monitor) -> Any:
         return {"count": await dead_letters.discard(services, self.selection())}
 
 
-class EditLetter(Request):
+class EditDeadLetter(Request):
     id: str
     text: str
 
     async def answer(self, services: Services, monitor: Monitor) -> Any:
-        letter = await only_letter(await services.migrated_store(), self.id)
-        envelope = Body(services.definition, letter).with_document(self.text.encode())
-        await dead_letters.save_edit(services, letter, envelope)
+        dead_letter = await only_dead_letter(await services.migrated_store(), self.id)
+        envelope = Body(services.definition, dead_letter).with_document(self.text.encode())
+        await dead_letters.save_edit(services, dead_letter, envelope)
         return {}
 
 
@@ -196,8 +196,8 @@ class ResolveStep(Request):
 QUESTIONS: dict[str, type[Request]] = {
     "overview": GetOverview,
     "groups": ListGroups,
-    "letters": ListLetters,
-    "letter": GetLetter,
+    "letters": ListDeadLetters,
+    "letter": GetDeadLetter,
     "steps": ListSteps,
     "outbox": ListOutbox,
     "message": InspectMessage,
@@ -206,9 +206,9 @@ QUESTIONS: dict[str, type[Request]] = {
 CHANGES: dict[str, type[Request]] = {
     "pause": PauseHandler,
     "resume": ResumeHandler,
-    "replay": ReplayLetters,
-    "discard": DiscardLetters,
-    "edit": EditLetter,
+    "replay": ReplayDeadLetters,
+    "discard": DiscardDeadLetters,
+    "edit": EditDeadLetter,
     "resolve": ResolveStep,
 }
 

@@ -110,7 +110,7 @@ def _gauge(name: str, help: str, label: str, values: Mapping[str, float | None])
 
 def _store_wide(status: Status) -> Iterator[Metric]:
     for name, help, read in _HANDLER_GAUGES:
-        # A queue's `no-handler` letters have a row too, but no worker is ever due for it.
+        # A queue's `no-handler` dead letters have a row too, but no worker is ever due for it.
         rows = [one for one in status.handlers if one.in_app or name != "workers"]
         yield _gauge(name, help, "handler", {one.name: read(one) for one in rows})
     outbox = status.outbox

@@ -62,7 +62,7 @@ def is_compressed(raw: RawMessage) -> bool:
 
 
 def inflate(raw: RawMessage, limits: Limits) -> bytes:
-    """The parcel's body, decompressed if it says so. A bomb is never unpacked past the limit."""
+    """The message's body, decompressed if it says so. A bomb is never unpacked past the limit."""
     limits.check_body(raw.body)
     if not is_compressed(raw):
         return raw.body

@@ -1,4 +1,4 @@
-"""Keys, hashes and derived ids. Stores and receivers keep them, so none may ever change.
+"""Keys, hashes and derived ids. Stores and external services keep them, so none may ever change.
 
 A content hash may gain a new version. But `by_content` ids and default idempotency keys are made
 from one, and those must stay on the version that they have now.
@@ -53,7 +53,7 @@ def record_key(app: str, handler: str, message_id: str, scope: str = "") -> byte
 
 
 def unkeyed_key(app: str, handler: str, copy_id: str | None, topic: str, body: bytes) -> bytes:
-    """The key of a letter that owns no record. Copies that nothing identifies are never merged."""
+    """The key of an unkeyed dead letter. Copies that nothing identifies are never merged."""
     return _digest("loose", app, handler, copy_id or secrets.token_hex(16), topic, body)
 
 
@@ -110,7 +110,7 @@ def _pack(value: Any) -> bytes:
 
 
 def _as_uuid(digest: bytes) -> str:
-    return str(UUID(bytes=digest, version=4))  # some receivers take no other version
+    return str(UUID(bytes=digest, version=4))  # some external services take no other version
 
 
 def _canonical(value: Any) -> Any:

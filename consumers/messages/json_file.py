@@ -88,7 +88,7 @@ class JsonFile:
             line = first_line + document.count(b"\n", 0, int(offset[1]) if offset else None)
             raise BadFile(
                 f"{self._name}, line {line}: not one JSON array ({error}). "
-                "Mend it, or pass --format lines if each line is a message."
+                "Fix it, or pass --format lines if each line is a message."
             ) from None
         self.unit = "item"
         return enumerate(items, 1)

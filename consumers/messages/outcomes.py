@@ -10,7 +10,7 @@ from semel.errors import (
 from semel.messages.envelope import ChangedStep
 
 SUSPECT = 2
-"""After this many owners have died, a message runs alone, so that the next death is its own."""
+"""After this many owners have died, a message runs alone, so that the next crash is its own."""
 CRASHED = SUSPECT + 3
 
 OutcomeName: TypeAlias = Literal["done", "duplicate", "skipped", "waiting", "dead"]

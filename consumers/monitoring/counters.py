@@ -133,7 +133,7 @@ class Counters:
         _began.set(time.perf_counter())
 
     def _on_run_ended(self, kind: Kind, ref: MessageRef, detail: Any) -> None:
-        # A live transaction that fails to commit is "raised" after it was "handled".
+        # A handler's transaction that fails to commit is "raised" after it was "handled".
         if (began := _began.get()) is not None:
             now = time.perf_counter()
             self.totals.of(ref.handler).runs.note(now - began)

@@ -64,7 +64,7 @@ def _log_outcome(kind: Kind, ref: MessageRef, outcome: Outcome) -> None:
             log.warning("failed, next try in %.1f s: %s", delay, error, extra=_about(ref))
         case Waiting(delay, error, deferred=True):
             until = f"for {delay:.1f} s" if delay else "until it may run"
-            log.info("put off %s: %s", until, error, extra=_about(ref))
+            log.info("deferred %s: %s", until, error, extra=_about(ref))
         case _ if log.isEnabledFor(logging.DEBUG):
             log.debug(outcome.name, extra=_about(ref))
 

@@ -30,11 +30,11 @@ _HEX_ROW = 16
 class Body:
     """Its *document* is JSON where the body has a structure, and else the inflated body itself."""
 
-    def __init__(self, app: Definition, letter: Record) -> None:
-        self.envelope = decode_envelope(letter.envelope or b"")
+    def __init__(self, app: Definition, dead_letter: Record) -> None:
+        self.envelope = decode_envelope(dead_letter.envelope or b"")
         self._raw = self.envelope.raw
         self._limits = app.limits
-        self._handler = app.handlers.get(letter.handler)
+        self._handler = app.handlers.get(dead_letter.handler)
         self._syntax = _syntax(self._raw, self._handler)
         self.is_structured = self._syntax in _STRUCTURED
 
@@ -93,7 +93,7 @@ class Body:
         return self.with_json(codecs.encode(payload, codecs.JSON)[0])
 
     def with_bytes(self, body: bytes) -> Envelope:
-        """Raises UsageError unless the letter's handler could be given the result."""
+        """Raises UsageError unless the dead letter's handler could be given the result."""
         raw = replace(self._raw, body=self._deflated(body))
         envelope = replace(self.envelope, raw=raw)
         try:
@@ -133,8 +133,8 @@ def payload_lines(payload: Any) -> Iterator[str]:
     if isinstance(payload, bytes):
         for offset in range(0, len(payload), _HEX_ROW):
             row = payload[offset : offset + _HEX_ROW]
-            letters = "".join(chr(byte) if 32 <= byte < 127 else "." for byte in row)
-            yield f"{offset:06x}  {row.hex(' '):<{3 * _HEX_ROW}} {letters}"
+            characters = "".join(chr(byte) if 32 <= byte < 127 else "." for byte in row)
+            yield f"{offset:06x}  {row.hex(' '):<{3 * _HEX_ROW}} {characters}"
     elif isinstance(payload, str):
         yield from payload.split("\n")
     else:
@@ -151,7 +151,7 @@ def _syntax(raw: RawMessage, handler: Handler | None) -> codecs.Syntax:
 
 
 def _indented(json: bytes) -> bytes:
-    """What is not JSON stays as it is, for the operator to mend."""
+    """What is not JSON stays as it is, for the operator to fix."""
     try:
         return msgspec.json.format(json) + b"\n"
     except (msgspec.DecodeError, RecursionError):

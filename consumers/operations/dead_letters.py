@@ -25,7 +25,7 @@ from semel.operations.selection import (
     Selection,
     check_ids,
     count,
-    only_letter,
+    only_dead_letter,
     pages,
     unwatched,
 )
@@ -43,53 +43,53 @@ async def summary(services: Services, selection: Selection) -> list[DeadLetterGr
 
 async def listing(services: Services, selection: Selection) -> AsyncIterator[DeadLetter]:
     async for page in pages(await services.migrated_store(), selection):
-        for letter in page:
-            yield _as_letter(letter)
+        for dead_letter in page:
+            yield _as_dead_letter(dead_letter)
 
 
 async def following(
     services: Services, selection: Selection, after: tuple[datetime, bytes] | None, size: int
 ) -> list[DeadLetter]:
-    """The next matches of the filters, `after` a letter's time and key. That one may have gone."""
+    """The next matches, `after` the time and key of a dead letter, which may have gone."""
     store = await services.migrated_store()
     last = None
     if after:
         died_at, key = after
         last = Record(key, "", None, None, 0, "dead", died_at)  # the store reads only those two
     found = await store.dead_letters.page(selection.filter(await store.now()), last, size)
-    return list(map(_as_letter, found))
+    return list(map(_as_dead_letter, found))
 
 
-def detail(app: Definition, letter: Record, *, exact: bool = False) -> DeadLetterDetail:
+def detail(app: Definition, dead_letter: Record, *, exact: bool = False) -> DeadLetterDetail:
     """`exact` is as for `Body.payload`."""
-    body = Body(app, letter)
+    body = Body(app, dead_letter)
     raw = body.envelope.raw
     return DeadLetterDetail(
-        **asdict(_as_letter(letter)),
+        **asdict(_as_dead_letter(dead_letter)),
         body=raw.body,
         payload=body.payload(exact=exact),
         content_type=raw.content_type,
         content_encoding=raw.content_encoding,
         headers=raw.headers,
-        history=failures_in(letter.history),
-        steps=logged_steps(letter, exact=exact),
+        history=failures_in(dead_letter.history),
+        steps=logged_steps(dead_letter, exact=exact),
     )
 
 
-async def save_edit(services: Services, letter: Record, envelope: Envelope) -> None:
-    if letter.content is None:  # no record remembers what its producer sent
-        before = decode_envelope(letter.envelope or b"")
-        original = delivered_content(services.definition, letter.handler, before)
+async def save_edit(services: Services, dead_letter: Record, envelope: Envelope) -> None:
+    if dead_letter.content is None:  # no record remembers what its producer sent
+        before = decode_envelope(dead_letter.envelope or b"")
+        original = delivered_content(services.definition, dead_letter.handler, before)
         envelope = structs.replace(envelope, original=original)
-    if not await services.store.dead_letters.edit(letter, encode_envelope(envelope)):
+    if not await services.store.dead_letters.edit(dead_letter, encode_envelope(envelope)):
         raise SemelError(
-            f"the edit was not saved: {letter.key.hex()} was edited, replayed or discarded "
+            f"the edit was not saved: {dead_letter.key.hex()} was edited, replayed or discarded "
             "meanwhile. See `semel inspect`."
         )
 
 
 async def discard(services: Services, selection: Selection, progress: Progress = unwatched) -> int:
-    """A letter that owns its record leaves it done, so that a later copy is still a duplicate."""
+    """A dead letter that owns its record leaves it done, so a later copy is a duplicate."""
     store = await services.migrated_store()
     await check_ids(store, selection)
     ttls = {name: handler.ttl for name, handler in (await registrations(services)).items()}
@@ -97,16 +97,16 @@ async def discard(services: Services, selection: Selection, progress: Progress =
     discarded = 0
     async for page in pages(store, selection):
         by_ttl = defaultdict[float | None, list[Record]](list)
-        for letter in page:
-            is_loose = letter.content is None
-            by_ttl[0 if is_loose else ttls.get(letter.handler, usual)].append(letter)
-        for ttl, letters in by_ttl.items():
-            discarded += await store.dead_letters.discard(letters, ttl)
+        for dead_letter in page:
+            is_unkeyed = dead_letter.content is None
+            by_ttl[0 if is_unkeyed else ttls.get(dead_letter.handler, usual)].append(dead_letter)
+        for ttl, dead_letters in by_ttl.items():
+            discarded += await store.dead_letters.discard(dead_letters, ttl)
         progress(len(page))
     return discarded
 
 
-def _as_letter(record: Record) -> DeadLetter:
+def _as_dead_letter(record: Record) -> DeadLetter:
     return DeadLetter(
         id=record.key.hex(),
         message_id=record.message_id,
@@ -123,7 +123,7 @@ class DeadLetters:
     """An id is that of a dead letter or of a message.
 
     The filters are `handler`, `topic`, `reason`, `error` (any part of it), `since` and `until` (a
-    time or an age), and `limit`. A letter must match all that are given.
+    time or an age), and `limit`. A dead letter must match all that are given.
     """
 
     def __init__(self, connect: Callable[[], AbstractAsyncContextManager[Services]]) -> None:
@@ -140,10 +140,10 @@ class DeadLetters:
             return [one async for one in listing(services, Selection(ids, **filters))]
 
     async def show(self, id: str) -> DeadLetterDetail:
-        """One letter with its message, its failures and its steps."""
+        """One dead letter with its message, its failures and its steps."""
         async with self._connect() as services:
-            letter = await only_letter(await services.migrated_store(), id)
-            return detail(services.definition, letter)
+            dead_letter = await only_dead_letter(await services.migrated_store(), id)
+            return detail(services.definition, dead_letter)
 
     async def replay(
         self,
@@ -165,9 +165,9 @@ class DeadLetters:
     async def edit(self, id: str, payload: Any) -> None:
         """Replace the payload, in the message's own encoding. Bytes are taken as the body."""
         async with self._connect() as services:
-            letter = await only_letter(await services.migrated_store(), id)
-            envelope = Body(services.definition, letter).with_payload(payload)
-            await save_edit(services, letter, envelope)
+            dead_letter = await only_dead_letter(await services.migrated_store(), id)
+            envelope = Body(services.definition, dead_letter).with_payload(payload)
+            await save_edit(services, dead_letter, envelope)
 
     async def discard(
         self, *ids: str, all: bool = False, dry_run: bool = False, **filters: Unpack[Filters]
@@ -185,7 +185,7 @@ class DeadLetters:
             return await transfer.export(services, Selection(ids, **filters), file)
 
     async def import_file(self, file: Iterable[bytes]) -> Tally:
-        """Add the letters of an export, from a binary file. None replaces a record in use."""
+        """Add the dead letters of an export, from a binary file. None replaces a record in use."""
         async with self._connect() as services:
             return await transfer.import_lines(services, file)
 

@@ -28,15 +28,17 @@ _ALL = 2**31 - 1
 
 async def pause(services: Services, handler: str) -> bool:
     """Returns False if it was paused already."""
-    return await _change(services, handler, lambda brake: replace(brake, paused=True))
+    return await _change(services, handler, lambda control: replace(control, paused=True))
 
 
 async def resume(services: Services, handler: str) -> bool:
     """End a pause, and close the breaker. Returns False if neither was holding the handler."""
 
-    def released(brake: FlowControl) -> FlowControl:
-        is_holding = brake.paused or brake.open_until
-        return replace(brake, paused=False, failures=0, open_until=None) if is_holding else brake
+    def released(control: FlowControl) -> FlowControl:
+        is_holding = control.paused or control.open_until
+        return (
+            replace(control, paused=False, failures=0, open_until=None) if is_holding else control
+        )
 
     return await _change(services, handler, released)
 
@@ -48,7 +50,9 @@ async def _change(
     if handler not in await registrations(services):
         services.definition.handler(handler)  # raises, with the choices
     *_, differs = await change_flow_control(
-        store.flow_control, handler, lambda brake, _: (changed(brake), changed(brake) != brake)
+        store.flow_control,
+        handler,
+        lambda control, _: (changed(control), changed(control) != control),
     )
     return differs
 
@@ -88,7 +92,7 @@ async def retire(services: Services, name: str, *, force: bool = False) -> Retir
     if not force:
         in_queue += await _left_in(services, details_of(handler).stale)
         _refuse_leftovers(name, in_queue, await _counts(store, names))
-    for worker in team:  # silent for their lease: burying them frees what they were running
+    for worker in team:  # silent for their lease: deregistering them frees what they were running
         await store.workers.deregister(worker.process)
     await _make_dead(store, names)
     await _unbind(services, details_of(handler).stale)

@@ -15,7 +15,7 @@ from semel.messages.envelope import ChangedStep, Failure, failures_in
 from semel.messages.identity import record_key
 from semel.messages.producers import id_text
 from semel.operations.jsonable import decode_exactly
-from semel.operations.selection import Selection, by_letter_id, pages, whole
+from semel.operations.selection import Selection, by_dead_letter_id, pages, whole
 from semel.operations.status import Holder, holder_of, registrations
 from semel.runtime.aliases import aliases_in, note_key
 from semel.runtime.services import Services
@@ -69,7 +69,7 @@ async def inspect(services: Services, id: str, topics: Sequence[str] = ()) -> li
 async def records_of(services: Services, id: str, topics: Sequence[str] = ()) -> list[Record]:
     """By the id of a message or of a dead letter."""
     store = await services.migrated_store()
-    if named := await by_letter_id(store, id):
+    if named := await by_dead_letter_id(store, id):
         return named
     # Every scope is tried for every handler: the store does not say which of them had `id=`.
     keys = {
@@ -79,8 +79,8 @@ async def records_of(services: Services, id: str, topics: Sequence[str] = ()) ->
     }
     records = await store.records.find(sorted(keys))
     async for page in pages(store, Selection([id])):
-        async for letters in whole(store, [one for one in page if one.key not in keys]):
-            records += letters
+        async for dead_letters in whole(store, [one for one in page if one.key not in keys]):
+            records += dead_letters
     return sorted(records, key=lambda one: (one.handler, one.content is None, one.changed_at))
 
 
@@ -94,12 +94,12 @@ def unsearchable(services: Services) -> list[str]:
 
 
 async def _holder(services: Services, record: Record) -> Holder | None:
-    head = (
+    first = (
         await services.store.ordering.head(record.handler, record.ordering_key)
         if record.ordering_key
         else None
     )
-    return holder_of(head) if head and head.key != record.key else None
+    return holder_of(first) if first and first.key != record.key else None
 
 
 def _message_status(
@@ -146,23 +146,23 @@ def logged_step(record: Record, step: Step, *, exact: bool = True) -> LoggedStep
     return LoggedStep(name, "begun" if is_live else "unknown", key, began_at, None)
 
 
-def mismatch_of(letter: Record, step: Step) -> Mismatch | None:
+def mismatch_of(dead_letter: Record, step: Step) -> Mismatch | None:
     """What of this step made the message a dead letter, unless an operator has settled it since."""
-    changed = _changed_step(letter) if letter.reason == "step-changed" else None
+    changed = _changed_step(dead_letter) if dead_letter.reason == "step-changed" else None
     if not changed or changed.name != step.name:
         return None
     if changed.mismatch == "input":
         return None if step.input is None else "input"
-    ended, died = step.ended_at, letter.changed_at
+    ended, died = step.ended_at, dead_letter.changed_at
     return None if step.input is None and ended and died and ended > died else "result"
 
 
-def _changed_step(letter: Record) -> ChangedStep | None:
-    failures = failures_in(letter.history)
+def _changed_step(dead_letter: Record) -> ChangedStep | None:
+    failures = failures_in(dead_letter.history)
     if failures and failures[-1].changed_step:
         return failures[-1].changed_step
-    for step in letter.steps:
+    for step in dead_letter.steps:
         for mismatch, sentence in _SENTENCES_OF_0_1.items():
-            if (letter.error or "").startswith(sentence.format(step.name)):
+            if (dead_letter.error or "").startswith(sentence.format(step.name)):
                 return ChangedStep(step.name, mismatch)
     return None

@@ -33,17 +33,19 @@ async def take_over(
     topic: str | None = None,
     progress: Progress = unwatched,
 ) -> Tally:
-    """Move its messages to the store as loose letters, so that a replay deduplicates them."""
+    """Store its messages as unkeyed dead letters, so that a replay deduplicates them."""
     filing = _Filing(services.definition, queue, handler, topic)
     store = await services.migrated_store()
     reader = services.broker.importer(queue)
     added = held = 0
     try:
         while deliveries := await reader.receive():
-            letters = [letter for one in deliveries for letter in filing.letters(one.raw)]
-            new = sum(await store.dead_letters.add(letters))
+            dead_letters = [
+                dead_letter for one in deliveries for dead_letter in filing.dead_letters(one.raw)
+            ]
+            new = sum(await store.dead_letters.add(dead_letters))
             await reader.ack(deliveries)  # only now: this deletes them
-            added, held = added + new, held + len(letters) - new
+            added, held = added + new, held + len(dead_letters) - new
             progress(len(deliveries))
     finally:
         await reader.close()
@@ -58,12 +60,12 @@ def handlers_of(app: Definition, topic: str) -> list[Handler]:
     ]
 
 
-def refiled(app: Definition, letter: Record, handler: Handler) -> Record:
-    """A loose letter's copy for a handler. Making it twice gives the same key."""
-    raw = decode_envelope(letter.envelope or b"").raw
-    copy_id = letter.message_id or letter.key.hex()
+def refiled(app: Definition, dead_letter: Record, handler: Handler) -> Record:
+    """An unkeyed dead letter's copy for a handler. Making it twice gives the same key."""
+    raw = decode_envelope(dead_letter.envelope or b"").raw
+    copy_id = dead_letter.message_id or dead_letter.key.hex()
     key = unkeyed_key(app.name, handler.name, copy_id, raw.topic, raw.body)
-    return replace(letter, key=key, handler=handler.name)
+    return replace(dead_letter, key=key, handler=handler.name)
 
 
 class _Filing:
@@ -80,7 +82,7 @@ class _Filing:
                 "Name the dead-letter queue."
             )
 
-    def letters(self, raw: RawMessage) -> Iterator[Record]:
+    def dead_letters(self, raw: RawMessage) -> Iterator[Record]:
         raw = replace(raw, topic=self._topic_of(raw))
         chosen = self._chosen
         names = [one.name for one in handlers_of(self._app, raw.topic) if chosen in (None, one)]

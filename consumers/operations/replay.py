@@ -58,7 +58,7 @@ async def replay(
     dry_run: bool = False,
     progress: Progress = unwatched,
 ) -> Tally:
-    """Each letter changes state in one step, so a replay may be repeated, raced or killed."""
+    """Each dead letter changes state in one step, so a replay may be repeated, raced or killed."""
     pace = _Pace(rate)
     store = await services.migrated_store()
     await check_ids(store, selection)
@@ -69,19 +69,19 @@ async def replay(
     if as_id is not None:
         if not (new_id := id_text(as_id) or "").strip():
             raise UsageError("--as-id is empty. Give the id that the message should have had.")
-        await run.under_id(await _only_loose(services, selection), new_id)
+        await run.under_id(await _only_unkeyed(services, selection), new_id)
     else:
         async for page in pages(store, selection):
             for start in range(0, len(page), pace.batch):
-                letters = page[start : start + pace.batch]
+                dead_letters = page[start : start + pace.batch]
                 await pace.keep(0 if dry_run else run.count)
-                await run.batch(letters)
-                progress(len(letters))
+                await run.batch(dead_letters)
+                progress(len(dead_letters))
     return Tally(run.count, dict(run.skipped))
 
 
 class _Replay:
-    """Sorts letters into those to release and those to skip, and counts both."""
+    """Sorts dead letters into those to release and those to skip, and counts both."""
 
     def __init__(
         self, services: Services, runnable: set[str], live: set[str], force: bool, dry_run: bool
@@ -95,17 +95,17 @@ class _Replay:
         self.count = 0
         self.skipped = Counter[str]()
 
-    async def batch(self, letters: Sequence[Record]) -> None:
+    async def batch(self, dead_letters: Sequence[Record]) -> None:
         ready, unidentified, strays = [], [], []
-        for letter in letters:
-            obstacle = self._obstacle(letter)
-            has_been_replayed = letter.content is None and letter.attempts
-            if not obstacle and (letter.reason in ("conflict", "no-id") or has_been_replayed):
-                unidentified.append(letter)
+        for dead_letter in dead_letters:
+            obstacle = self._obstacle(dead_letter)
+            has_been_replayed = dead_letter.content is None and dead_letter.attempts
+            if not obstacle and (dead_letter.reason in ("conflict", "no-id") or has_been_replayed):
+                unidentified.append(dead_letter)
             elif not obstacle:
-                ready.append(letter)
-            elif letter.reason == "no-handler" and letter.content is None:
-                strays.append(letter)
+                ready.append(dead_letter)
+            elif dead_letter.reason == "no-handler" and dead_letter.content is None:
+                strays.append(dead_letter)
             else:
                 self.skipped[obstacle] += 1
         await self._release(ready)
@@ -115,34 +115,36 @@ class _Replay:
             for stray in chunk:
                 await self._rehome(stray)
 
-    def _obstacle(self, letter: Record) -> str | None:
-        if letter.handler not in self._runnable:  # it would wait for ever, and out of sight
-            return f"the app has no handler {letter.handler!r}. Bring it back, or discard it."
-        return PARTIAL if letter.reason == "partial" and not self._force else None
+    def _obstacle(self, dead_letter: Record) -> str | None:
+        if dead_letter.handler not in self._runnable:  # it would wait for ever, and out of sight
+            return f"the app has no handler {dead_letter.handler!r}. Bring it back, or discard it."
+        return PARTIAL if dead_letter.reason == "partial" and not self._force else None
 
-    async def _release(self, letters: Sequence[Record]) -> None:
-        if letters:
+    async def _release(self, dead_letters: Sequence[Record]) -> None:
+        if dead_letters:
             replayed = (
-                len(letters) if self._dry_run else await self._store.dead_letters.replay(letters)
+                len(dead_letters)
+                if self._dry_run
+                else await self._store.dead_letters.replay(dead_letters)
             )
             self.count += replayed
 
-    async def _identify(self, letters: Sequence[Record]) -> None:
+    async def _identify(self, dead_letters: Sequence[Record]) -> None:
         """Release those that today's handlers would neither find in conflict nor book twice."""
         ready, requests = [], []
-        for letter in letters:
-            envelope = decode_envelope(letter.envelope or b"")
+        for dead_letter in dead_letters:
+            envelope = decode_envelope(dead_letter.envelope or b"")
             if envelope.assigned_id:  # version 0.1.0 stored the id without taking it
-                await self.under_id(letter, envelope.assigned_id)
-            elif request := self._arrival(letter, envelope):
-                old_id = _old_id(letter, envelope, request)
-                requests.append((letter, envelope, request, old_id))
+                await self.under_id(dead_letter, envelope.assigned_id)
+            elif request := self._claim_request(dead_letter, envelope):
+                old_id = _old_id(dead_letter, envelope, request)
+                requests.append((dead_letter, envelope, request, old_id))
             else:
-                ready.append(letter)
+                ready.append(dead_letter)
         keys = [request.key for _, _, request, _ in requests]
         keys += [note_key(self._app.name, one.handler, old_id) for *_, one, old_id in requests]
         records = {one.key: one for one in await self._store.records.find(sorted(set(keys)))}
-        for letter, envelope, request, old_id in requests:
+        for dead_letter, envelope, request, old_id in requests:
             record = records.get(request.key)
             note = records.get(note_key(self._app.name, request.handler, old_id))
             if note and (new_id := new_id_of(envelope.original or request.content or b"", [note])):
@@ -150,23 +152,24 @@ class _Replay:
             elif record and self._conflicts(request, record):
                 self.skipped[CONFLICT] += 1
             elif envelope.original and not record and request.message_id != old_id:
-                self._count(await self._reassign(letter, envelope, request, old_id))  # by its edit
+                # Its edit has given it another id.
+                self._count(await self._reassign(dead_letter, envelope, request, old_id))
             else:
-                ready.append(letter)
+                ready.append(dead_letter)
         await self._release(ready)
 
-    def _arrival(self, letter: Record, envelope: Envelope) -> ClaimRequest | None:
+    def _claim_request(self, dead_letter: Record, envelope: Envelope) -> ClaimRequest | None:
         """How a worker would identify the message, if it would."""
         with suppress(NonRetryable):
-            return self._read(letter, envelope)
+            return self._read(dead_letter, envelope)
         return None
 
-    def _read(self, letter: Record, envelope: Envelope) -> ClaimRequest | None:
-        handler = handler_of(self._app, letter.handler, envelope)
-        reading = DecodedMessage(handler, envelope, self._app.limits)
+    def _read(self, dead_letter: Record, envelope: Envelope) -> ClaimRequest | None:
+        handler = handler_of(self._app, dead_letter.handler, envelope)
+        decoded = DecodedMessage(handler, envelope, self._app.limits)
         return (
-            replace(reading.identify(), envelope=encode_envelope(envelope))
-            if reading.is_wanted()
+            replace(decoded.identify(), envelope=encode_envelope(envelope))
+            if decoded.is_wanted()
             else None
         )
 
@@ -177,19 +180,19 @@ class _Replay:
         seen = refusal(request, record.state, record.content, abandoned, bool(record.size))
         return seen is ClaimRefusal.CONFLICT
 
-    async def under_id(self, letter: Record, id: str) -> None:
-        self._count(self._obstacle(letter) or await self._under_id(letter, id))
+    async def under_id(self, dead_letter: Record, id: str) -> None:
+        self._count(self._obstacle(dead_letter) or await self._under_id(dead_letter, id))
 
-    async def _under_id(self, letter: Record, id: str) -> str | None:
+    async def _under_id(self, dead_letter: Record, id: str) -> str | None:
         """Says why not, as do the next two."""
-        envelope = replace(decode_envelope(letter.envelope or b""), assigned_id=None)
+        envelope = replace(decode_envelope(dead_letter.envelope or b""), assigned_id=None)
         try:
-            request = self._read(letter, replace(envelope, assigned_id=id))
+            request = self._read(dead_letter, replace(envelope, assigned_id=id))
         except NonRetryable as non_retryable:
             return f"it cannot be read: {non_retryable}"
         if not request:
             return UNWANTED
-        own = self._arrival(letter, envelope)
+        own = self._claim_request(dead_letter, envelope)
         for record in await self._store.records.find([own.key] if own else []):
             if record.key == request.key and self._conflicts(request, record):
                 return CONFLICT
@@ -199,15 +202,17 @@ class _Replay:
         namesakes = await self._store.dead_letters.page(
             Filter(request.handler, message_id=id), None, 2
         )
-        if id != letter.message_id and namesakes:
+        if id != dead_letter.message_id and namesakes:
             return TAKEN
-        return await self._reassign(letter, envelope, request, _old_id(letter, envelope, own))
+        return await self._reassign(
+            dead_letter, envelope, request, _old_id(dead_letter, envelope, own)
+        )
 
     async def _reassign(
-        self, letter: Record, envelope: Envelope, request: ClaimRequest, old_id: str
+        self, dead_letter: Record, envelope: Envelope, request: ClaimRequest, old_id: str
     ) -> str | None:
         """Take the new id, and note it for the old one, in the step that ends the dead letter."""
-        content = delivered_content(self._app, letter.handler, envelope)
+        content = delivered_content(self._app, dead_letter.handler, envelope)
         alias = Alias(request.message_id, sorted({content, request.content or b""} - {b""}))
         key = note_key(self._app.name, request.handler, old_id)
         ttl = self._app.handlers[request.handler].ttl
@@ -221,10 +226,11 @@ class _Replay:
             note = Note(
                 key, request.handler, old_id, before, encode_envelope([*aliases_in(notes), alias])
             )
-            answer = await self._store.dead_letters.move(letter, [request], ttl, note)
+            answer = await self._store.dead_letters.move(dead_letter, [request], ttl, note)
             if answer is not Move.STALE:
                 return TAKEN if answer is Move.TAKEN else None
-            if await still_dead(self._store, letter) != letter:  # else it was only the note
+            # If it is unchanged, only the note was in the way.
+            if await still_dead(self._store, dead_letter) != dead_letter:
                 return CHANGED
 
     async def _rehome(self, stray: Record) -> None:
@@ -248,28 +254,28 @@ class _Replay:
             self.count += 1
 
 
-def _old_id(letter: Record, envelope: Envelope, own: ClaimRequest | None) -> str:
+def _old_id(dead_letter: Record, envelope: Envelope, own: ClaimRequest | None) -> str:
     """The id under which a copy from its producer would come."""
-    id = own.message_id if own and not envelope.original else letter.message_id
-    return id or letter.key.hex()
+    id = own.message_id if own and not envelope.original else dead_letter.message_id
+    return id or dead_letter.key.hex()
 
 
 def _copy_of(new_id: str) -> str:
     return f"this message has already been replayed as {new_id!r}. Discard any copy that is left."
 
 
-def _unread(letter: Record) -> ClaimRequest:
-    id = cast(str, letter.message_id)  # a store takes None too
-    return ClaimRequest(letter.key, letter.handler, id, None, letter.envelope or b"")
+def _unread(dead_letter: Record) -> ClaimRequest:
+    id = cast(str, dead_letter.message_id)  # a store takes None too
+    return ClaimRequest(dead_letter.key, dead_letter.handler, id, None, dead_letter.envelope or b"")
 
 
-async def _only_loose(services: Services, selection: Selection) -> Record:
-    """A message id may also name the letter that owns the record. Filters must match just one."""
+async def _only_unkeyed(services: Services, selection: Selection) -> Record:
+    """A message id may also name the dead letter that owns the record. Filters must match one."""
     store = services.store
     if selection.ids or await count(store, selection) == 1:
-        loose = [one async for page in pages(store, selection) for one in page if not one.content]
-        if len(loose) == 1 and (letter := await still_dead(store, loose[0])):
-            return letter
+        unkeyed = [one async for page in pages(store, selection) for one in page if not one.content]
+        if len(unkeyed) == 1 and (dead_letter := await still_dead(store, unkeyed[0])):
+            return dead_letter
     raise UsageError(
         "--as-id is for one dead letter that owns no record, such as a conflict or a no-id. "
         "Name one by its id in `semel dlq list`; `semel inspect` shows if it has been replayed."
@@ -277,7 +283,7 @@ async def _only_loose(services: Services, selection: Selection) -> Record:
 
 
 class _Pace:
-    """Spreads letters over time, in batches of a tenth of a second."""
+    """Spreads dead letters over time, in batches of a tenth of a second."""
 
     def __init__(self, rate: float | str | None) -> None:
         self._per_second = float("inf") if rate is None else 1 / interval_of(rate)

@@ -17,7 +17,7 @@ from semel.runtime.services import Services
 T = TypeVar("T")
 
 PATIENCE = 10.0
-HELD_KEYS = 20
+BLOCKED_KEYS = 20
 
 Rates: TypeAlias = Mapping[str, float]
 """Messages a second, by outcome."""
@@ -93,7 +93,7 @@ class Status:
     time: datetime
     handlers: Sequence[HandlerStatus]
     held_keys: Sequence[BlockedKeyStatus]
-    """Up to HELD_KEYS of them, the longest first."""
+    """Up to BLOCKED_KEYS of them, the longest first."""
     outbox: OutboxCounts
     workers: Sequence[WorkerStatus]
     broker_error: str | None
@@ -109,11 +109,11 @@ async def status(services: Services) -> Status:
         backlogs, broker_error = {}, str(error)
     counts = await store.handlers.counts()
     team = await workers(services)
-    brakes, now = await store.flow_control.read()
+    controls, now = await store.flow_control.read()
 
     def row(name: str) -> HandlerStatus:
         one, backlog, count = known.get(name), backlogs.get(name), counts.get(name, Counts())
-        handler, brake = services.definition.handlers.get(name), brakes.get(name, FlowControl())
+        handler, control = services.definition.handlers.get(name), controls.get(name, FlowControl())
         return HandlerStatus(
             name=name,
             in_app=handler is not None,
@@ -126,10 +126,10 @@ async def status(services: Services) -> Status:
             dead=count.dead,
             workers=sum(worker.live and name in worker.handlers for worker in team),
             behind=count.behind,
-            paused=brake.paused,
+            paused=control.paused,
             rate=handler.rate if handler else None,
-            breaker_open_until=brake.open_until if handler and handler.breaker else None,
-            failures_in_a_row=brake.failures,
+            breaker_open_until=control.open_until if handler and handler.breaker else None,
+            failures_in_a_row=control.failures,
         )
 
     others = [name for name in sorted(counts) if name not in known and counts[name] != Counts()]
@@ -139,14 +139,14 @@ async def status(services: Services) -> Status:
         BlockedKeyStatus(
             hold.head.handler, hold.head.ordering_key, hold.behind, holder_of(hold.head)
         )
-        for hold in await store.ordering.blocked(HELD_KEYS)
+        for hold in await store.ordering.blocked(BLOCKED_KEYS)
     ]
     return Status(services.definition.name, now, rows, held, outbox, team, broker_error)
 
 
-def holder_of(head: Record) -> Holder:
-    due_at = head.due_at if head.state == "waiting" else None
-    return Holder(head.key.hex(), head.message_id, head.state, head.error, due_at)
+def holder_of(first: Record) -> Holder:
+    due_at = first.due_at if first.state == "waiting" else None
+    return Holder(first.key.hex(), first.message_id, first.state, first.error, due_at)
 
 
 async def registrations(services: Services) -> dict[str, Registration]:
@@ -222,7 +222,7 @@ class Watch:
         self._rate_tracker = RateTracker()
 
     async def check(self) -> None:
-        """Raise for a wrong URL or password, which no amount of watching will mend."""
+        """Raise for a wrong URL or password, which no amount of watching will fix."""
         with suppress(Unavailable):
             await promptly("store", self._services.migrated_store())
 

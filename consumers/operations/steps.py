@@ -1,4 +1,4 @@
-"""Finding the outside calls that are in doubt, and settling them."""
+"""Finding the external calls that are in doubt, and settling them."""
 
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
@@ -55,8 +55,8 @@ async def unresolved(services: Services, handler: str | None = None) -> AsyncIte
     store = await services.migrated_store()
     where = replace(Selection(handler=handler).filter(await store.now()), unresolved=True)
     async for page in scan(store, where, limit=None):
-        async for letters in whole(store, page):
-            for step in _steps_in(letters):
+        async for dead_letters in whole(store, page):
+            for step in _steps_in(dead_letters):
                 if step.state != "done":
                     yield step
 
@@ -72,29 +72,36 @@ async def of_message(
 async def resolve(
     services: Services, id: str, name: str, verdict: Verdict, handler: str | None = None
 ) -> Resolution:
-    """Settle a step of a dead letter, and replay the letter."""
-    letter, step = await _find(services, id, name, handler)
+    """Settle a step of a dead letter, and replay its message."""
+    dead_letter, step = await _find(services, id, name, handler)
     now = await services.store.now()
-    settled = _settled(letter, step, verdict, services.definition.limits, now)
-    if not await services.store.steps.resolve(letter, name, settled):
+    settled = _settled(dead_letter, step, verdict, services.definition.limits, now)
+    if not await services.store.steps.resolve(dead_letter, name, settled):
         raise SemelError(
             f"step {name!r} was not settled: {id!r} was edited, resolved, replayed or discarded "
             "meanwhile. See `semel inspect`."
         )
-    tally = await replay(services, Selection([letter.key.hex()]))
+    tally = await replay(services, Selection([dead_letter.key.hex()]))
     superseded = step.key if step.result is not None and not settled else None
     return Resolution(tally.count, tally.skipped, superseded)
 
 
 async def _find(services: Services, id: str, name: str, handler: str | None) -> tuple[Record, Step]:
     records = await records_of(services, id)
-    letters = [one for one in records if one.state == "dead" and handler in (None, one.handler)]
-    found = [(letter, step) for letter in letters for step in letter.steps if step.name == name]
+    dead_letters = [
+        one for one in records if one.state == "dead" and handler in (None, one.handler)
+    ]
+    found = [
+        (dead_letter, step)
+        for dead_letter in dead_letters
+        for step in dead_letter.steps
+        if step.name == name
+    ]
     in_doubt = [pair for pair in found if logged_step(*pair).state != "done"]
     if len(in_doubt) == 1:
         return in_doubt[0]
     if in_doubt:
-        candidates = [letter for letter, _ in in_doubt]
+        candidates = [dead_letter for dead_letter, _ in in_doubt]
         raise ambiguous(id, candidates, "Pass --handler, or name one by its id")
     if found:
         raise UsageError(f"step {name!r} of {id!r} is not in doubt. Run `semel dlq replay`.")
@@ -102,10 +109,10 @@ async def _find(services: Services, id: str, name: str, handler: str | None) -> 
 
 
 def _settled(
-    letter: Record, step: Step, verdict: Verdict, limits: Limits, now: datetime
+    dead_letter: Record, step: Step, verdict: Verdict, limits: Limits, now: datetime
 ) -> Step | None:
     """The step as the verdict leaves it in the log. None takes it out."""
-    state, mismatch = logged_step(letter, step).state, mismatch_of(letter, step)
+    state, mismatch = logged_step(dead_letter, step).state, mismatch_of(dead_letter, step)
     match verdict:
         case Applied(result):
             input = None if mismatch else step.input

@@ -57,9 +57,11 @@ async def export(
     await check_ids(store, selection)
     written = 0
     async for page in pages(store, selection):
-        async for letters in whole(store, page):
-            file.writelines(line_of(services.definition.name, letter) for letter in letters)
-            written += len(letters)
+        async for dead_letters in whole(store, page):
+            file.writelines(
+                line_of(services.definition.name, dead_letter) for dead_letter in dead_letters
+            )
+            written += len(dead_letters)
         progress(len(page))
     file.flush()
     return written
@@ -76,24 +78,28 @@ async def import_lines(
 
     async def store_batch() -> None:
         nonlocal size, read, added
-        found = await store.records.find([letter.key for letter in batch if letter.content])
+        found = await store.records.find(
+            [dead_letter.key for dead_letter in batch if dead_letter.content]
+        )
         records = {record.key: record for record in found}
-        letters = [_with_logged_steps(letter, records.get(letter.key)) for letter in batch]
-        added += sum(await store.dead_letters.add(letters))
+        dead_letters = [
+            _with_logged_steps(dead_letter, records.get(dead_letter.key)) for dead_letter in batch
+        ]
+        added += sum(await store.dead_letters.add(dead_letters))
         read, size = read + len(batch), 0
         progress(len(batch))
         batch.clear()
 
     for number, line in enumerate(lines, 1):
         try:
-            letter = letter_in(services.definition.name, line, now)
+            dead_letter = dead_letter_in(services.definition.name, line, now)
         except ValueError as fault:
             await store_batch()
             raise SemelError(
                 f"line {number}: {fault} Before it, {added} were added and {read - added} skipped."
             ) from None
-        if letter:
-            batch.append(letter)
+        if dead_letter:
+            batch.append(dead_letter)
         size += len(line)
         if len(batch) == PAGE or size >= CHUNK_BYTES:
             await store_batch()
@@ -101,16 +107,16 @@ async def import_lines(
     return Tally(added, {HELD: read - added} if read > added else {})
 
 
-def _with_logged_steps(letter: Record, record: Record | None) -> Record:
+def _with_logged_steps(dead_letter: Record, record: Record | None) -> Record:
     """A discarded message may have run since its export, and those calls must not be made again."""
-    if not record or record.content != letter.content:
-        return letter
-    steps = {step.name: step for step in letter.steps}
+    if not record or record.content != dead_letter.content:
+        return dead_letter
+    steps = {step.name: step for step in dead_letter.steps}
     for logged in record.steps:
         exported = steps.get(logged.name)
         if logged.result is not None or not exported or exported.result is None:
             steps[logged.name] = logged
-    return replace(letter, steps=tuple(steps.values()))
+    return replace(dead_letter, steps=tuple(steps.values()))
 
 
 class _ArchivedRawMessage(Struct, forbid_unknown_fields=True):
@@ -193,26 +199,26 @@ class _Line(_Heading, forbid_unknown_fields=True):
     steps: list[_ArchivedStep] = []
 
 
-def line_of(app: str, letter: Record) -> bytes:
-    envelope = decode_envelope(letter.envelope or b"")
+def line_of(app: str, dead_letter: Record) -> bytes:
+    envelope = decode_envelope(dead_letter.envelope or b"")
     line = _Line(
         semel=VERSION,
         app=app,
-        id=letter.key.hex(),
-        handler=letter.handler,
-        message_id=letter.message_id,
-        reason=cast(Reason, letter.reason),
-        error=letter.error or "",
-        attempts=letter.attempts,
-        died_at=cast(datetime, letter.changed_at),
+        id=dead_letter.key.hex(),
+        handler=dead_letter.handler,
+        message_id=dead_letter.message_id,
+        reason=cast(Reason, dead_letter.reason),
+        error=dead_letter.error or "",
+        attempts=dead_letter.attempts,
+        died_at=cast(datetime, dead_letter.changed_at),
         message=_ArchivedRawMessage.of(envelope.raw),
-        content=_hex(letter.content),
-        life=letter.life,
-        deaths=letter.crashes,
+        content=_hex(dead_letter.content),
+        life=dead_letter.life,
+        deaths=dead_letter.crashes,
         assigned_id=envelope.assigned_id,
         original=_hex(envelope.original),
-        history=failures_in(letter.history),
-        steps=[_ArchivedStep.of(step) for step in letter.steps],
+        history=failures_in(dead_letter.history),
+        steps=[_ArchivedStep.of(step) for step in dead_letter.steps],
     )
     return orjson.dumps(line, default=_members, option=orjson.OPT_APPEND_NEWLINE)
 
@@ -222,8 +228,8 @@ def _members(struct: Struct) -> dict[str, Any]:
     return {name: value for name, value in fields if value is not None or name not in _LATER}
 
 
-def letter_in(app: str, data: bytes, now: datetime) -> Record | None:
-    """The line's letter, or None if it is blank. Raises ValueError with fault and remedy."""
+def dead_letter_in(app: str, data: bytes, now: datetime) -> Record | None:
+    """The line's dead letter, or None if it is blank. Raises ValueError with fault and remedy."""
     try:
         if not (text := text_of(data).strip()):
             return None
@@ -272,7 +278,7 @@ def _record(line: _Line, now: datetime) -> Record:
 
 
 def _check_identity(line: _Line) -> None:
-    """Under any other key, a letter would not keep later copies of its message from running."""
+    """Under any other key, a dead letter would not stop later copies of its message."""
     scopes = "", line.message.topic
     keys = (record_key(line.app, line.handler, line.message_id or "", one) for one in scopes)
     owns_record = line.content is not None

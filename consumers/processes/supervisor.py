@@ -37,13 +37,13 @@ TO_CLOSE_ALL = _TO_KILL + _TO_DEREGISTER + 2
 _HEALTHY = 10.0
 """A child that lived this many seconds is restarted as quickly as the first."""
 _QUICK_RESTARTS = 6
-"""Enough to find a message that kills its process, which takes five deaths."""
+"""Enough to find a message that kills its process, which takes five crashes."""
 _FAILURES_TO_GIVE_UP = 3
 
 
-def restart_pause(deaths: int) -> float:
-    """Seconds to wait after so many early deaths in a row."""
-    doublings = min(max(deaths - _QUICK_RESTARTS, 0), 10)
+def restart_pause(crashes: int) -> float:
+    """Seconds to wait after so many early crashes in a row."""
+    doublings = min(max(crashes - _QUICK_RESTARTS, 0), 10)
     return min(0.1 * (1 << doublings), 5.0)
 
 
@@ -68,7 +68,7 @@ class Supervisor:
         """Those of all children so far, if the assignment asks them for pulses."""
 
     async def run(self) -> None:
-        """Supervise until stopped or drained. What no restart can mend is raised."""
+        """Supervise until stopped or drained. What no restart can fix is raised."""
         select_queues(self._app, self._assignment.options.only)
         async with Services(self._app, self._assignment.options.lease) as services:
             await set_up(services)
@@ -129,16 +129,16 @@ class Supervisor:
                 self._tell_all("stop", self._assignment.options.grace)
 
     async def _keep_filled(self, slot: int) -> None:
-        deaths = failures = 0
+        crashes = failures = 0
         while not self._stopping:
             interrupted, born = self._interrupted, time.monotonic()
             child, cause = await self._run_child(slot)
             last = child.reports[-1] if child.reports else Report("failed", cause)
             if interrupted.is_set():
-                deaths = 0
+                crashes = 0
                 continue
-            deaths = 1 if time.monotonic() - born > _HEALTHY else deaths + 1
-            # Deaths at work end by themselves, as their message becomes a dead letter.
+            crashes = 1 if time.monotonic() - born > _HEALTHY else crashes + 1
+            # Crashes at work end by themselves, as their message becomes a dead letter.
             failures = failures + 1 if last.news == "failed" else 0
             if self._is_final(last, failures):
                 return
@@ -146,7 +146,7 @@ class Supervisor:
                 log.error("%s Waiting for a change.", last.error.removesuffix(".") + ".")
                 await interrupted.wait()
                 continue
-            pause = restart_pause(deaths)
+            pause = restart_pause(crashes)
             why = last.error or ("told to stop" if last.news == "stopped" else cause)
             log.warning("worker process %d ended (%s); restarting in %g s", child.pid, why, pause)
             with suppress(TimeoutError):
@@ -179,7 +179,7 @@ class Supervisor:
         self._children.add(child)
         cause = await child.wait()
         self._children.remove(child)
-        # In an outage the successor starts regardless, and the burial follows when it can.
+        # In an outage the successor starts regardless, and deregistering follows later.
         deregistered = asyncio.Event()
         self._chores.spawn(self._deregister(process, deregistered))
         with suppress(TimeoutError):

@@ -71,7 +71,7 @@ class Deploy:
                     f"{_EFFECTS['id']}"
                 )
             for option, effect in _EFFECTS.items():
-                if before is not None and before.get(option) != new.reading.get(option):
+                if before is not None and before.get(option) != new.fingerprints.get(option):
                     yield f"handler {new.name!r} has another {option}= than before. {effect}"
             for queue, topic in self.stale_bindings(new.name):
                 yield (
@@ -90,7 +90,9 @@ class Deploy:
     def registrations(self) -> Iterator[Registration]:
         for name, one in self._handlers.items():
             registration = Registration(name, one.topics, one.queue, one.foreign, one.ttl)
-            yield with_details(registration, Details(dict(one.reading), self.stale_bindings(name)))
+            yield with_details(
+                registration, Details(dict(one.fingerprints), self.stale_bindings(name))
+            )
 
     def _renames(self) -> Iterator[str]:
         added = [one for name, one in self._handlers.items() if name not in self._known]
@@ -107,7 +109,7 @@ class Deploy:
         for new, old in self._kept:
             if (before := details_of(old).reading) is None:
                 continue
-            was, now = _source_of_ids(before), _source_of_ids(new.reading)
+            was, now = _source_of_ids(before), _source_of_ids(new.fingerprints)
             if was != now:
                 yield (
                     new.name,

@@ -35,7 +35,7 @@ class Clock:
         self._kept: dict[int, Queued] = {}
         """What the outbox has handed out before its time, by row."""
         self.record_looks, self.outbox_looks = Looks(), Looks()
-        records = _Overlay(store.records, reschedule=self._park, take=self._take_records)
+        records = _Overlay(store.records, reschedule=self._reschedule, take=self._take_records)
         outbox = _Overlay(store.outbox, take=self._take_outbox)
         self.store = cast(Store, _Overlay(store, records=records, outbox=outbox))
 
@@ -70,7 +70,7 @@ class Clock:
     def _allows(self, due: float) -> bool:
         return bool(self._releasing) and due <= self._now + _ROUNDING
 
-    async def _park(self, reschedules: Sequence[Reschedule]) -> list[bool]:
+    async def _reschedule(self, reschedules: Sequence[Reschedule]) -> list[bool]:
         rescheduled = await self._store.records.reschedule(reschedules)
         for reschedule, applied in zip(reschedules, rescheduled, strict=True):
             if applied and not reschedule.reason:

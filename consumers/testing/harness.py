@@ -136,10 +136,10 @@ class Harness:
         self.results = []
         self._published: list[Message] = []
         self._delivered: Counter[bytes] = Counter()
-        """The test's own parcels, sealed, that have yet to be told from the app's."""
+        """The test's own messages, encoded, that have yet to be told from the app's."""
         self._under_way: dict[object, tuple[bytes, dict[str, Result]]] = {}
-        """For each call of `deliver`: its parcel, sealed, and the results so far by handler."""
-        self._reading = asyncio.Lock()
+        """For each call of `deliver`: its message, encoded, and the results so far by handler."""
+        self._collecting = asyncio.Lock()
         async with AsyncExitStack() as stack:
             folder = stack.enter_context(TemporaryDirectory(prefix="semel-harness-"))
             urls = f"sqlite:///{folder}/broker.db", self._store or f"sqlite:///{folder}/store.db"
@@ -240,7 +240,7 @@ class Harness:
 
     async def _rest(self) -> None:
         await self._scratch_worker.rest()
-        async with self._reading:
+        async with self._collecting:
             for raw in await self._scratch_worker.overheard():
                 if self._delivered[encoded := encode_envelope(raw)]:
                     self._delivered[encoded] -= 1

@@ -45,7 +45,7 @@ class _HeldServices(Services):
 
 class ScratchWorker:
     def __init__(self, app: Definition, timeout: float, process: str | None = None) -> None:
-        self._app = app = _without_brakes(app)
+        self._app = app = _without_flow_control(app)
         self._timeout = timeout
         # With one name at the broker, a successor gets the deliveries of a killed worker at once.
         self._worker = Worker(app, RunOptions(grace=1, process=process, consumer="semel-testing"))
@@ -106,7 +106,7 @@ class ScratchWorker:
         return raw_messages
 
     async def dead_letters(self) -> list[DeadLetter]:
-        return [letter async for letter in listing(self.services, Selection())]
+        return [dead_letter async for dead_letter in listing(self.services, Selection())]
 
     async def _until_finished(self) -> None:
         skipped = 0.0
@@ -193,7 +193,7 @@ class ScratchWorker:
         return f"{ref.handler or 'the outbox'} is still at {message}"
 
 
-def _without_brakes(app: Definition) -> Definition:
+def _without_flow_control(app: Definition) -> Definition:
     """A rate limit or a breaker would only make a test wait."""
     handlers = {
         name: dataclasses.replace(handler, rate=None, interval=0, breaker=None)

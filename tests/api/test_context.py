@@ -29,7 +29,7 @@ async def test_failed_attempt_leaves_no_write_and_no_message(trial):
 
 
 @on_sql
-async def test_staged_and_live_writes_keep_program_order(trial):
+async def test_staged_and_direct_writes_keep_program_order(trial):
     seen = []
 
     @trial.app.handler("t")
@@ -58,8 +58,8 @@ async def test_staged_write_that_fails_is_not_undone_by_swallowing_its_error(tri
             await ctx.db.fetchval("select 1")
 
     await trial.deliver()
-    [letter] = await trial.letters()
-    assert "nowhere" in letter.error
+    [dead_letter] = await trial.dead_letters()
+    assert "nowhere" in dead_letter.error
     assert await trial.ledger() == []
 
 
@@ -92,10 +92,10 @@ async def test_handler_that_times_out_commits_nothing(trial, swallows):
                 raise
 
     await trial.deliver()
-    [letter] = await trial.letters()
-    assert (letter.reason, letter.attempts) == ("failed", 2)
-    assert "timeout of 0.2 s" in letter.error
-    assert swallows or "in slow" in failures_in(letter.history)[0].traceback
+    [dead_letter] = await trial.dead_letters()
+    assert (dead_letter.reason, dead_letter.attempts) == ("failed", 2)
+    assert "timeout of 0.2 s" in dead_letter.error
+    assert swallows or "in slow" in failures_in(dead_letter.history)[0].traceback
     assert await trial.ledger() == []
 
 
@@ -126,7 +126,7 @@ async def test_retry_later_spends_no_attempt_until_it_gives_up(trial):
             await trial.advance(100)
         await trial.settled(4)
     assert attempts == [1, 1, 1, 1]
-    assert "give_up_after" in (await trial.letters())[0].error
+    assert "give_up_after" in (await trial.dead_letters())[0].error
 
 
 async def test_reject_makes_a_dead_letter_at_once_and_copies_are_duplicates(trial):
@@ -136,8 +136,12 @@ async def test_reject_makes_a_dead_letter_at_once_and_copies_are_duplicates(tria
 
     await trial.deliver()
     await trial.deliver()
-    [letter] = await trial.letters()
-    assert (letter.reason, letter.error, letter.attempts) == ("rejected", "stolen card", 1)
+    [dead_letter] = await trial.dead_letters()
+    assert (dead_letter.reason, dead_letter.error, dead_letter.attempts) == (
+        "rejected",
+        "stolen card",
+        1,
+    )
     assert trial.tally() == {"rejected": 1, "duplicate": 1}
 
 
@@ -166,7 +170,7 @@ async def test_app_calls_inside_a_handler_name_the_right_one(make_trial, call):
         await getattr(trial.app, call)("t", {})
 
     await trial.deliver()
-    assert "Use ctx." in (await trial.letters())[0].error
+    assert "Use ctx." in (await trial.dead_letters())[0].error
 
 
 async def test_concurrency_bounds_the_runs_at_once(make_trial):
@@ -242,7 +246,7 @@ async def test_task_group_that_fails_is_an_ordinary_failure(make_trial):
             group.create_task(child())
 
     @trial.app.on_dead
-    async def cancelled(letter):
+    async def cancelled(dead_letter):
         raise asyncio.CancelledError
 
     await trial.deliver()
@@ -274,11 +278,13 @@ async def test_timeout_goes_on_once_the_handler_has_its_connection(trial):
         await asyncio.Event().wait()
 
     await trial.deliver()
-    assert "timeout" in (await trial.letters())[0].error
+    assert "timeout" in (await trial.dead_letters())[0].error
 
 
 @pytest.mark.parametrize("state", ["40001", "40P01", "55P03", "53200"])
-async def test_staged_write_that_is_always_put_off_stalls_no_other(postgres_url, make_trial, state):
+async def test_staged_write_that_is_always_deferred_stalls_no_other(
+    postgres_url, make_trial, state
+):
     trial = make_trial(store=postgres_url, retry=Retry(give_up_after=0.01))
     await trial.app.execute(
         "create function clash() returns void language plpgsql as "
@@ -295,10 +301,10 @@ async def test_staged_write_that_is_always_put_off_stalls_no_other(postgres_url,
         await asyncio.gather(*(app.publish("t", n) for n in range(5)))
     await trial.drain()
     assert await trial.ledger() == ["0", "1", "3", "4"]
-    assert "give_up_after" in (await trial.letters())[0].error
+    assert "give_up_after" in (await trial.dead_letters())[0].error
 
 
-async def test_validation_is_exposed_to_blame_like_the_handler(make_trial):
+async def test_validation_is_blamed_for_a_crash_like_the_handler(make_trial):
     trial, seen = make_trial(), []
 
     @dataclass

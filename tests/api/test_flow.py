@@ -38,9 +38,9 @@ def test_other_rates_are_refused(rate):
 
 
 def test_turns_are_evenly_spaced_whoever_asks_and_however_often():
-    brake, runs = FlowControl(), []
+    control, runs = FlowControl(), []
     for tick in range(100):
-        brake, waits = take_turns(0.02, 1 + tick % 40, brake, later(tick / 10))
+        control, waits = take_turns(0.02, 1 + tick % 40, control, later(tick / 10))
         runs += [tick / 10 + wait for wait in waits if wait <= BOOKING_AHEAD]
     gaps = [after - before for before, after in pairwise(runs)]
     assert min(gaps) > 0.02 - 1e-5
@@ -53,15 +53,15 @@ def test_idle_time_earns_no_burst_and_an_old_lower_rate_is_forgotten():
 
 
 def test_breaker_opens_only_on_failures_in_a_row():
-    brake, is_open = count_runs(BREAKER, [True, True, False, True, True], FlowControl(), NOW)
-    assert (any(is_open), flow_of(brake, BREAKER, NOW)) == (False, Flow.FULL)
-    brake, is_open = count_runs(BREAKER, [True, True], brake, NOW)
-    assert (is_open, flow_of(brake, BREAKER, later(59))) == ([True, True], Flow.NONE)
-    assert flow_of(brake, None, NOW) is Flow.FULL
+    control, is_open = count_runs(BREAKER, [True, True, False, True, True], FlowControl(), NOW)
+    assert (any(is_open), flow_of(control, BREAKER, NOW)) == (False, Flow.FULL)
+    control, is_open = count_runs(BREAKER, [True, True], control, NOW)
+    assert (is_open, flow_of(control, BREAKER, later(59))) == ([True, True], Flow.NONE)
+    assert flow_of(control, None, NOW) is Flow.FULL
 
 
 def test_one_message_tries_after_the_cooldown_and_its_success_closes_the_breaker():
-    brake, may_run = take_trial(BREAKER, FlowControl(failures=3, open_until=NOW), NOW)
+    control, may_run = take_trial(BREAKER, FlowControl(failures=3, open_until=NOW), NOW)
     assert may_run
-    assert take_trial(BREAKER, brake, later(1)) == (brake, False)
-    assert count_runs(BREAKER, [False], brake, later(2)) == (FlowControl(), [False])
+    assert take_trial(BREAKER, control, later(1)) == (control, False)
+    assert count_runs(BREAKER, [False], control, later(2)) == (FlowControl(), [False])

@@ -15,7 +15,7 @@ class RateLimited(Exception):
     pass
 
 
-class Receiver:
+class ExternalService:
     """An outside service that answers each call from a script, and then with "ok"."""
 
     def __init__(self, *script):
@@ -30,10 +30,10 @@ class Receiver:
         return answer
 
 
-def charging(trial, receiver, handler_options=None, **options):
+def charging(trial, service, handler_options=None, **options):
     @trial.app.handler("t", **handler_options or {})
     async def charge(payload, ctx):
-        trial.book(ctx, await ctx.step("charge", receiver.call, **options))
+        trial.book(ctx, await ctx.step("charge", service.call, **options))
 
 
 async def nothing_found(key):
@@ -46,12 +46,12 @@ async def test_logged_result_outlives_a_failed_attempt_and_is_the_same_on_every_
         amount: Decimal
         parts: list[int]
 
-    receiver, results = Receiver({"amount": Decimal("0.10"), "parts": (1, 2)}), []
+    service, results = ExternalService({"amount": Decimal("0.10"), "parts": (1, 2)}), []
 
     @trial.app.handler("t")
     async def charge(payload, ctx):
-        results.append(await ctx.step("charge", receiver.call, input=5, returns=Charge))
-        assert receiver.keys == [ctx.key("charge", 5)]
+        results.append(await ctx.step("charge", service.call, input=5, returns=Charge))
+        assert service.keys == [ctx.key("charge", 5)]
         assert ctx.attempt == 2
 
     await trial.deliver()
@@ -59,14 +59,14 @@ async def test_logged_result_outlives_a_failed_attempt_and_is_the_same_on_every_
     assert trial.tally() == {"waiting": 1, "done": 1}
 
 
-async def test_steps_work_before_between_and_after_live_statements(trial):
-    receiver = Receiver("a", "b", "c")
+async def test_steps_work_before_between_and_after_direct_statements(trial):
+    service = ExternalService("a", "b", "c")
     read = ["LLEN", "ledger"] if trial.on_redis else ["select count(*) from ledger"]
 
     @trial.app.handler("t")
     async def several(payload, ctx):
         for name in "abc":
-            trial.book(ctx, await ctx.step(name, receiver.call))
+            trial.book(ctx, await ctx.step(name, service.call))
             await ctx.db.fetchval(*read)
         assert await asyncio.gather(ctx.step("d", lambda key: None), ctx.step("e", len)) == [
             None,
@@ -75,19 +75,19 @@ async def test_steps_work_before_between_and_after_live_statements(trial):
         assert ctx.attempt == 2
 
     await trial.deliver()
-    assert (len(set(receiver.keys)), len(receiver.keys)) == (3, 3)
+    assert (len(set(service.keys)), len(service.keys)) == (3, 3)
     assert await trial.ledger() == ["a", "b", "c"]
 
 
 async def test_call_of_unknown_result_is_not_repeated_even_by_a_replay(trial):
-    charging(trial, receiver := Receiver(ConnectionError()))
+    charging(trial, service := ExternalService(ConnectionError()))
     await trial.deliver()
     await trial.replay()
     await trial.drain()
-    [letter] = await trial.letters()
-    assert (letter.reason, len(receiver.keys)) == ("step-unknown", 1)
-    assert "'charge'" in letter.error
-    assert "semel steps resolve" in letter.error
+    [dead_letter] = await trial.dead_letters()
+    assert (dead_letter.reason, len(service.keys)) == ("step-unknown", 1)
+    assert "'charge'" in dead_letter.error
+    assert "semel steps resolve" in dead_letter.error
 
 
 async def test_call_cut_by_the_timeout_is_unknown(trial):
@@ -106,12 +106,12 @@ async def test_call_cut_by_the_timeout_is_unknown(trial):
 
 
 async def test_handler_cannot_swallow_an_unknown_step(make_trial):
-    trial, receiver = make_trial(), Receiver(ConnectionError())
+    trial, service = make_trial(), ExternalService(ConnectionError())
 
     @trial.app.handler("t")
     async def careless(payload, ctx):
         try:
-            await ctx.step("charge", receiver.call)
+            await ctx.step("charge", service.call)
         except Exception:
             assert ctx.attempt == 2
         trial.book(ctx, "as if charged")
@@ -125,81 +125,81 @@ async def test_handler_cannot_swallow_an_unknown_step(make_trial):
     "options", [{"idempotent": True}, {"idempotent": 60}, {"on_unknown": "repeat"}]
 )
 async def test_unknown_call_is_repeated_with_its_key_where_that_is_allowed(trial, options):
-    charging(trial, receiver := Receiver(ConnectionError()), **options)
+    charging(trial, service := ExternalService(ConnectionError()), **options)
     await trial.deliver()
-    assert receiver.keys == receiver.keys[:1] * 2
+    assert service.keys == service.keys[:1] * 2
     assert await trial.ledger() == ["ok"]
 
 
 async def test_key_is_trusted_only_so_long_after_the_first_intent(trial):
-    receiver = Receiver(ConnectionError(), ConnectionError())
-    charging(trial, receiver, {"retry": Retry(5, first=600, cap=600)}, idempotent=1000)
+    service = ExternalService(ConnectionError(), ConnectionError())
+    charging(trial, service, {"retry": Retry(5, first=600, cap=600)}, idempotent=1000)
     await trial.app.publish("t", {})
     async with trial.running():
         for turn in (1, 2):
             await trial.settled(turn)
             await trial.advance(600)
         await trial.settled(3)
-    assert (trial.tally()["step-unknown"], len(receiver.keys)) == (1, 2)
+    assert (trial.tally()["step-unknown"], len(service.keys)) == (1, 2)
 
 
 async def test_result_that_reconcile_finds_is_logged_and_nothing_is_repeated(trial):
-    receiver, lookup = Receiver(ConnectionError()), Receiver("found")
-    charging(trial, receiver, reconcile=lookup.call)
+    service, lookup = ExternalService(ConnectionError()), ExternalService("found")
+    charging(trial, service, reconcile=lookup.call)
     await trial.deliver()
-    assert lookup.keys == receiver.keys
+    assert lookup.keys == service.keys
     assert await trial.ledger() == ["found"]
 
 
 async def test_reconcile_finding_nothing_is_believed_only_once_the_call_has_settled(trial):
-    receiver = Receiver(ConnectionError())
-    charging(trial, receiver, {"retry": Retry(2, first=0)}, reconcile=nothing_found, settle=600)
+    service = ExternalService(ConnectionError())
+    charging(trial, service, {"retry": Retry(2, first=0)}, reconcile=nothing_found, settle=600)
     await trial.app.publish("t", {})
     async with trial.running():
         await trial.settled(2)
         waiting = trial.outcomes[1]
-        assert (waiting.spent, len(receiver.keys)) == (False, 1)
+        assert (waiting.spent, len(service.keys)) == (False, 1)
         assert 500 < waiting.delay <= 600
         await trial.advance(600)
         await trial.settled(3)
-    assert (await trial.ledger(), len(receiver.keys)) == (["ok"], 2)
+    assert (await trial.ledger(), len(service.keys)) == (["ok"], 2)
 
 
 @pytest.mark.parametrize("refusal", [NotApplied(), RateLimited()])
 async def test_call_that_had_no_effect_is_made_again(trial, refusal):
-    charging(trial, Receiver(refusal), not_applied=(RateLimited,))
+    charging(trial, ExternalService(refusal), not_applied=(RateLimited,))
     await trial.deliver()
     assert trial.outcomes[0].spent
     assert await trial.ledger() == ["ok"]
 
 
 async def test_retry_after_spends_no_attempt(trial):
-    charging(trial, Receiver(*[NotApplied(retry_after=0.01)] * 3), {"retry": Retry(1)})
+    charging(trial, ExternalService(*[NotApplied(retry_after=0.01)] * 3), {"retry": Retry(1)})
     await trial.deliver()
     assert await trial.ledger() == ["ok"]
 
 
 async def test_refused_repeat_does_not_clear_the_doubt_about_the_first_call(trial):
-    receiver = Receiver(ConnectionError(), NotApplied())
+    service = ExternalService(ConnectionError(), NotApplied())
 
     @trial.app.handler("t")
     async def charge(payload, ctx):
-        await ctx.step("charge", receiver.call, idempotent=ctx.attempt < 3)
+        await ctx.step("charge", service.call, idempotent=ctx.attempt < 3)
 
     await trial.deliver()
-    assert (trial.tally()["step-unknown"], len(receiver.keys)) == (1, 2)
+    assert (trial.tally()["step-unknown"], len(service.keys)) == (1, 2)
 
 
 async def test_step_with_another_input_is_a_dead_letter(trial):
-    receiver = Receiver()
+    service = ExternalService()
 
     @trial.app.handler("t")
     async def charge(payload, ctx):
-        await ctx.step("charge", receiver.call, input=ctx.attempt, idempotent=True)
+        await ctx.step("charge", service.call, input=ctx.attempt, idempotent=True)
         raise ValueError
 
     await trial.deliver()
-    assert (trial.tally()["step-changed"], len(receiver.keys)) == (1, 1)
+    assert (trial.tally()["step-changed"], len(service.keys)) == (1, 1)
 
 
 @pytest.mark.parametrize(
@@ -211,14 +211,14 @@ async def test_result_that_cannot_be_kept_is_a_dead_letter_and_never_acts_again(
     store_url, make_trial, result, why
 ):
     trial = make_trial(store=store_url, max_step_result=1000)
-    charging(trial, receiver := Receiver(result), idempotent=True)
+    charging(trial, service := ExternalService(result), idempotent=True)
     await trial.deliver()
     await trial.replay()
     await trial.drain()
-    [letter] = await trial.letters()
-    assert (letter.reason, len(receiver.keys)) == ("step-unknown", 1)
-    assert "took effect" in letter.error
-    assert why in letter.error
+    [dead_letter] = await trial.dead_letters()
+    assert (dead_letter.reason, len(service.keys)) == ("step-unknown", 1)
+    assert "took effect" in dead_letter.error
+    assert why in dead_letter.error
 
 
 @pytest.mark.parametrize(
@@ -242,9 +242,9 @@ async def test_misused_step_fails_before_any_intent_is_logged(make_trial, option
         await ctx.step(**{"name": "second", "act": str} | options)
 
     await trial.deliver()
-    [letter] = await trial.letters()
-    assert complaint in letter.error
-    assert [step.name for step in letter.steps] == ["first"]
+    [dead_letter] = await trial.dead_letters()
+    assert complaint in dead_letter.error
+    assert [step.name for step in dead_letter.steps] == ["first"]
 
 
 @pytest.mark.parametrize("store_url", ["postgres", "redis"], indirect=True)
@@ -296,7 +296,7 @@ async def test_thread_that_outlives_the_timeout_is_waited_for_and_its_result_kep
 
 
 async def test_step_is_not_in_doubt_because_the_one_beside_it_failed(trial):
-    calls, flaky = [], Receiver(NotApplied())
+    calls, flaky = [], ExternalService(NotApplied())
 
     async def slow(key):
         calls.append(key)

@@ -42,8 +42,8 @@ async def test_effect_inside_a_step_is_a_dead_letter_with_the_call_logged(make_t
         trial.book(ctx, ctx.step("charge", act))
 
     await trial.deliver()
-    [letter] = await trial.letters()
-    assert letter.error.startswith(f"{name} was used inside step 'charge'")
+    [dead_letter] = await trial.dead_letters()
+    assert dead_letter.error.startswith(f"{name} was used inside step 'charge'")
     assert await trial.ledger() == []
     await trial.replay()
     await trial.drain()
@@ -65,8 +65,8 @@ async def test_no_other_fault_hides_an_effect_inside_a_step(make_trial, postgres
             await ctx.db.execute("select pg_terminate_backend(pg_backend_pid())")
 
     await trial.deliver()
-    [letter] = await trial.letters()
-    assert letter.error.startswith("ctx.stage was used inside step 'charge'")
+    [dead_letter] = await trial.dead_letters()
+    assert dead_letter.error.startswith("ctx.stage was used inside step 'charge'")
 
 
 @pytest.mark.parametrize(
@@ -142,8 +142,8 @@ async def test_handler_that_goes_on_after_a_cancelled_statement_commits_nothing(
         trial.book(ctx, "fallback")
 
     await trial.deliver()
-    [letter] = await trial.letters()
-    assert letter.error.startswith("a statement was cancelled")
+    [dead_letter] = await trial.dead_letters()
+    assert dead_letter.error.startswith("a statement was cancelled")
     assert await trial.ledger() == []
 
 
@@ -169,8 +169,8 @@ async def test_handler_that_swallows_its_timeout_is_cancelled_again(make_trial):
         await asyncio.Event().wait()
 
     await trial.deliver()
-    [letter] = await trial.letters()
-    assert "ran past its timeout" in letter.error
+    [dead_letter] = await trial.dead_letters()
+    assert "ran past its timeout" in dead_letter.error
 
 
 async def test_publishes_from_several_threads_get_distinct_ids(make_trial):

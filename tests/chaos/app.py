@@ -57,7 +57,7 @@ def build(broker, store, receiver_port, release=0):
     @app.handler("orders.live")
     async def live(order: Order, ctx: Context):
         await asyncio.sleep(order.takes)  # first: an open transaction is SQLite's only one
-        await ledger.write_live(ctx, order.id)
+        await ledger.write_direct(ctx, order.id)
         await finish(order, ctx)
 
     @app.handler("orders.ordered", order_by="account", on_dead="skip")

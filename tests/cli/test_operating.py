@@ -13,7 +13,7 @@ import pytest
 from semel import Context, Reject
 from semel.brokers.contract import RawMessage
 from semel.cli import main
-from tests.operations.shop import Shop, letter
+from tests.operations.shop import Shop, dead_letter
 from tests.waiting import eventually
 
 HOSTILE = "[bold]x[/] \x1b[2J\x9b\r\nnext"
@@ -71,7 +71,7 @@ async def test_list_says_when_there_is_more(shop, semel):
 async def test_mistyped_handler_does_not_pass_for_good_news(shop, semel):
     await shop.send("m")
     await shop.trial.store.dead_letters.add(
-        [letter(RawMessage("orders", b"{}", "old"), handler="retired")]
+        [dead_letter(RawMessage("orders", b"{}", "old"), handler="retired")]
     )
     for command in (["dlq", "summary"], ["dlq", "replay"], ["dlq", "export"], ["steps", "list"]):
         refusal = await semel(*command, "--handler", "boko", code=2)
@@ -136,12 +136,12 @@ async def test_replay_needs_a_choice_and_says_what_it_skipped(shop, semel):
     assert "Skipped 1: it would conflict again" in bulk.err
     await semel("dlq", "replay", "m", code=1)
     await semel("dlq", "replay", "m", "--as-id", "m-2")
-    assert await shop.mend() == ["m", "m-2"]
+    assert await shop.fix() == ["m", "m-2"]
 
 
 async def test_edit_takes_a_payload_a_file_or_an_editor(shop, semel, tmp_path, monkeypatch):
     async def payload():
-        return (await shop.letters.show("m")).payload
+        return (await shop.dead_letters.show("m")).payload
 
     await shop.send("m")
     await semel("dlq", "edit", "m", "--payload", '{"by": "option"}')
@@ -212,7 +212,7 @@ async def test_step_is_listed_and_resolved(shop, semel):
         assert step["key"] in (await semel(*command)).out
     await semel("steps", "resolve", "m", "charge", "--keep", "--not-applied", code=2)
     await semel("steps", "resolve", "m", "charge", "--result", '"ch_1"')
-    assert await shop.mend() == ["ch_1"]
+    assert await shop.fix() == ["ch_1"]
 
 
 async def test_outbox_is_listed_and_discarded_by_choice(shop, semel):

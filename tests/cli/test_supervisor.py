@@ -17,7 +17,7 @@ def errands(processes, tmp_path):
 
 
 def test_restarts_are_quick_at_first_then_slower_but_never_rare():
-    pauses = [restart_pause(deaths) for deaths in range(1, 5000)]
+    pauses = [restart_pause(crashes) for crashes in range(1, 5000)]
     assert sum(pauses[:5]) < 1
     assert pauses == sorted(pauses) and pauses[-1] == 5
 
@@ -52,8 +52,8 @@ async def test_handler_that_exits_has_died_whatever_its_status(errands, deed):
     await errands.send("nothing", "innocent")
     supervisor = errands.run("--processes", "1", "--drain", "--lease", "600")
     assert await supervisor.exited(150) == 0
-    letters = await errands.app.dead_letters.list()
-    assert [(one.message_id, one.reason) for one in letters] == [("poison", "crashed")]
+    dead_letters = await errands.app.dead_letters.list()
+    assert [(one.message_id, one.reason) for one in dead_letters] == [("poison", "crashed")]
     assert "finished innocent" in supervisor.output
 
 

@@ -67,20 +67,20 @@ async def test_all_that_the_release_left_opens_whole_and_takes_effect_once(
         "dlq replay replayed",
         "dlq export -o old.jsonl",
     )
-    letters = read_lines(tmp_path / "old.jsonl")
+    dead_letters = read_lines(tmp_path / "old.jsonl")
     inspected = "done", "discarded", "replayed", "waiting", "dead-2", "running-2", "breaking"
     questions = [
         *("status", "dlq summary", "dlq list", "steps list", "outbox list"),
-        *(f"dlq show {letter['id']}" for letter in letters),
+        *(f"dlq show {dead_letter['id']}" for dead_letter in dead_letters),
         *(f"inspect {id}" for id in (*inspected, "hang", "hang-in-retry", "hang-in-step")),
     ]
     left = await old.reports(*questions)
-    assert_is_one_of_everything(left, letters, ledger.on_redis)
+    assert_is_one_of_everything(left, dead_letters, ledger.on_redis)
 
     new.variables["DEPLOY"] = 2
     await new.run("setup", "dlq export -o new.jsonl")
     assert_says_all_of(left, await new.reports(*questions))
-    assert_says_all_of(letters, read_lines(tmp_path / "new.jsonl"))
+    assert_says_all_of(dead_letters, read_lines(tmp_path / "new.jsonl"))
     assert_says_all_of(left, await old.reports(*questions))
 
     elsewhere = f"--store sqlite:///{tmp_path}/elsewhere.db"
@@ -95,7 +95,7 @@ async def test_all_that_the_release_left_opens_whole_and_takes_effect_once(
     new.variables["DEPLOY"] = 3
     if broker_url.startswith("redis"):
         await Ledger(broker_url).query("DEL unheard")
-    id_of = {letter["reason"]: letter["id"] for letter in letters}
+    id_of = {dead_letter["reason"]: dead_letter["id"] for dead_letter in dead_letters}
     originals = [CRASHING, *settling, STRAY, *UNFINISHED, *DUE_SOON, *QUEUED]
     copies = [one for one in originals if one["id"] not in ("no-id", "undecodable", "no-key")]
     *_, remaining, status = await new.run(
@@ -195,13 +195,13 @@ async def leave_unfinished_work(old, ledger, folder):
     worker.kill()
 
 
-def assert_is_one_of_everything(left, letters, on_redis):
+def assert_is_one_of_everything(left, dead_letters, on_redis):
     """Or the test would prove less than it says."""
     keyed = {"failed", "rejected", "invalid", "crashed", "step-unknown", "step-changed"}
     keyed |= {"no-handler", *["partial"] * on_redis}
     unkeyed = {"invalid", "undecodable", "too-large", "no-id", "no-handler", "conflict"}
-    assert {one["reason"] for one in letters if one["content"]} == keyed
-    assert {one["reason"] for one in letters if not one["content"]} == unkeyed
+    assert {one["reason"] for one in dead_letters if one["content"]} == keyed
+    assert {one["reason"] for one in dead_letters if not one["content"]} == unkeyed
     states = {"done": "done", "replayed": "waiting", "dead-2": "waiting", "hang": "running"}
     for id, state in (states | {"hang-in-retry": "running"}).items():
         assert state in [record["state"] for record in left[f"inspect {id}"]]

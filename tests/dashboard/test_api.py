@@ -10,12 +10,12 @@ from semel import Reject
 from semel.brokers.contract import RawMessage
 from semel.dashboard.api import LONGEST_TEXT
 from semel.errors import Reason
-from tests.operations.shop import Shop, letter
+from tests.operations.shop import Shop, dead_letter
 from tests.servers.server import PASSWORD
 from tests.waiting import eventually
 
 
-async def test_pages_miss_nothing_though_letters_share_a_time_or_go(trial, serve):
+async def test_pages_miss_nothing_though_dead_letters_share_a_time_or_go(trial, serve):
     await Shop(trial).stock(120)
     dashboard = await serve(trial)
     seen, after = [], {}
@@ -63,13 +63,13 @@ async def test_wrong_request_gets_one_line_and_changes_nothing(shop, serve):
         (await dashboard.get("letters", 400, after_id="xyz"), "after_id"),
     ]:
         assert text in answer["error"] and "\n" not in answer["error"]
-    assert (await shop.letters.show("m")).payload == {"order": "m"}
+    assert (await shop.dead_letters.show("m")).payload == {"order": "m"}
 
 
-async def test_partial_letter_is_replayed_only_by_force(shop, serve):
+async def test_partial_dead_letter_is_replayed_only_by_force(shop, serve):
     dashboard = await serve(shop.trial)
     await shop.trial.store.dead_letters.add(
-        [letter(RawMessage("orders", b"{}", "m"), reason="partial")]
+        [dead_letter(RawMessage("orders", b"{}", "m"), reason="partial")]
     )
     [why] = (await dashboard.post("replay", all=True))["skipped"]
     assert "--force" in why
@@ -94,7 +94,7 @@ async def test_payload_is_text_and_locked_if_a_browser_would_spoil_it(
 ):
     dashboard = await serve(shop.trial)
     raw = RawMessage("orders", body, "m", headers={"n": 2**62 + 1, "raw": b"\xff"}, **form)
-    await shop.trial.store.dead_letters.add([letter(raw)])
+    await shop.trial.store.dead_letters.add([dead_letter(raw)])
     shown = await dashboard.get("letter", id="m")
     assert text in shown["text"] and len(shown["text"]) <= LONGEST_TEXT
     assert locked in shown["locked"] if locked else shown["locked"] is None

@@ -70,7 +70,7 @@ async def test_token_lets_an_operator_pause_and_resume_and_see_throughput(page, 
         await expect(page.locator("td[data-label=Done]")).to_have_text(re.compile("[1-9]"))
 
 
-async def test_letter_stays_text_and_keeps_its_numbers_through_an_edit(page, shop, serve):
+async def test_dead_letter_stays_text_and_keeps_its_numbers_through_an_edit(page, shop, serve):
     numbers = '"big": 123456789012345678901234567890, "exact": 0.10000000000000000001'
     shop.error = Reject(MARKUP)
     body = f'{{{numbers}, "note": "{MARKUP}"}}'.encode()
@@ -90,18 +90,18 @@ async def test_letter_stays_text_and_keeps_its_numbers_through_an_edit(page, sho
     await editor.fill(text + "}")
     await button(page, "Save").click()
     await expect(page.get_by_role("dialog")).to_contain_text("not JSON")
-    await editor.fill(text.replace(MARKUP, "mended"))
+    await editor.fill(text.replace(MARKUP, "fixed"))
     await confirm(page, "Save")
-    assert (await shop.letters.show(MARKUP)).body == (
-        f'{{{numbers}, "note": "mended"}}'.replace(" ", "").encode()
+    assert (await shop.dead_letters.show(MARKUP)).body == (
+        f'{{{numbers}, "note": "fixed"}}'.replace(" ", "").encode()
     )
     await button(page, "Replay").click()
     await confirm(page, "Replay")
     await expect(page.locator("main")).to_contain_text("No dead letters")
-    assert await shop.mend() == [MARKUP]
+    assert await shop.fix() == [MARKUP]
 
 
-async def test_letters_are_paged_filtered_and_changed_in_bulk(page, shop, serve):
+async def test_dead_letters_are_paged_filtered_and_changed_in_bulk(page, shop, serve):
     await shop.stock(60)
     await shop.send("m")
     await shop.send_raw_messages(RawMessage("orders", b"{}", "m"))
@@ -130,7 +130,7 @@ async def test_letters_are_paged_filtered_and_changed_in_bulk(page, shop, serve)
     await confirm(page, "Replay")
     await button(page, "Replay all 1").click()
     await confirm(page, "Replay")
-    assert await shop.mend() == ["m", "m-2"]
+    assert await shop.fix() == ["m", "m-2"]
 
 
 async def test_steps_are_resolved_in_each_of_the_three_ways(page, make_trial, serve):

@@ -122,7 +122,7 @@ async def test_handler_that_idles_past_the_servers_limit_spends_attempts(
             await connection.execute("select 1")
 
     await asyncio.wait_for(trial.deliver(), 30)
-    [letter] = await trial.letters()
+    [letter] = await trial.dead_letters()
     assert (letter.attempts, await trial.ledger()) == (2, [])
     assert "idle_in_transaction_session_timeout" in letter.error
 
@@ -140,7 +140,7 @@ async def test_handler_that_runs_past_the_servers_limit_spends_attempts(
         await ctx.db.execute(f"set local {setting} = 200; select pg_sleep(60)")
 
     await asyncio.wait_for(trial.deliver(), 30)
-    [letter] = await trial.letters()
+    [letter] = await trial.dead_letters()
     assert letter.attempts == 2 and f"server's {setting}" in letter.error
 
 
@@ -216,7 +216,7 @@ async def test_right_that_semel_lacks_ends_the_worker_and_one_that_a_handler_lac
     await admin.execute(f"revoke insert on semel.outbox from {name}")
     with pytest.raises(UsageError, match=r"permission denied for table outbox.*grant"):
         await trial.deliver("innocent")
-    assert [letter.message_id for letter in await trial.letters()] == ["private"]
+    assert [letter.message_id for letter in await trial.dead_letters()] == ["private"]
 
 
 async def test_login_that_worked_is_given_time_and_then_costs_no_message(

@@ -121,7 +121,7 @@ async def test_an_error_of_a_handlers_own_read_is_its_messages(redis_url, make_t
         await ctx.db.fetchval("HGET", "text", "field")
 
     await trial.deliver()
-    [letter] = await trial.letters()
+    [letter] = await trial.dead_letters()
     assert (letter.attempts, "WRONGTYPE" in letter.error) == (3, True)
 
 

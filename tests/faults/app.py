@@ -17,7 +17,7 @@ from tests.waiting import eventually
 class Order:
     id: str
     way: str = "staged"
-    """Which handler writes its ledger row: "staged" or "live"."""
+    """Which handler writes its ledger row: "staged" or "direct"."""
     sql: tuple[str, ...] = ()
     """More statements, to be run the same way."""
     held: bool = False
@@ -53,10 +53,10 @@ def build(broker, store, folder, **options):
             ctx.stage(statement)
         await behave(order, ctx)
 
-    @app.handler("orders.live")
-    async def live(order: Order, ctx: Context):
+    @app.handler("orders.direct")
+    async def direct(order: Order, ctx: Context):
         journal.note("began", order.id)
-        await ledger.write_live(ctx, order.id)
+        await ledger.write_direct(ctx, order.id)
         for statement in order.sql:
             await ctx.db.execute(statement)
         await behave(order, ctx)

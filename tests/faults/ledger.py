@@ -34,7 +34,7 @@ class Ledger:
         row = Row(id, ctx.attempt, os.getpid())
         ctx.stage(*(("RPUSH", "ledger", json.dumps(row)) if self.on_redis else (_INSERT, *row)))
 
-    async def write_live(self, ctx, id):
+    async def write_direct(self, ctx, id):
         """Through `ctx.db`, which on Redis only reads."""
         if self.on_redis:
             await ctx.db.fetchval("LLEN", "ledger")

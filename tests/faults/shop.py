@@ -30,7 +30,7 @@ def on(*pairs):
 
 
 each_broker_and_store = on(("rabbitmq", "postgres"), ("redis", "redis"), ("embedded", "sqlite"))
-both_ways = pytest.mark.parametrize("way", ["staged", "live"])
+both_ways = pytest.mark.parametrize("way", ["staged", "direct"])
 
 
 class Shop:
@@ -140,16 +140,16 @@ class Shop:
         found = await self.services.store.records.find([record_key("shop", order.way, order.id)])
         return found[0] if found else None
 
-    async def letters(self):
+    async def dead_letters(self):
         store = self.services.store
         page = await store.dead_letters.page(Filter(), None, 1000)
-        return await store.records.find([letter.key for letter in page])
+        return await store.records.find([dead_letter.key for dead_letter in page])
 
     async def assert_booked_once(self, *orders):
         """Each has one row, from the attempt that was meant to succeed, and nothing is dead."""
         rows = sorted((row.id, row.attempt) for row in await self.ledger.rows())
         assert rows == sorted((order.id, order.fails + 1) for order in orders)
-        assert await self.letters() == []
+        assert await self.dead_letters() == []
 
     def _start(self, module, *arguments):
         return self._processes.python("-m", module, *arguments, SHOP=json.dumps(self.settings))

@@ -31,7 +31,9 @@ class Witness:
     async def look(self, raw):
         store, id = self.trial.store, raw.message_id
         keys = [record_key("shop", "book", id or ""), unread_key("shop", "shop.book", id, raw)]
-        keys += [letter.key for letter in await store.dead_letters.page(Filter(), None, 10)]
+        keys += [
+            dead_letter.key for dead_letter in await store.dead_letters.page(Filter(), None, 10)
+        ]
         records = await store.records.find(keys)
         if any(one.envelope and decode_envelope(one.envelope).raw == raw for one in records):
             self.saw.append("stored")
@@ -68,7 +70,7 @@ def same(message):
 COMMITTED, STORED = "committed", "stored"
 PATHS = {
     "staged": ({}, [message("stage")], [COMMITTED]),
-    "live": ({}, [message("live")], [COMMITTED]),
+    "direct": ({}, [message("direct")], [COMMITTED]),
     "copy of a done one": ({}, [message("stage")] * 2, [COMMITTED] * 2),
     "failed": ({}, [message("fail")], [STORED]),
     "copy of a failed one": ({}, [message("fail")] * 2, [STORED] * 2),
@@ -98,7 +100,7 @@ async def witnessed(trial, options, raw_messages, redelivered=False):
     async def book(order: dict, ctx):
         trial.book(ctx, ctx.message.id)
         match order["does"]:
-            case "live":
+            case "direct":
                 await ctx.db.fetchval(*(("LLEN", "ledger") if trial.on_redis else ("select 1",)))
             case "fail":
                 raise ValueError

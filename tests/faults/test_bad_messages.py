@@ -30,8 +30,8 @@ def add_entries(url, *entries):
             client.xadd(_TOPIC, fields)
 
 
-def body_of(letter):
-    return decode_envelope(letter.envelope).raw.body
+def body_of(dead_letter):
+    return decode_envelope(dead_letter.envelope).raw.body
 
 
 @each_broker_and_store
@@ -51,8 +51,8 @@ async def test_unreadable_bodies_become_dead_letters_with_their_bytes(shop):
     await shop.drain()
 
     assert await shop.booked() == ["next"]
-    letters = {one.message_id: (one.reason, body_of(one)) for one in await shop.letters()}
-    assert letters == {raw.message_id: (reason, raw.body) for reason, raw in bad}
+    dead_letters = {one.message_id: (one.reason, body_of(one)) for one in await shop.dead_letters()}
+    assert dead_letters == {raw.message_id: (reason, raw.body) for reason, raw in bad}
 
 
 @on(("rabbitmq", "sqlite"))
@@ -71,8 +71,10 @@ async def test_messages_without_an_id_are_each_a_dead_letter_on_rabbitmq(shop, b
     publish_with_pika(broker_url, *bodies)
     await shop.drain()
 
-    letters = sorted((letter.reason, body_of(letter)) for letter in await shop.letters())
-    assert letters == [("no-id", body) for body in bodies]
+    dead_letters = sorted(
+        (dead_letter.reason, body_of(dead_letter)) for dead_letter in await shop.dead_letters()
+    )
+    assert dead_letters == [("no-id", body) for body in bodies]
     assert await shop.booked() == []
 
 
@@ -92,9 +94,11 @@ async def test_binary_field_names_and_values_never_crash_a_worker(shop, broker_u
     await shop.drain()
 
     assert await shop.booked() == ["a", "next"]
-    letters = await shop.letters()
-    assert [letter.reason for letter in letters] == ["undecodable"] * 2
-    assert {body_of(letter) for letter in letters} == set(map(msgpack.packb, unreadable))
+    dead_letters = await shop.dead_letters()
+    assert [dead_letter.reason for dead_letter in dead_letters] == ["undecodable"] * 2
+    assert {body_of(dead_letter) for dead_letter in dead_letters} == set(
+        map(msgpack.packb, unreadable)
+    )
 
 
 @on(("redis", "sqlite"))

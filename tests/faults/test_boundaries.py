@@ -63,7 +63,7 @@ async def test_kill_after_the_ack_leaves_nothing_to_do(shop):
     assert len(shop.journal.find("began")) == 1
 
 
-async def test_kill_after_a_failure_is_parked_keeps_the_count_of_attempts(shop):
+async def test_kill_after_a_failure_is_rescheduled_keeps_the_count_of_attempts(shop):
     await shop.send(order := Order("a", fails=1))
     dead = await shop.crash_at("settled")
     record = await shop.record(order)
@@ -76,7 +76,7 @@ async def test_kill_after_a_failure_is_parked_keeps_the_count_of_attempts(shop):
 
 @pytest.mark.parametrize(("event", "calls"), [("step-intended", 1), ("step-acted", 2)])
 async def test_kill_within_a_step_repeats_the_call_with_the_same_key(shop, event, calls):
-    await shop.send(order := Order("a", "live", charges=True))
+    await shop.send(order := Order("a", "direct", charges=True))
     dead = await shop.crash_at(event)
     [step] = (await shop.record(order)).steps
     assert step.result is None
@@ -90,13 +90,13 @@ async def test_kill_within_a_step_that_cannot_be_repeated_makes_a_dead_letter(sh
     await shop.send(Order("a", charges=True, idempotent=False))
     await shop.drain(consumer=await shop.crash_at("step-acted"))
 
-    assert [letter.reason for letter in await shop.letters()] == ["step-unknown"]
+    assert [dead_letter.reason for dead_letter in await shop.dead_letters()] == ["step-unknown"]
     assert len(shop.journal.find("charged")) == 1
     assert await shop.booked() == []
 
 
 async def test_kill_after_a_step_is_logged_does_not_repeat_the_call(shop):
-    await shop.send(order := Order("a", "live", charges=True))
+    await shop.send(order := Order("a", "direct", charges=True))
     dead = await shop.crash_at("step-logged")
     [step] = (await shop.record(order)).steps
     assert step.result is not None
@@ -110,15 +110,15 @@ async def test_kill_in_a_retry_or_a_replay_leaves_the_message_in_the_store(shop)
     retried = Order("retried", fails=1, held=True)
     replayed, unread = Order("replayed", held=True), Order("unread", held=True)
     await make_dead(shop, replayed, retry=Retry(attempts=1), timeout=0.01)
-    await make_dead(shop, unread, max_body=1)  # a letter that owns no record
-    assert await shop.services.store.dead_letters.replay(await shop.letters()) == 2
+    await make_dead(shop, unread, max_body=1)  # a dead letter that owns no record
+    assert await shop.services.store.dead_letters.replay(await shop.dead_letters()) == 2
     await shop.send(retried)
 
-    doomed = shop.spawn()
-    await shop.journal.wait("held", times=3, pid=doomed.pid)
+    victim = shop.spawn()
+    await shop.journal.wait("held", times=3, pid=victim.pid)
     await shop.journal.wait("acknowledged", id="retried")
-    doomed.kill()
-    await shop.deregister(doomed)
+    victim.kill()
+    await shop.deregister(victim)
     for order in (retried, replayed):
         record = await shop.record(order)
         assert (record.state, bool(record.envelope)) == ("running", True)

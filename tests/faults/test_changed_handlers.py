@@ -154,7 +154,7 @@ async def test_each_message_takes_effect_once_across_a_change(make_trial, store_
     await after.store.advance(3600)
     await after.drain()
     assert await after.ledger() == ["dead", "done", "queued", "running", "waiting"]
-    assert {letter.reason for letter in await after.letters()} <= {"conflict"}
+    assert {dead_letter.reason for dead_letter in await after.dead_letters()} <= {"conflict"}
 
 
 def app_with(urls, **handlers):

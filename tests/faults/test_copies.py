@@ -21,7 +21,7 @@ async def two_workers_get_a_copy(shop, order):
 
 async def test_copies_that_reach_two_workers_at_once_run_once(shop):
     shop.settings |= {"prefetch": 4}
-    orders = [Order(f"o-{n}", ("staged", "live")[n % 2]) for n in range(100)]
+    orders = [Order(f"o-{n}", ("staged", "direct")[n % 2]) for n in range(100)]
     async with shop.worker(lease=15).running(), shop.worker(lease=15).running():
         for order in orders:
             await shop.send(order, order)

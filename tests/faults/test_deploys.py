@@ -32,9 +32,9 @@ async def test_sigterm_lets_running_handlers_finish_and_releases_the_rest_at_onc
 
 @each_broker_and_store
 async def test_handlers_that_outlast_the_grace_are_released_with_no_attempt_spent(shop):
-    orders = [Order("a", "live", held=True), Order("b", held=True)]
+    orders = [Order("a", "direct", held=True), Order("b", held=True)]
     worker = shop.run("--grace", 0.2)
-    # One after the other: on SQLite, an open live transaction holds up claims.
+    # One after the other: on SQLite, a handler's open transaction holds up claims.
     for order in reversed(orders):
         await shop.send(order)
         await shop.journal.wait("held", id=order.id)
@@ -84,14 +84,14 @@ async def test_thirty_restarts_do_not_use_up_a_quorum_queues_delivery_limit(shop
 
 @each_broker_and_store
 async def test_message_that_kills_its_process_is_the_only_one_blamed(shop):
-    good = [Order(f"o-{n}", ("staged", "live")[n % 2]) for n in range(500)]
+    good = [Order(f"o-{n}", ("staged", "direct")[n % 2]) for n in range(500)]
     await shop.send(*good[:250], Order("fatal", exits=True), *good[250:])
 
     assert await shop.run("--processes", 2, "--drain").exited(timeout=150) == 0
 
-    [letter] = await shop.letters()
-    assert (letter.message_id, letter.reason) == ("fatal", "crashed")
-    assert b'"fatal"' in decode_envelope(letter.envelope).raw.body
+    [dead_letter] = await shop.dead_letters()
+    assert (dead_letter.message_id, dead_letter.reason) == ("fatal", "crashed")
+    assert b'"fatal"' in decode_envelope(dead_letter.envelope).raw.body
     rows = sorted((row.id, row.attempt) for row in await shop.ledger.rows())
     assert rows == sorted((order.id, 1) for order in good)
 

@@ -23,9 +23,9 @@ async def busy_worker_and_standby(shop, *orders):
 @each_broker_and_store
 async def test_dead_workers_claims_are_finished_within_the_lease_and_five_seconds(shop):
     orders = [Order(f"o-{n}", held=True) for n in range(20)]
-    doomed, _ = await busy_worker_and_standby(shop, *orders)
+    victim, _ = await busy_worker_and_standby(shop, *orders)
 
-    doomed.kill()
+    victim.kill()
     died_at = time.time()
     shop.release()
     await shop.until_booked(len(orders))
@@ -87,7 +87,7 @@ def pause_outside_a_write(worker, folder):
     ("broker_url", "store_url", "way"),
     [
         ("rabbitmq", "postgres", "staged"),
-        ("redis", "redis", "live"),
+        ("redis", "redis", "direct"),
         ("embedded", "sqlite", "staged"),
     ],
     indirect=["broker_url", "store_url"],
@@ -114,7 +114,7 @@ async def test_paused_worker_commits_nothing_after_a_takeover_and_goes_on_workin
 @on(("redis", "postgres"))
 async def test_paused_workers_locks_do_not_block_its_successor(shop):
     await shop.ledger.query("create table till as select 0 as cents")
-    order = Order("a", "live", sql=("update till set cents = cents + 1",), held=True)
+    order = Order("a", "direct", sql=("update till set cents = cents + 1",), held=True)
     paused, _ = await pause_until_taken_over(shop, order)
 
     shop.release()
@@ -127,10 +127,10 @@ async def test_paused_workers_locks_do_not_block_its_successor(shop):
 
 
 @on(("rabbitmq", "postgres"), ("embedded", "sqlite"))
-async def test_steps_and_heartbeats_go_on_while_every_live_connection_is_taken(shop, store_url):
+async def test_steps_and_heartbeats_go_on_while_every_handler_connection_is_taken(shop, store_url):
     shop.settings["pool_size"] = 3
     at_once = 3 if store_url.startswith("postgres") else 1
-    orders = [Order(f"o-{n}", "live", held=True, charges=True) for n in range(12)]
+    orders = [Order(f"o-{n}", "direct", held=True, charges=True) for n in range(12)]
     await shop.send(*orders)
     async with shop.worker().running():
         await shop.journal.wait("held", times=at_once)

@@ -12,7 +12,7 @@ _MESSAGES = 3000
 
 async def test_each_message_takes_effect_once_through_duplicates_and_kills(shop):
     chance = random.Random(1)
-    orders = [Order(f"o-{n}", ("staged", "live")[n % 2]) for n in range(_MESSAGES)]
+    orders = [Order(f"o-{n}", ("staged", "direct")[n % 2]) for n in range(_MESSAGES)]
     deliveries = orders + chance.choices(orders, k=_MESSAGES // 2)
     chance.shuffle(deliveries)
     await shop.send(*deliveries)

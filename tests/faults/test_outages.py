@@ -11,7 +11,7 @@ from tests.servers import Proxy, RabbitMQ
 
 def orders_with_some_held():
     """Those that are held keep the run from ending before the outage."""
-    busy = [Order(f"o-{n}", ("staged", "live")[n % 2]) for n in range(600)]
+    busy = [Order(f"o-{n}", ("staged", "direct")[n % 2]) for n in range(600)]
     return [Order("held", held=True), Order("held-too", held=True), *busy]
 
 
@@ -79,11 +79,11 @@ async def test_claim_whose_reply_is_lost_is_taken_again(shop, store_url, proxy):
 
 
 @on(("redis", "postgres"))
-async def test_live_transaction_whose_connection_is_cut_runs_again(shop, store_url, proxy):
+async def test_handler_transaction_whose_connection_is_cut_runs_again(shop, store_url, proxy):
     network = proxy(store_url)
     shop.settings["store"] = network.url
     async with shop.worker().running():
-        await shop.send(order := Order("a", "live", held=True))
+        await shop.send(order := Order("a", "direct", held=True))
         await shop.journal.wait("held")
         network.cut()
         shop.release()
@@ -109,14 +109,14 @@ class ShutdownAtLogin(Proxy):
 
 
 @on(("redis", "postgres"))
-async def test_shutdown_just_as_a_live_connection_opens_costs_no_attempt(shop, store_url):
+async def test_shutdown_just_as_a_handler_connection_opens_costs_no_attempt(shop, store_url):
     with ShutdownAtLogin(store_url) as network:
         shop.settings["store"] = network.url
         async with shop.worker().running():
             await shop.send(first := Order("a"))  # so that the other connections are open
             await shop.journal.wait("acknowledged")
             network.armed = True
-            await shop.send(second := Order("b", "live"))
+            await shop.send(second := Order("b", "direct"))
             await shop.journal.wait("began", id="b", times=2)
             network.armed = False
             await shop.until_booked(2)

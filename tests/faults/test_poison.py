@@ -61,9 +61,9 @@ async def survive(processes, tmp_path, broker, store, **options):
         run = processes.semel("run", "poisoned:app", "--processes", 1, "--drain", "--lease", 2)
         assert await run.exited(timeout=150) == 0
 
-        [letter] = await app.dead_letters.list(handler="book")
-        assert (letter.message_id, letter.reason) == ("m-50", "crashed")
-        assert (await app.dead_letters.show(letter.id)).payload["n"] == 50
+        [dead_letter] = await app.dead_letters.list(handler="book")
+        assert (dead_letter.message_id, dead_letter.reason) == ("m-50", "crashed")
+        assert (await app.dead_letters.show(dead_letter.id)).payload["n"] == 50
     return (await Sequences(store).read(["a"]))["a"]
 
 
@@ -91,7 +91,7 @@ async def test_crashes_do_not_spend_the_delivery_limit_of_a_foreign_queue(
     [("redis", "redis", "when"), ("embedded", "sqlite", "id")],
     indirect=["broker_url", "store_url"],
 )
-async def test_death_before_the_claim_ends_as_a_crashed_dead_letter(
+async def test_crash_before_the_claim_ends_as_a_crashed_dead_letter(
     broker_url, store_url, processes, tmp_path, killer
 ):
     done = await survive(processes, tmp_path, broker_url, store_url, killer=killer)
@@ -99,7 +99,7 @@ async def test_death_before_the_claim_ends_as_a_crashed_dead_letter(
 
 
 @on(("rabbitmq", "redis"), ("redis", "postgres"))
-async def test_death_in_decode_leaves_the_other_messages_in_order(
+async def test_crash_in_decode_leaves_the_other_messages_in_order(
     broker_url, store_url, processes, tmp_path
 ):
     done = await survive(processes, tmp_path, broker_url, store_url, killer="decode", ordered=True)

@@ -35,21 +35,25 @@ async def test_write_that_breaks_a_constraint_fails_only_its_own_message(shop):
 
     rows = sorted((row.id, row.attempt) for row in await shop.ledger.rows())
     assert rows == sorted((order.id, 1) for order in good)
-    letters = sorted((letter.message_id, letter.reason) for letter in await shop.letters())
-    assert letters == [("at once", "failed"), ("deferred", "failed")]
+    dead_letters = sorted(
+        (dead_letter.message_id, dead_letter.reason) for dead_letter in await shop.dead_letters()
+    )
+    assert dead_letters == [("at once", "failed"), ("deferred", "failed")]
 
 
 @on_sql_stores
 async def test_handler_that_ends_its_own_transaction_is_told_so_and_has_no_effect(shop):
     orders = [
         Order(f"{way} {ending}", way, sql=(ending,))
-        for way in ("staged", "live")
+        for way in ("staged", "direct")
         for ending in ("commit", "rollback")
     ]
     await shop.send(*orders, Order("next"))
     await shop.drain()
 
     assert await shop.booked() == ["next"]
-    letters = await shop.letters()
-    assert sorted(letter.message_id for letter in letters) == sorted(one.id for one in orders)
-    assert all("only semel may" in letter.error for letter in letters)
+    dead_letters = await shop.dead_letters()
+    assert sorted(dead_letter.message_id for dead_letter in dead_letters) == sorted(
+        one.id for one in orders
+    )
+    assert all("only semel may" in dead_letter.error for dead_letter in dead_letters)

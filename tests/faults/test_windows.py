@@ -67,10 +67,12 @@ async def test_backlog_of_large_bodies_fits_in_little_memory(
 
 @pytest.mark.parametrize(("mebibytes", "letters"), [(17, 40), (12, 0)])
 async def test_bodies_that_inflate_are_never_all_in_memory(
-    _embedded_broker_url, sqlite_url, make_trial, processes, tmp_path, mebibytes, letters
+    _embedded_broker_url, sqlite_url, make_trial, processes, tmp_path, mebibytes, dead_letters
 ):
     trial, body = make_trial(), gzip.compress(b'{"text": "%s"}' % (b"x" * mebibytes * 2**20))
     batch = [RawMessage("t", body, f"m-{n}", content_encoding="gzip") for n in range(40)]
     urls = {"SEMEL_BROKER": _embedded_broker_url, "SEMEL_STORE": sqlite_url}
     assert await peak_megabytes(trial, processes, tmp_path, urls, [batch]) < 300
-    assert [letter.reason for letter in await trial.letters()] == ["too-large"] * letters
+    assert [dead_letter.reason for dead_letter in await trial.dead_letters()] == [
+        "too-large"
+    ] * dead_letters

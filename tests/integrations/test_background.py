@@ -159,5 +159,5 @@ async def test_handler_is_sent_to_ctx_publish(make_trial):
 
     trial.app.publish_sync("t", {})
     await trial.drain()
-    [letter] = await trial.letters()
-    assert "app.publish_sync" in letter.error and "Use ctx.publish" in letter.error
+    [dead_letter] = await trial.dead_letters()
+    assert "app.publish_sync" in dead_letter.error and "Use ctx.publish" in dead_letter.error

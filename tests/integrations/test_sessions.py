@@ -124,8 +124,8 @@ async def test_order_that_one_flush_cannot_keep_is_refused(trial):
         session.add(Entry(name="after"))
 
     await deliver(trial)
-    [letter] = await trial.letters()
-    assert "Call session.flush() before that ctx.stage" in letter.error
+    [dead_letter] = await trial.dead_letters()
+    assert "Call session.flush() before that ctx.stage" in dead_letter.error
 
 
 async def test_savepoint_undoes_its_part_with_what_ctx_did_in_it(trial):
@@ -168,7 +168,7 @@ async def test_handler_that_discards_changes_and_goes_on_commits_nothing(trial):
 
     ways = ["rollback", "flush, rollback", "close", "flush, close", "failed flush", "block"]
     await deliver(trial, *ways, "connection")
-    errors = [letter.error for letter in await trial.letters()]
+    errors = [dead_letter.error for dead_letter in await trial.dead_letters()]
     assert len(errors) == 7 and all("begin_nested()" in error for error in errors)
     assert await names(trial) == []
 
@@ -185,7 +185,7 @@ async def test_error_that_leaves_a_block_is_the_cause_and_a_read_may_be_closed(t
                 raise Reject("no such customer")
 
     await deliver(trial, "good", "bad")
-    assert [letter.error for letter in await trial.letters()] == ["no such customer"]
+    assert [dead_letter.error for dead_letter in await trial.dead_letters()] == ["no such customer"]
     assert await names(trial) == ["good"]
 
 
@@ -267,8 +267,8 @@ async def test_timeout_within_a_statement_undoes_the_attempt(trial):
         await session.execute(text("select pg_sleep(60)"))
 
     await deliver(trial)
-    [letter] = await trial.letters()
-    assert "timeout" in letter.error and await names(trial) == []
+    [dead_letter] = await trial.dead_letters()
+    assert "timeout" in dead_letter.error and await names(trial) == []
 
 
 @on_postgres
@@ -356,8 +356,8 @@ async def test_plain_session_refuses_to_block_the_event_loop(trial):
         ctx.step("look", act, idempotent=True)
 
     await deliver(trial)
-    [letter] = await trial.letters()
-    assert "would block the worker" in letter.error
+    [dead_letter] = await trial.dead_letters()
+    assert "would block the worker" in dead_letter.error
 
 
 @on_sqlite

@@ -87,8 +87,8 @@ def test_a_decimal_field_gets_the_digits_that_were_sent(kind, route):
     form, decode, content_type = ROUTES[route]
     for amount in AMOUNTS:
         body = (form % amount).encode()
-        reading = read(body, kind, {"decode": decode}, content_type=content_type)
-        assert str(amount_of(reading.argument())) == amount
+        decoded = read(body, kind, {"decode": decode}, content_type=content_type)
+        assert str(amount_of(decoded.argument())) == amount
 
 
 @pytest.mark.parametrize("kind", [Plain, Model])
@@ -300,10 +300,10 @@ def test_a_cut_emoji_and_a_nan_reach_a_typed_handler_which_is_as_strict_as_ever(
 @pytest.mark.parametrize("kind", [Any, dict])
 def test_a_cut_emoji_in_msgpack_is_the_same_text(kind):
     body = msgpack.packb({"preview": CUT}, unicode_errors="surrogatepass")
-    reading = read(body, kind, content_type="application/msgpack")
-    assert reading.argument() == {"preview": CUT}
+    decoded = read(body, kind, content_type="application/msgpack")
+    assert decoded.argument() == {"preview": CUT}
     assert (
-        reading.identify().content == read(json.dumps({"preview": CUT}).encode()).identify().content
+        decoded.identify().content == read(json.dumps({"preview": CUT}).encode()).identify().content
     )
 
 
@@ -325,8 +325,8 @@ def test_texts_that_differ_in_a_lone_surrogate_are_different_contents():
     ],
 )
 def test_a_cloud_event_may_have_null_members_and_cut_text(members, payload):
-    reading = read(json.dumps(EVENT | members).encode(), content_type=CLOUD_EVENT)
-    assert (reading.identify().message_id, reading.argument()) == ('["/shop","e-1"]', payload)
+    decoded = read(json.dumps(EVENT | members).encode(), content_type=CLOUD_EVENT)
+    assert (decoded.identify().message_id, decoded.argument()) == ('["/shop","e-1"]', payload)
 
 
 async def test_a_cut_emoji_survives_as_an_id_an_ordering_key_and_a_dead_letter(

@@ -87,7 +87,7 @@ def test_parts_of_a_key_cannot_run_into_each_other():
     assert identity.record_key("a", "bc", "d") != identity.record_key("ab", "c", "d")
 
 
-def test_messages_without_any_id_never_share_a_letter():
+def test_messages_without_any_id_never_share_a_dead_letter():
     assert len({identity.unkeyed_key("a", "h", None, "t", b"{}") for _ in range(3)}) == 3
 
 
@@ -121,9 +121,9 @@ def test_pydantic_model_hashes_as_its_plain_values_with_its_sets_in_order():
         tags: set[str]
         shop: pydantic.HttpUrl
 
-    letters = "abcdefghijklmnop"
-    order = Order(tags=set(letters), shop="https://shop.example/")
-    plain = {"tags": list(letters), "shop": "https://shop.example/"}
+    dead_letters = "abcdefghijklmnop"
+    order = Order(tags=set(dead_letters), shop="https://shop.example/")
+    plain = {"tags": list(dead_letters), "shop": "https://shop.example/"}
     assert identity.input_hash(order) == identity.input_hash(plain)
 
 

@@ -34,7 +34,7 @@ def test_attempts_count_the_first_run():
 
 
 @pytest.mark.parametrize("error", [RetryLater(7), Unavailable("down")])
-def test_putting_off_spends_no_attempt_until_it_has_gone_on_too_long(error):
+def test_deferring_spends_no_attempt_until_it_has_gone_on_too_long(error):
     outcome = after(error, attempts=2, deferred_for=3599)
     assert isinstance(outcome, Waiting)
     assert not outcome.spent

@@ -159,14 +159,14 @@ async def test_handlers_share_a_queue_of_someone_elses_and_a_stray_waits_for_its
     booking(trial, "refunds.#", "refunds", queue="legacy")
     await trial.drain(only=("orders",))
     assert await trial.ledger() == ["orders 0", "refunds 1"]
-    assert [letter.reason for letter in await trial.letters()] == ["no-handler"]
+    assert [dead_letter.reason for dead_letter in await trial.dead_letters()] == ["no-handler"]
 
-    mended = make_trial(rabbitmq_url)
-    booking(mended, "#", "orders", queue="legacy")
-    await mended.replay()
-    await mended.drain()
-    assert await mended.ledger() == ["orders 0", "orders 2", "refunds 1"]
-    assert await mended.letters() == []
+    fixed = make_trial(rabbitmq_url)
+    booking(fixed, "#", "orders", queue="legacy")
+    await fixed.replay()
+    await fixed.drain()
+    assert await fixed.ledger() == ["orders 0", "orders 2", "refunds 1"]
+    assert await fixed.dead_letters() == []
 
 
 async def test_app_binds_to_the_exchange_that_it_names(rabbitmq_url, make_trial):

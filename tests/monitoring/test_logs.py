@@ -36,7 +36,7 @@ import asyncio, shop
 
 async def main():
     dead = asyncio.Event()
-    shop.app.on_dead(lambda letter: loop.call_soon_threadsafe(dead.set))
+    shop.app.on_dead(lambda dead_letter: loop.call_soon_threadsafe(dead.set))
     loop = asyncio.get_running_loop()
     async with shop.app.running():
         await dead.wait()

@@ -1,4 +1,4 @@
-"""An app whose handler fails until it is mended, and ways to give it dead letters."""
+"""An app whose handler fails until it is fixed, and ways to give it dead letters."""
 
 import io
 
@@ -14,7 +14,7 @@ class Shop:
     def __init__(self, trial):
         self.trial = trial
         self.app = trial.app
-        self.letters = trial.app.dead_letters
+        self.dead_letters = trial.app.dead_letters
         self.services = trial.services
         self.error = Reject("closed")
         self.payloads = []
@@ -35,24 +35,24 @@ class Shop:
     async def send_raw_messages(self, *raw_messages):
         await send(self.trial, *raw_messages)
 
-    async def mend(self):
+    async def fix(self):
         """Let the handler work, run what has been replayed, and return the ledger."""
         self.error = None
         await self.trial.drain()
         return await self.trial.ledger()
 
     async def stock(self, count, body=b"{}"):
-        """Many loose letters, quickly."""
+        """Many unkeyed dead letters, quickly."""
         store = await self.services.migrated_store()
         raw_messages = [RawMessage("orders", body, f"m{number}") for number in range(count)]
-        await store.dead_letters.add([letter(raw) for raw in raw_messages])
+        await store.dead_letters.add([dead_letter(raw) for raw in raw_messages])
 
     async def exported(self, *ids):
-        await self.letters.export(file := io.BytesIO(), *ids)
+        await self.dead_letters.export(file := io.BytesIO(), *ids)
         return file.getvalue()
 
     async def dead(self, *ids, **filters):
-        return [one.message_id for one in await self.letters.list(*ids, **filters)]
+        return [one.message_id for one in await self.dead_letters.list(*ids, **filters)]
 
 
 async def send(trial, *raw_messages):
@@ -60,6 +60,6 @@ async def send(trial, *raw_messages):
     await trial.drain()
 
 
-def letter(raw, handler="book", reason="failed"):
+def dead_letter(raw, handler="book", reason="failed"):
     ref = MessageRef(handler, raw.topic, raw.message_id)
     return unkeyed_dead_letter("shop", Envelope(raw), ref, Dead(reason, "boom"))

@@ -10,7 +10,7 @@ from semel import UsageError
 from semel.app import definition_of
 from semel.brokers.contract import RawMessage
 from semel.operations.bodies import Body
-from tests.operations.shop import letter, send
+from tests.operations.shop import dead_letter, send
 
 MSGPACK = "application/msgpack"
 
@@ -21,7 +21,7 @@ class Order:
 
 
 def body_of(shop, data, **fields):
-    return Body(definition_of(shop.app), letter(RawMessage("orders", data, "m", **fields)))
+    return Body(definition_of(shop.app), dead_letter(RawMessage("orders", data, "m", **fields)))
 
 
 @pytest.mark.parametrize(
@@ -42,9 +42,9 @@ async def test_every_encoding_is_edited_as_json(local_shop, data, fields):
     assert body.payload() == {"n": "1"}
     edited = body.with_document(body.document().replace(b"1", b"2").replace(b"\n", b"\r\n"))
     store = await local_shop.services.migrated_store()
-    await store.dead_letters.add([letter(edited.raw)])
-    await local_shop.letters.replay("m")
-    await local_shop.mend()
+    await store.dead_letters.add([dead_letter(edited.raw)])
+    await local_shop.dead_letters.replay("m")
+    await local_shop.fix()
     assert local_shop.payloads == [{"n": "2"}]
 
 
@@ -71,9 +71,9 @@ async def test_what_json_would_spoil_is_kept_from_the_editor(local_shop, payload
 
 async def test_edit_keeps_the_message_a_duplicate_of_its_original(shop):
     await shop.send("m")
-    await shop.letters.edit("m", {"order": "corrected"})
-    await shop.letters.replay("m")
-    await shop.mend()
+    await shop.dead_letters.edit("m", {"order": "corrected"})
+    await shop.dead_letters.replay("m")
+    await shop.fix()
     await shop.send("m")
     assert shop.payloads == [{"order": "corrected"}]
     assert await shop.dead() == []
@@ -88,11 +88,11 @@ async def test_edit_that_the_handler_could_not_take_changes_nothing(make_trial):
         amounts.append(order.amount)
 
     await send(trial, RawMessage("orders", b'{"amount": "?"}', "m"))
-    before = await trial.letters()
+    before = await trial.dead_letters()
     for payload, fault in [(b"{", "not JSON"), ({}, "amount"), ({"amount": "1" * 99}, "max_body")]:
         with pytest.raises(UsageError, match=f"not saved.*{fault}"):
             await trial.app.dead_letters.edit("m", payload)
-    assert await trial.letters() == before
+    assert await trial.dead_letters() == before
 
     exact = Body(definition_of(trial.app), before[0]).with_json(b'{"amount": 0.10000000000000001}')
     await trial.app.dead_letters.edit("m", exact.raw.body)

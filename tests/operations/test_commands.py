@@ -27,14 +27,14 @@ async def test_fractions_are_shown_as_they_were_written(shop, semel):
         for command in (show, ("inspect", "m"), ("steps", "list", "m")):
             assert "10.10" in (await semel(*command, *form, parse=False)).out
         assert "1.2345678901234567890" in (await semel(*show, *form, parse=False)).out
-    [pay] = await shop.letters.list(handler="pay")
-    assert (await shop.letters.show(pay.id)).steps[1].result == [10.1]
+    [pay] = await shop.dead_letters.list(handler="pay")
+    assert (await shop.dead_letters.show(pay.id)).steps[1].result == [10.1]
 
 
 async def test_call_with_a_new_input_is_not_made_without_naming_the_earlier_one(shop, semel):
     shop.error = None
     await changed(shop.trial)
-    key = (await shop.letters.show("m")).steps[1].key
+    key = (await shop.dead_letters.show("m")).steps[1].key
     assert key in (await semel("steps", "resolve", "m", "charge", "--not-applied")).err
 
 

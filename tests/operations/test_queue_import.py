@@ -39,15 +39,15 @@ async def test_dead_letter_queue_that_rabbitmq_filled_is_taken_over(rabbitmq_url
     shop = Shop(make_trial(broker=rabbitmq_url))
     shop.error = None
     await shop.send("done")
-    assert (await shop.letters.import_queue("dead")).count == 3
-    assert await shop.letters.import_queue("dead") == Tally(0, {})
-    assert {(one.message_id, one.topic, one.reason) for one in await shop.letters.list()} == {
+    assert (await shop.dead_letters.import_queue("dead")).count == 3
+    assert await shop.dead_letters.import_queue("dead") == Tally(0, {})
+    assert {(one.message_id, one.topic, one.reason) for one in await shop.dead_letters.list()} == {
         ("done", "orders", "rejected"),
         ("new", "orders", "rejected"),
         ("x", "odd", "no-handler"),
     }
-    assert await shop.letters.replay(all=True) == Tally(2, {UNROUTED: 1})
-    assert await shop.mend() == ["done", "new"]
+    assert await shop.dead_letters.replay(all=True) == Tally(2, {UNROUTED: 1})
+    assert await shop.fix() == ["done", "new"]
 
 
 async def test_stream_is_filed_under_every_handler_of_its_topics(
@@ -61,32 +61,32 @@ async def test_stream_is_filed_under_every_handler_of_its_topics(
 
     for topic in ("orders", "refunds"):
         redis.xadd("dead", {"topic": topic, "message_id": topic, "body": "{}"})
-    assert await shop.letters.import_queue("dead") == Tally(3, {})
+    assert await shop.dead_letters.import_queue("dead") == Tally(3, {})
     assert redis.xlen("dead") == 0
 
     @shop.app.handler("refunds")
     async def refund(order, ctx: Context):
         shop.trial.book(ctx, "refunded")
 
-    assert await shop.letters.replay(all=True) == Tally(3, {})
-    assert await shop.mend() == ["mailed", "orders", "refunded"]
+    assert await shop.dead_letters.replay(all=True) == Tally(3, {})
+    assert await shop.fix() == ["mailed", "orders", "refunded"]
     assert await shop.dead() == []
 
 
 @pytest.mark.parametrize("choice", [{"handler": "book"}, {"topic": "orders"}])
 async def test_entry_that_names_no_topic_goes_where_the_operator_says(redis, stream_shop, choice):
     redis.xadd("dead", {"message_id": "m", "cents": "5"})
-    await stream_shop.letters.import_queue("dead", **choice)
-    await stream_shop.letters.replay(all=True)
-    assert await stream_shop.mend() == ["m"]
+    await stream_shop.dead_letters.import_queue("dead", **choice)
+    await stream_shop.dead_letters.replay(all=True)
+    assert await stream_shop.fix() == ["m"]
 
 
 async def test_choosing_a_handler_keeps_the_messages_from_the_others(redis, stream_shop):
     stream_shop.app.handler("orders", "refunds", name="mail")(lambda order: None)
     for topic in ("orders", "refunds"):
         redis.xadd("dead", {"topic": topic, "message_id": topic, "body": "{}"})
-    await stream_shop.letters.import_queue("dead", handler="book")
-    filed = {(one.handler, one.reason) for one in await stream_shop.letters.list()}
+    await stream_shop.dead_letters.import_queue("dead", handler="book")
+    filed = {(one.handler, one.reason) for one in await stream_shop.dead_letters.list()}
     assert filed == {("book", "failed"), ("shop.book", "no-handler")}
 
 
@@ -106,5 +106,5 @@ async def test_nothing_is_removed_before_the_store_holds_it(
 async def test_live_topic_is_never_emptied(redis, stream_shop):
     redis.xadd("orders", {"message_id": "m", "body": "{}"})
     with pytest.raises(UsageError, match="feeds a handler"):
-        await stream_shop.letters.import_queue("orders")
+        await stream_shop.dead_letters.import_queue("orders")
     assert redis.xlen("orders") == 1

@@ -11,7 +11,7 @@ from semel.operations import dead_letters, handlers, outbox, replay, steps
 from semel.operations.bodies import Body
 from semel.operations.selection import Selection
 from semel.operations.steps import Applied, NeverApplied
-from tests.operations.shop import letter
+from tests.operations.shop import dead_letter
 from tests.operations.test_steps import Till
 
 
@@ -29,12 +29,12 @@ def just_before(monkeypatch, role, name, action):
 
 async def test_second_of_two_edits_is_refused(shop):
     await shop.send("m")
-    [read] = await shop.trial.letters()
-    await shop.letters.edit("m", {"by": "first"})
+    [read] = await shop.trial.dead_letters()
+    await shop.dead_letters.edit("m", {"by": "first"})
     second = Body(shop.services.definition, read).with_payload({"by": "second"})
     with pytest.raises(SemelError, match="not saved"):
         await dead_letters.save_edit(shop.services, read, second)
-    assert (await shop.letters.show("m")).payload == {"by": "first"}
+    assert (await shop.dead_letters.show("m")).payload == {"by": "first"}
 
 
 async def test_verdict_is_refused_after_an_edit_or_another_verdict(trial, monkeypatch):
@@ -70,29 +70,29 @@ async def test_old_export_does_not_bring_back_a_call_that_was_made_since(shop):
     await shop.send_raw_messages(RawMessage("refunds", b"{}", "m"))
     file, is_open = await shop.exported(), True
     for _ in range(2):
-        assert (await shop.letters.replay("m")).count == 1
+        assert (await shop.dead_letters.replay("m")).count == 1
         await shop.trial.drain()
-        await shop.letters.discard("m")
-        await shop.letters.import_file(io.BytesIO(file))
+        await shop.dead_letters.discard("m")
+        await shop.dead_letters.import_file(io.BytesIO(file))
     assert len(calls) == 1
 
 
 @pytest.mark.parametrize("meanwhile", ["edit", "discard"])
-async def test_letter_that_changes_while_it_gets_a_handler_stays_as_changed(
+async def test_dead_letter_that_changes_while_it_gets_a_handler_stays_as_changed(
     shop, monkeypatch, meanwhile
 ):
     store = await shop.services.migrated_store()
     await store.dead_letters.add(
-        [letter(RawMessage("orders", b"1", "m"), "old.queue", "no-handler")]
+        [dead_letter(RawMessage("orders", b"1", "m"), "old.queue", "no-handler")]
     )
     actions = {
-        "edit": lambda: shop.letters.edit("m", 2),
-        "discard": lambda: shop.letters.discard("m"),
+        "edit": lambda: shop.dead_letters.edit("m", 2),
+        "discard": lambda: shop.dead_letters.discard("m"),
     }
     just_before(monkeypatch, store.dead_letters, "move", actions[meanwhile])
     assert (await replay.replay(shop.services, Selection())).skipped == {replay.CHANGED: 1}
-    await shop.letters.replay(all=True)
-    await shop.mend()
+    await shop.dead_letters.replay(all=True)
+    await shop.fix()
     assert shop.payloads == ([2] if meanwhile == "edit" else [])
 
 

@@ -17,7 +17,7 @@ from tests.waiting import eventually
 
 async def test_status_counts_messages_wherever_they_are(shop):
     await shop.send("dead", "waiting")
-    await shop.letters.replay("waiting")
+    await shop.dead_letters.replay("waiting")
     for id in "abc":
         await shop.app.publish("orders", {}, id=id)
     await shop.trial.store.workers.join(Member("killed", "p", "host", 1, ("book",), lease=1e-6))
@@ -87,7 +87,7 @@ async def test_doctor_names_a_backlog_until_a_worker_runs(local_shop):
     await local_shop.app.publish("orders", {}, id="m")
     [finding] = await examine(local_shop.services)
     assert "'book' has 1 message and no worker" in finding
-    await local_shop.mend()
+    await local_shop.fix()
     assert await examine(local_shop.services) == []
 
 

@@ -69,7 +69,7 @@ async def test_stored_messages_are_kept_as_dead_letters(shop, make_trial, store_
     async with shop.trial.running():
         await shop.app.publish("orders", {}, id="waiting")
         await shop.trial.settled(3)
-    await shop.letters.replay("running")
+    await shop.dead_letters.replay("running")
     await store.workers.join(Member("killed", "its process", "host", 1, ("book",), lease=1e-6))
     assert await store.records.take(Claimant("killed", 1), {"book": 1})
 
@@ -79,8 +79,8 @@ async def test_stored_messages_are_kept_as_dead_letters(shop, make_trial, store_
     assert (await retire(later.services, "book", force=True)).dead == 3
     assert await store.handlers.counts() == {"book": Counts(dead=3)}
 
-    await shop.letters.replay(all=True)
-    assert await shop.mend() == ["dead", "running", "waiting"]
+    await shop.dead_letters.replay(all=True)
+    assert await shop.fix() == ["dead", "running", "waiting"]
 
 
 async def test_queue_that_someone_else_declared_stays(make_trial):

@@ -93,7 +93,7 @@ async def test_result_that_could_not_be_kept_can_be_supplied(make_trial):
 async def test_wrong_verdict_changes_nothing(make_trial):
     till = Till(make_trial(max_step_result=20))
     await till.order()
-    before = await till.trial.letters()
+    before = await till.trial.dead_letters()
     for step, verdict, text in [
         ("charge", Applied(b"ch_1"), "not usable JSON"),
         ("charge", Applied(b"1" * 21), "max_step_result"),
@@ -103,7 +103,7 @@ async def test_wrong_verdict_changes_nothing(make_trial):
     ]:
         with pytest.raises(SemelError, match=text):
             await till.resolve(verdict, step)
-    assert await till.trial.letters() == before
+    assert await till.trial.dead_letters() == before
 
 
 async def test_step_in_two_handlers_needs_the_handler_named(make_trial):
@@ -112,7 +112,7 @@ async def test_step_in_two_handlers_needs_the_handler_named(make_trial):
     with pytest.raises(UsageError, match="--handler"):
         await till.resolve(Applied(b'"x"'))
     assert await till.resolve(Applied(b'"x"'), handler="tip") == ["x"]
-    assert [letter.handler for letter in await till.trial.letters()] == ["pay"]
+    assert [dead_letter.handler for dead_letter in await till.trial.dead_letters()] == ["pay"]
 
 
 def misfit(trial):
@@ -140,7 +140,7 @@ async def test_call_that_the_log_knows_took_effect_is_not_made_again(trial):
 
 async def test_changed_step_is_known_whatever_the_error_says(make_trial):
     till = await changed(make_trial())
-    [dead] = await till.trial.letters()
+    [dead] = await till.trial.dead_letters()
     await till.trial.store.dead_letters.discard([dead], 0)
     await till.trial.store.dead_letters.add([replace(dead, error="reworded")])
     assert await till.unresolved() == [("charge", "changed")]

@@ -12,8 +12,8 @@ from semel import App, Context, Reject, SemelError
 from semel.api.dead_letter import Tally
 from semel.brokers.contract import RawMessage
 from semel.operations.queue_import import HELD
-from semel.operations.transfer import letter_in, line_of
-from tests.operations.shop import Shop, letter
+from semel.operations.transfer import dead_letter_in, line_of
+from tests.operations.shop import Shop, dead_letter
 
 NOW = datetime(2025, 1, 31, tzinfo=UTC)
 NAMES = st.text() | st.sampled_from(["$base64", "$$base64", "$float", "$"])
@@ -37,13 +37,16 @@ RAW_MESSAGES = st.builds(
 @given(RAW_MESSAGES)
 @settings(derandomize=True, deadline=None, max_examples=150, database=None)
 def test_any_message_comes_back_byte_for_byte(raw):
-    dead = replace(letter(raw), changed_at=NOW)
-    assert letter_in("shop", line_of("shop", dead), NOW) == dead
+    dead = replace(dead_letter(raw), changed_at=NOW)
+    assert dead_letter_in("shop", line_of("shop", dead), NOW) == dead
 
 
 def test_line_of_format_1_is_read_and_written_as_it_always_was():
     line = Path(__file__).with_name("export_1.jsonl").read_bytes()
-    assert line_of("billing", letter_in("billing", line, datetime.max.replace(tzinfo=UTC))) == line
+    assert (
+        line_of("billing", dead_letter_in("billing", line, datetime.max.replace(tzinfo=UTC)))
+        == line
+    )
 
 
 def paying(trial):
@@ -63,7 +66,9 @@ def paying(trial):
 @pytest.mark.parametrize(
     ("source", "target"), [("sqlite", "postgres"), ("postgres", "redis"), ("redis", "sqlite")]
 )
-async def test_letters_move_to_another_kind_of_store_whole(request, make_trial, source, target):
+async def test_dead_letters_move_to_another_kind_of_store_whole(
+    request, make_trial, source, target
+):
     old, new = (
         paying(make_trial(store=request.getfixturevalue(f"{kind}_url")))
         for kind in (source, target)
@@ -77,30 +82,30 @@ async def test_letters_move_to_another_kind_of_store_whole(request, make_trial, 
     file = await old.exported()
     assert "größe".encode() in file
 
-    assert await new.letters.import_file(io.BytesIO(file)) == Tally(3, {})
-    assert await new.trial.letters() == await old.trial.letters()
+    assert await new.dead_letters.import_file(io.BytesIO(file)) == Tally(3, {})
+    assert await new.trial.dead_letters() == await old.trial.dead_letters()
     assert await new.exported() == file
-    await new.letters.replay(all=True)
-    assert await new.mend() == [str(2**70), "m\n"]
+    await new.dead_letters.replay(all=True)
+    assert await new.fix() == [str(2**70), "m\n"]
     assert (old.calls, new.calls) == (["charge"], [])
 
 
 async def test_import_brings_back_what_was_discarded_but_not_what_was_handled(shop):
     await shop.send("discarded", "handled", "kept")
     file = await shop.exported()
-    await shop.letters.discard("discarded")
-    await shop.letters.replay("handled")
-    await shop.mend()
-    assert await shop.letters.import_file(io.BytesIO(file)) == Tally(1, {HELD: 2})
+    await shop.dead_letters.discard("discarded")
+    await shop.dead_letters.replay("handled")
+    await shop.fix()
+    assert await shop.dead_letters.import_file(io.BytesIO(file)) == Tally(1, {HELD: 2})
     assert sorted(await shop.dead()) == ["discarded", "kept"]
 
 
 async def test_file_may_have_a_bom_crlf_and_blank_lines(local_shop):
     await local_shop.stock(600)
     file = await local_shop.exported()
-    await local_shop.letters.discard(all=True)
+    await local_shop.dead_letters.discard(all=True)
     saved = b"\xef\xbb\xbf\r\n" + file.replace(b"\n", b"\r\n \r\n").rstrip()
-    assert await local_shop.letters.import_file(io.BytesIO(saved)) == Tally(600, {})
+    assert await local_shop.dead_letters.import_file(io.BytesIO(saved)) == Tally(600, {})
     assert await local_shop.exported() == file
 
 
@@ -111,11 +116,11 @@ async def test_file_of_another_app_is_refused(local_shop, sqlite_url):
         await other.import_file([await local_shop.exported()])
 
 
-async def test_letter_from_a_clock_that_is_ahead_can_be_seen_at_once(local_shop):
+async def test_dead_letter_from_a_clock_that_is_ahead_can_be_seen_at_once(local_shop):
     await local_shop.stock(1)
     line = orjson.loads(await local_shop.exported()) | {"died_at": "2100-01-01T00:00:00Z"}
-    await local_shop.letters.discard(all=True)
-    await local_shop.letters.import_file([orjson.dumps(line)])
+    await local_shop.dead_letters.discard(all=True)
+    await local_shop.dead_letters.import_file([orjson.dumps(line)])
     assert await local_shop.dead() == ["m0"]
 
 
@@ -124,7 +129,7 @@ async def test_bad_line_is_named_and_never_reaches_a_worker(make_trial):
     shop.error = Reject("closed")
     await shop.send("m")
     good, victim = sorted((await shop.exported()).splitlines(), key=lambda line: b"charge" in line)
-    await shop.letters.discard(all=True)
+    await shop.dead_letters.discard(all=True)
 
     def spoiled(path, value):
         line = parent = orjson.loads(victim)
@@ -159,5 +164,5 @@ async def test_bad_line_is_named_and_never_reaches_a_worker(make_trial):
         spoiled(["steps", 0, "token"], 2**60),
     ]:
         with pytest.raises(SemelError, match=r"^line 3: .* Before it, (1|0) "):
-            await shop.letters.import_file([good, b"\n", bad])
-    assert [one.handler for one in await shop.letters.list()] == ["book"]
+            await shop.dead_letters.import_file([good, b"\n", bad])
+    assert [one.handler for one in await shop.dead_letters.list()] == ["book"]

@@ -1,4 +1,4 @@
-"""Throughput, from the scores that workers send with their heartbeats."""
+"""Throughput, from the stats that workers send with their heartbeats."""
 
 from datetime import UTC, datetime, timedelta
 

@@ -15,11 +15,11 @@ def trial(make_trial):
     return make_trial(retry=Retry(1))
 
 
-async def error_of_sole_letter(trial):
+async def error_of_sole_dead_letter(trial):
     await trial.deliver()
     assert await trial.ledger() == []
-    [letter] = await trial.letters()
-    return letter.error
+    [dead_letter] = await trial.dead_letters()
+    return dead_letter.error
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,9 @@ async def test_forgotten_await_fails_the_attempt(trial, name, call):
         call(ctx)
         await ctx.db.execute("insert into ledger values ('awaited')")
 
-    assert await error_of_sole_letter(trial) == f"{name} was called but never awaited. Add await."
+    assert (
+        await error_of_sole_dead_letter(trial) == f"{name} was called but never awaited. Add await."
+    )
 
 
 @pytest.mark.parametrize(
@@ -59,7 +61,7 @@ async def test_call_left_running_fails_the_attempt(trial, name, call):
         tasks.append(asyncio.create_task(call(ctx)))
         await asyncio.sleep(0)
 
-    assert (await error_of_sole_letter(trial)).startswith(f"{name} was left running.")
+    assert (await error_of_sole_dead_letter(trial)).startswith(f"{name} was left running.")
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
@@ -79,7 +81,7 @@ async def test_step_left_running_by_a_plain_handler_fails_the_attempt(trial):
         acting.wait()
 
     with ThreadPoolExecutor(1) as pool:
-        assert (await error_of_sole_letter(trial)).startswith("ctx.step was left running.")
+        assert (await error_of_sole_dead_letter(trial)).startswith("ctx.step was left running.")
 
 
 async def test_call_that_was_cancelled_before_it_began_is_not_a_forgotten_one(trial):
@@ -107,7 +109,7 @@ async def test_result_that_shows_a_slip_fails_the_attempt(trial, result, error):
         trial.book(ctx, "entry")
         return result()
 
-    assert await error_of_sole_letter(trial) == error
+    assert await error_of_sole_dead_letter(trial) == error
 
 
 async def lingers(ctx, call_next):
@@ -176,7 +178,7 @@ async def test_middleware_cannot_commit_half_a_handler(trial, outer, middleware,
         await asyncio.sleep(0)
         raise ValueError("halfway")
 
-    assert (await error_of_sole_letter(trial)).startswith(error)
+    assert (await error_of_sole_dead_letter(trial)).startswith(error)
 
 
 async def test_middleware_cannot_run_the_handler_after_it_has_returned(trial):
@@ -192,7 +194,7 @@ async def test_middleware_cannot_run_the_handler_after_it_has_returned(trial):
         trial.book(ctx, "debit")
         raise ValueError("halfway")
 
-    assert "after it had returned" in await error_of_sole_letter(trial)
+    assert "after it had returned" in await error_of_sole_dead_letter(trial)
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
@@ -206,7 +208,7 @@ async def test_middleware_cannot_hide_the_error_of_one_within(trial):
     @trial.app.handler("t")
     async def never_run(payload): ...
 
-    assert await error_of_sole_letter(trial) == "ValueError: no tenant"
+    assert await error_of_sole_dead_letter(trial) == "ValueError: no tenant"
 
 
 async def test_middleware_may_skip_the_handler(trial):
@@ -228,8 +230,8 @@ async def test_traceback_begins_in_the_users_code(trial, caplog):
         raise ValueError("no")
 
     await trial.deliver()
-    [letter] = await trial.letters()
-    [failure] = failures_in(letter.history)
+    [dead_letter] = await trial.dead_letters()
+    [failure] = failures_in(dead_letter.history)
     for text in (failure.traceback, caplog.text):
         assert text.count('File "') == 1
         assert "in broken" in text

@@ -153,14 +153,14 @@ def test_text_bytes_and_message_handlers_get_what_they_ask_for():
 
 def test_decode_runs_before_the_id_and_may_read_what_semel_cannot():
     options = {"decode": lambda m: {"cents": int(m.body.decode("utf-16"))}, "id": "cents"}
-    reading = read("250".encode("utf-16"), Plain, options)
-    assert (reading.identify().message_id, reading.argument()) == ("250", Plain(250))
+    decoded = read("250".encode("utf-16"), Plain, options)
+    assert (decoded.identify().message_id, decoded.argument()) == ("250", Plain(250))
 
 
 @pytest.mark.parametrize("kind", [Plain, Model])
 def test_decode_may_return_the_model_itself(kind):
-    reading = read(ORDER, kind, {"decode": lambda m: kind(cents=m.payload["cents"]), "id": "cents"})
-    assert (reading.identify().message_id, reading.argument()) == ("250", kind(cents=250))
+    decoded = read(ORDER, kind, {"decode": lambda m: kind(cents=m.payload["cents"]), "id": "cents"})
+    assert (decoded.identify().message_id, decoded.argument()) == ("250", kind(cents=250))
 
 
 def test_decode_that_fails_makes_the_message_undecodable():
@@ -190,9 +190,9 @@ def test_when_can_skip_a_body_that_would_not_decode():
 )
 def test_structured_cloud_event_gives_its_data_and_its_attributes_as_headers(data, payload):
     body = msgspec.json.encode(EVENT | data)
-    reading = read(body, content_type="application/cloudevents+json; charset=utf-8")
-    assert reading.identify().message_id == '["/shop","e-1"]'
-    assert (reading.argument(), reading.message.headers["ce-type"]) == (payload, "paid")
+    decoded = read(body, content_type="application/cloudevents+json; charset=utf-8")
+    assert decoded.identify().message_id == '["/shop","e-1"]'
+    assert (decoded.argument(), decoded.message.headers["ce-type"]) == (payload, "paid")
 
 
 @pytest.mark.parametrize("body", [b"[]", b"5", b'["a"]', b'{"data_base64": "!"}', b"{"])

@@ -97,7 +97,7 @@ async def test_any_write_inside_a_step_is_a_dead_letter_but_a_read_is_not(make_t
         ctx.step("charge", lambda key: str(WRITES[way](ctx, session, row)))
 
     await trial.deliver()
-    errors = ["was used inside step 'charge'" in one.error for one in await trial.letters()]
+    errors = ["was used inside step 'charge'" in one.error for one in await trial.dead_letters()]
     assert (errors, await trial.ledger()) == (([], ["before"]) if way == "read" else ([True], []))
 
 
@@ -133,11 +133,11 @@ async def test_write_inside_a_step_is_a_dead_letter_even_if_its_worker_dies_firs
     urls = {"SEMEL_BROKER": broker, "SEMEL_STORE": store_url}
     assert await processes.semel("run", "dying", "--lease", 1, **urls).exited() == -9
     await trial.drain(lease=2)
-    [letter] = await trial.letters()
-    assert letter.error.startswith("ctx.publish was used inside step 'charge'")
+    [dead_letter] = await trial.dead_letters()
+    assert dead_letter.error.startswith("ctx.publish was used inside step 'charge'")
     await trial.replay()
     await trial.drain()
-    assert await trial.letters() == []
+    assert await trial.dead_letters() == []
 
 
 async def test_task_that_uses_ctx_after_the_handler_is_logged_as_an_error(make_trial, caplog):

@@ -54,12 +54,12 @@ async def test_error_that_strikes_one_message_alone_makes_it_a_dead_letter(trial
         await trial.settled(len(ids))
         for _ in range(4):
             await trial.advance(60)
-        await eventually(trial.letters)
+        await eventually(trial.dead_letters)
 
     assert await trial.ledger() == [id for id in ids if id != "m-07"]
-    [letter] = await trial.letters()
-    assert (letter.message_id, letter.reason) == ("m-07", "failed")
-    assert "not today" in letter.error
+    [dead_letter] = await trial.dead_letters()
+    assert (dead_letter.message_id, dead_letter.reason) == ("m-07", "failed")
+    assert "not today" in dead_letter.error
 
 
 async def test_error_that_strikes_all_is_logged_in_full_and_outlasted(trial, caplog):
@@ -79,8 +79,8 @@ async def test_error_text_that_the_store_refuses_does_not_lose_the_message(trial
     await refuse(trial, "new.error like '%unspeakable%'")
     await trial.app.publish("t", {"fails": True}, id="m-1")
     await trial.drain()
-    [letter] = await trial.app.dead_letters.list()
-    assert letter.error.startswith("its error could not be stored")
+    [dead_letter] = await trial.app.dead_letters.list()
+    assert dead_letter.error.startswith("its error could not be stored")
     assert "unspeakable" in (await trial.app.dead_letters.show("m-1")).history[-1].error
 
 

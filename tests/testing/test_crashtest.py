@@ -104,7 +104,7 @@ def test_a_step_that_cannot_be_settled_fails_with_its_dead_letter():
 
 
 def test_a_boundary_that_is_not_reached_does_not_pass():
-    assert failed_at(failure(apps.wandering)) == [("after a live statement", "not reached")]
+    assert failed_at(failure(apps.wandering)) == [("after a statement", "not reached")]
 
 
 def test_an_app_that_differs_undisturbed_is_told_so_until_that_is_ignored():

@@ -145,7 +145,7 @@ async def test_with_several_handlers_the_result_is_the_worst_and_has_them_all():
 
     async with Harness(app) as t:
         result = await t.deliver("orders.paid", ORDER)
-        [letter] = await t.dead_letters()
+        [dead_letter] = await t.dead_letters()
 
     assert (result.outcome, result.reason, result.error) == ("dead", "rejected", "no auditor")
     assert isinstance(result.exception, Reject)
@@ -154,7 +154,7 @@ async def test_with_several_handlers_the_result_is_the_worst_and_has_them_all():
         "book": "done",
         "never": "skipped",
     }
-    assert (letter.handler, letter.reason) == ("audit", "rejected")
+    assert (dead_letter.handler, dead_letter.reason) == ("audit", "rejected")
 
 
 async def test_what_a_careless_producer_sends_can_be_delivered():
@@ -260,22 +260,22 @@ async def test_advance_lets_a_step_in_doubt_settle():
         assert (outcomes(await t.drain()), len(calls)) == (["done"], 2)
 
 
-async def test_on_dead_hooks_have_run_when_drain_returns_and_letters_can_be_replayed():
+async def test_on_dead_hooks_have_run_when_drain_returns_and_dead_letters_can_be_replayed():
     app, _ = failing(RetryLater(1))
     told = []
 
-    @app.handler("doomed", retry=Retry(attempts=2))
-    async def doomed(job):
+    @app.handler("hopeless", retry=Retry(attempts=2))
+    async def hopeless(job):
         if not told:
             raise OSError
 
     @app.on_dead
-    async def slowly(letter):
+    async def slowly(dead_letter):
         await asyncio.sleep(0.1)
-        told.append(letter.reason)
+        told.append(dead_letter.reason)
 
     async with Harness(app) as t:
-        await t.deliver("doomed", {})
+        await t.deliver("hopeless", {})
         await t.advance(1)
         await t.drain()
         assert told == ["failed"]
@@ -337,7 +337,7 @@ async def test_a_lifespan_that_fails_raises_its_own_error_and_nothing_stays_redi
     assert dict(os.environ) == before
 
 
-async def test_ordered_message_gives_the_result_of_its_run_and_brakes_do_not_wait():
+async def test_ordered_message_gives_the_result_of_its_run_and_flow_controls_do_not_wait():
     app = App("shop")
 
     @app.handler("t", order_by="key", rate="1/h", breaker=Breaker(failures=1, cooldown=3600))

@@ -95,16 +95,19 @@ async def _watch(stage: Stage, ended: asyncio.Task[int], until: float = float("i
 
 
 async def _replay(stage: Stage) -> None:
-    _heading(3, "Look at the dead letters, mend the cause, and replay")
-    letters = await stage.app.dead_letters.list()
-    for letter in letters:
-        _say(f"{letter.message_id} is a dead letter, {letter.reason}: {letter.error}", "yellow")
-        await stage.app.execute(*stage.books.approval(letter.message_id or ""))
-        await stage.app.dead_letters.replay(letter.id)
+    _heading(3, "Look at the dead letters, fix the cause, and replay")
+    dead_letters = await stage.app.dead_letters.list()
+    for dead_letter in dead_letters:
+        _say(
+            f"{dead_letter.message_id} is a dead letter, {dead_letter.reason}: {dead_letter.error}",
+            "yellow",
+        )
+        await stage.app.execute(*stage.books.approval(dead_letter.message_id or ""))
+        await stage.app.dead_letters.replay(dead_letter.id)
     async with stage.draining(processes=1) as ended:
         await ended
     left = await stage.app.dead_letters.list()
-    _say(f"Approved and replayed {len(letters)}. Dead letters left: {len(left)}.")
+    _say(f"Approved and replayed {len(dead_letters)}. Dead letters left: {len(left)}.")
 
 
 async def _audit(stage: Stage, payments: Sequence[Payment], messages: Sequence[Payment]) -> None:

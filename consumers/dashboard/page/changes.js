@@ -26,7 +26,7 @@ function report({ count, skipped }) {
   if (!count && !reasons.length) tell("Nothing was left to replay.", "warn");
 }
 
-/** `mayBePartial` offers force. `needsId` is for a single letter that owns no record. */
+/** `mayBePartial` offers force. `needsId` is for a single dead letter that owns no record. */
 export function replay(chosen, count, done, { mayBePartial = false, needsId = false } = {}) {
   ask({
     title: `Replay ${counted(count, "dead letter")}?`,
@@ -36,12 +36,12 @@ export function replay(chosen, count, done, { mayBePartial = false, needsId = fa
       scope(chosen),
       needsId && [
         field("Replay as id (--as-id)", h("input", { name: "as_id", autocomplete: "off" })),
-        detail("Give an id that no other message has. Leave it empty if the cause is mended."),
+        detail("Give an id that no other message has. Leave it empty if the cause is fixed."),
       ],
       mayBePartial &&
         choice(
           { type: "checkbox", name: "force" },
-          "Force partial letters too (--force)",
+          "Force partial dead letters too (--force)",
           "Their writes that were applied will be applied again, so undo those first.",
         ),
     ],
@@ -106,7 +106,7 @@ export function resolve(id, step, done) {
     title: `Resolve step ${step.name}`,
     verb: "Resolve and replay",
     body: [
-      h("p", {}, "Ask the receiver what became of the call with this key."),
+      h("p", {}, "Ask the external service what became of the call with this key."),
       facts([
         ["Key", code(step.key)],
         ["Logged result", step.result && code(step.result)],

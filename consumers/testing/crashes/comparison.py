@@ -77,14 +77,14 @@ class _View:
 
     def _state(self, ending: Ending) -> Any:
         tables = Tables(ending.tables, by_name=self._by_name)
-        letters = [
+        dead_letters = [
             {"handler": one.handler, "id": one.message_id, "reason": one.reason}
             for one in ending.dead_letters
         ]
         state = {
             "tables": jsonable(tables.rows()),
             "published": tables.resolved(jsonable(ending.published)),
-            "dead_letters": letters,
+            "dead_letters": dead_letters,
             "observed": tables.resolved(jsonable(ending.observed)),
         }
         return self._comparable(state, "")

@@ -77,7 +77,7 @@ def _why_silent(status: int, log: str) -> str:
 
 
 def serve() -> None:
-    """The nursery's own process: for each job on stdin, an exit status on stdout."""
+    """The fork server's own process: for each job on stdin, an exit status on stdout."""
     folder, *modules = sys.argv[1:]
     del sys.argv[1:]
     for module in modules:
@@ -103,4 +103,4 @@ def _be_the_run(job: Job, path: list[str], folder: Path) -> None:
         perform(job, leave)
         sys.stdout.flush()
     finally:
-        os._exit(0)  # never back into the nursery's loop, and no waiting for the app's threads
+        os._exit(0)  # never back into the fork server's loop, and no waiting for the app's threads

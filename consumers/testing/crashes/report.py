@@ -14,7 +14,7 @@ _MOST_DIFFERENCES = 20
 
 _BY_REASON = {
     "step-unknown": (
-        "Nothing could tell whether a step had acted. Give it idempotent= if its receiver honours "
+        "Nothing could tell whether a step had acted. Give it idempotent= if the service honours "
         'the key, reconcile= if it can be asked, or on_unknown="repeat" if a repeat does no harm.'
     ),
     "step-changed": (
@@ -24,7 +24,7 @@ _BY_REASON = {
 }
 _BY_PART = {
     "observed": (
-        "An outside call was repeated or lost. Make it in ctx.step, or give its receiver "
+        "An external call was repeated or lost. Make it in ctx.step, or give the service "
         "ctx.key(...) as the idempotency key: a key that is random is new on every run."
     ),
     "tables": (
@@ -37,7 +37,7 @@ _BY_PART = {
     ),
 }
 _KEY_NOT_HONOURED = (
-    "Step {step!r} acted again, and its receiver took that for a new request. Pass it the key "
+    "Step {step!r} acted again, and the service took that for a new request. Pass it the key "
     "that the step is given, never a random one. If it honours no key, use reconcile=."
 )
 _HOOK_SKIPPED = (
@@ -142,13 +142,13 @@ def _evidence(differences: Sequence[Difference], log: Sequence[str]) -> Iterator
 
 
 def remedy_for(
-    boundary: Boundary, differences: Sequence[Difference], new_letters: Sequence[DeadLetter]
+    boundary: Boundary, differences: Sequence[Difference], new_dead_letters: Sequence[DeadLetter]
 ) -> str:
     """A difference further out tends to cause those further in, so it is the one to explain."""
-    if new_letters:
-        letter = new_letters[0]
-        return _BY_REASON.get(letter.reason) or (
-            f"The second run failed, perhaps on what the first left behind: {letter.error}"
+    if new_dead_letters:
+        dead_letter = new_dead_letters[0]
+        return _BY_REASON.get(dead_letter.reason) or (
+            f"The second run failed, perhaps on what the first left behind: {dead_letter.error}"
         )
     parts = {difference.place.partition(".")[0] for difference in differences}
     if "observed" in parts and boundary.kind == "step-acted":

@@ -35,9 +35,9 @@ from semel.testing.scratch_worker import TO_START, ScratchWorker, check_routed, 
 
 _PLACES: dict[Kind, str] = {
     "received": "before the claim",
-    "enqueued": "after joining its lane",
+    "enqueued": "after queuing under its ordering key",
     "claimed": "after the claim",
-    "wrote": "after a live statement",
+    "wrote": "after a statement",
     "step-intended": "after the intent of step {step!r}",
     "step-acted": "after the call of step {step!r}",
     "step-logged": "after the result of step {step!r}",
@@ -50,7 +50,7 @@ _PLACES: dict[Kind, str] = {
 AFTER_DEAD_LETTER = "after the dead letter"
 _OUTCOMES: dict[type, str] = {
     Done: "after the commit",
-    Waiting: "after parking a retry",
+    Waiting: "after rescheduling a retry",
     Dead: AFTER_DEAD_LETTER,
     Duplicate: "after seeing a duplicate",
     Skipped: "after skipping it",

@@ -87,7 +87,7 @@ class _Trials:
                 idle = self._observed()
             job = replace(self._job, survey=not references)
             references.append(ending := self._to_end(fork_server, job))
-            if fault := _unfit_for_reference(ending):
+            if fault := _why_no_reference(ending):
                 return CrashReport(fault=fault, log=ending.log, notes=list(self._hints()))
         reference, repeat = references
         untouched = replace(
@@ -132,7 +132,7 @@ class _Trials:
             return Trial(boundary, "not reached", remedy=NOT_REACHED)
         if not (differences := baseline.differences(ending)):
             return Trial(boundary, "same")
-        remedy = remedy_for(boundary, differences, _new_letters(reference, ending))
+        remedy = remedy_for(boundary, differences, _new_dead_letters(reference, ending))
         return Trial(boundary, "differs", tuple(differences), remedy)
 
     def _to_end(self, fork_server: ForkServer, job: Job) -> Ending:
@@ -164,10 +164,10 @@ class _Trials:
             )
 
     def _notes(self, reference: Ending) -> Iterator[str]:
-        if letters := reference.dead_letters:
+        if dead_letters := reference.dead_letters:
             yield (
-                f"Dead letters in the undisturbed run: {len(letters)}. The first is "
-                f"{letters[0].message_id!r}, {letters[0].reason}: {letters[0].error}"
+                f"Dead letters in the undisturbed run: {len(dead_letters)}. The first is "
+                f"{dead_letters[0].message_id!r}, {dead_letters[0].reason}: {dead_letters[0].error}"
             )
         if not self._plan.observe:
             yield "Effects outside the store were not compared, since there is no observer."
@@ -175,20 +175,20 @@ class _Trials:
             yield "The observer saw nothing. It cannot see the memory of the app's processes."
 
 
-def _new_letters(reference: Ending, ending: Ending) -> list[DeadLetter]:
+def _new_dead_letters(reference: Ending, ending: Ending) -> list[DeadLetter]:
     about = attrgetter("handler", "message_id", "reason")
     known = set(map(about, reference.dead_letters))
-    return [letter for letter in ending.dead_letters if about(letter) not in known]
+    return [dead_letter for dead_letter in ending.dead_letters if about(dead_letter) not in known]
 
 
-def _unfit_for_reference(ending: Ending) -> str | None:
+def _why_no_reference(ending: Ending) -> str | None:
     if ending.fault:
         return f"An undisturbed run failed: {ending.fault}"
     if not ending.commits:
         why = "every message was skipped. Give one that a handler wants."
         if ending.dead_letters:
-            letter = ending.dead_letters[0]
-            why = f"{letter.message_id!r} became a dead letter, {letter.reason}: {letter.error}"
+            dead = ending.dead_letters[0]
+            why = f"{dead.message_id!r} became a dead letter, {dead.reason}: {dead.error}"
         return f"No message took effect in an undisturbed run: {why}"
     for one in ending.crossed:
         if one.kind == "claimed" and one.ordinal > _MOST_RUNS:

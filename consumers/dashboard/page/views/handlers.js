@@ -1,4 +1,4 @@
-// Each handler's messages and brakes, with charts of throughput and backlog.
+// Each handler's messages and flow control, with charts of throughput and backlog.
 
 import { post } from "../api.js";
 import { chart } from "../chart.js";
@@ -36,7 +36,7 @@ export function handlers({ status, throughput, points }, { chart: chosen }) {
         ? handlerTable(status.handlers, throughput, chosen)
         : empty("No handlers", "This app only publishes."),
     ),
-    status.held_keys.length > 0 && heldKeys(status.held_keys),
+    status.held_keys.length > 0 && blockedKeys(status.held_keys),
   ];
 }
 
@@ -103,11 +103,11 @@ function handlerTable(rows, throughput, chosen) {
 
 function state(one) {
   const until = one.breaker_open_until;
-  const brakes = [one.paused && "paused", until && "breaker open"].filter(Boolean);
+  const controls = [one.paused && "paused", until && "breaker open"].filter(Boolean);
   const usual = !one.in_app ? "not in the app" : one.workers ? "active" : "no worker";
   const trial = until && (new Date(until) > Date.now() ? relative(until) : "now");
   return [
-    (brakes.length ? brakes : [usual]).map(badge),
+    (controls.length ? controls : [usual]).map(badge),
     until && detail(`${counted(one.failures_in_a_row, "failure")} in a row; next try ${trial}`),
     one.rate && detail(`limited to ${one.rate}`),
   ];
@@ -122,16 +122,16 @@ function brakeButton({ name, queue, paused, breaker_open_until }) {
   return queue && button(label, act, { "aria-label": `${label} ${name}` });
 }
 
-function heldKeys(held) {
-  const holder = ({ held_by: head }) => [
-    head.state === "dead"
-      ? letterLink(head)
-      : link("message", { id: head.id }, messageId(head.message_id)),
+function blockedKeys(held) {
+  const holder = ({ held_by: first }) => [
+    first.state === "dead"
+      ? letterLink(first)
+      : link("message", { id: first.id }, messageId(first.message_id)),
     " ",
-    badge(head.state),
+    badge(first.state),
   ];
   return card(
-    "Held keys",
+    "Blocked keys",
     muted("The longest lines behind a message that is dead or waits to retry"),
     table(held, [
       ["Key", (one) => code(one.key)],

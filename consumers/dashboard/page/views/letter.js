@@ -49,7 +49,7 @@ export async function letter({ id }, reload) {
           ["Topic", letter.topic],
           ["Attempts", letter.attempts],
           ["Died", time(letter.died_at)],
-          ["Letter id", code(letter.id)],
+          ["Dead letter id", code(letter.id)],
         ]),
       ),
       card(

@@ -159,7 +159,7 @@ async function pages(pinned, count) {
   const position = h("span", { class: "muted", "aria-live": "polite" });
   const [previous, next] = [button("Previous"), button("Next")];
 
-  /** The trail has, for each page up to this one, how many letters come before it and the last. */
+  /** The trail has, for each page up to this one, how many rows come before it and the last. */
   async function turn(trail) {
     const { passed, last } = trail.at(-1);
     const { items, more } = await get("letters", {
@@ -185,7 +185,7 @@ async function pages(pinned, count) {
   }
 
   await turn([{ passed: 0 }]);
-  return card("Letters", actions(position, previous, next), body);
+  return card("Dead letters", actions(position, previous, next), body);
 }
 
 const letterTable = (items) =>

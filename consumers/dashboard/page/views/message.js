@@ -31,7 +31,7 @@ export async function message({ id = "", topic }, reload) {
     ),
     need_topic.length > 0 && topicForm(id, topic, need_topic),
     fates.length
-      ? fates.map((fate) => fateCard(fate, reload))
+      ? fates.map((status) => statusCard(status, reload))
       : card(
           null,
           null,
@@ -59,29 +59,29 @@ function topicForm(id, topic, handlers) {
 
 const alias = (id) => h("div", {}, link("message", { id }, messageId(id)));
 
-function fateCard(fate, reload) {
-  const { held_by: head } = fate;
+function statusCard(status, reload) {
+  const { held_by: first } = status;
   return card(
-    [fate.handler, " ", badge(fate.state)],
-    fate.state === "dead" && link("letter", { id: fate.id }, "Open the dead letter"),
+    [status.handler, " ", badge(status.state)],
+    status.state === "dead" && link("letter", { id: status.id }, "Open the dead letter"),
     facts([
-      ["Since", time(fate.since)],
-      ["Topic", fate.topic],
-      ["Reason", fate.reason],
-      ["Error", fate.error],
-      ["Attempts", fate.attempts],
-      ["Worker", fate.worker],
-      ["Replayed as", fate.replayed_as.length ? fate.replayed_as.map(alias) : null],
-      ["Order key", fate.order_key],
-      ["Held by", head && link("message", { id: head.id }, messageId(head.message_id))],
-      ["Next run", time(fate.due_at)],
-      ["Expires", fate.state === "done" ? (time(fate.expires_at) ?? "never") : null],
+      ["Since", time(status.since)],
+      ["Topic", status.topic],
+      ["Reason", status.reason],
+      ["Error", status.error],
+      ["Attempts", status.attempts],
+      ["Worker", status.worker],
+      ["Replayed as", status.replayed_as.length ? status.replayed_as.map(alias) : null],
+      ["Order key", status.order_key],
+      ["Held by", first && link("message", { id: first.id }, messageId(first.message_id))],
+      ["Next run", time(status.due_at)],
+      ["Expires", status.state === "done" ? (time(status.expires_at) ?? "never") : null],
     ]),
-    failures(fate.history),
-    fate.steps.length > 0 &&
+    failures(status.history),
+    status.steps.length > 0 &&
       table(
-        fate.steps,
-        stepColumns(() => fate.id, reload),
+        status.steps,
+        stepColumns(() => status.id, reload),
       ),
   );
 }

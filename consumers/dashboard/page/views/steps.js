@@ -1,4 +1,4 @@
-// Outside calls that only an operator can settle.
+// External calls that only an operator can settle.
 
 import { get } from "../api.js";
 import { resolve } from "../changes.js";
@@ -39,7 +39,7 @@ export async function steps(query, reload) {
   return [
     heading(
       "Steps to resolve",
-      "Outside calls whose result is unknown, or whose input has changed.",
+      "External calls whose result is unknown, or whose input has changed.",
       button("Refresh", reload, { id: "refresh" }),
     ),
     card(
@@ -51,7 +51,7 @@ export async function steps(query, reload) {
             ["Handler", (step) => step.handler],
             ...stepColumns((step) => step.id, reload),
           ])
-        : empty("No steps to resolve", "No dead letter has an outside call in doubt."),
+        : empty("No steps to resolve", "No dead letter has an external call in doubt."),
       more && footnote("These are the oldest. More show as you resolve them."),
     ),
   ];

@@ -6,17 +6,17 @@ from semel import Reject, SemelError, UsageError
 from semel.brokers.contract import RawMessage
 from semel.operations import selection
 from semel.operations.selection import Selection, pages, whole
-from tests.operations.shop import Shop, letter
+from tests.operations.shop import Shop, dead_letter
 
 DAY = 86400
 
 
-async def test_filters_and_ids_choose_letters(shop):
+async def test_filters_and_ids_choose_dead_letters(shop):
     await shop.send("old")
     await shop.trial.store.advance(3 * 3600)
     shop.error = ValueError("100% [sure]")
     await shop.send("new")
-    old, new = await shop.letters.list()
+    old, new = await shop.dead_letters.list()
     assert (old.handler, old.topic, old.reason, old.error) == (
         "book",
         "orders",
@@ -42,7 +42,7 @@ async def test_filters_and_ids_choose_letters(shop):
         assert await shop.dead("new", "old", new.id, "odd\0\udcff", **filters) == expected, filters
 
 
-async def test_message_id_may_look_like_a_letter_id(local_shop):
+async def test_message_id_may_look_like_a_dead_letter_id(local_shop):
     await local_shop.send("ab" * 16)
     assert await local_shop.dead("ab" * 16) == ["ab" * 16]
 
@@ -61,13 +61,13 @@ async def test_message_id_may_look_like_a_letter_id(local_shop):
 async def test_wrong_selection_discards_nothing(local_shop, filters, text):
     await local_shop.stock(1)
     with pytest.raises(UsageError, match=text):
-        await local_shop.letters.discard(**filters)
+        await local_shop.dead_letters.discard(**filters)
     assert await local_shop.dead() == ["m0"]
 
 
 async def test_mistyped_id_stops_a_change_before_it_begins(local_shop):
     await local_shop.stock(1)
-    for change in (local_shop.letters.discard, local_shop.letters.replay):
+    for change in (local_shop.dead_letters.discard, local_shop.dead_letters.replay):
         with pytest.raises(SemelError, match="no dead letter has the id 'typo'"):
             await change("m0", "typo")
     assert await local_shop.dead() == ["m0"]
@@ -79,7 +79,7 @@ async def test_listing_goes_on_past_a_page(shop):
     assert await shop.dead(limit=600) == (await shop.dead())[:600]
 
 
-async def test_large_letters_are_read_a_few_at_a_time(shop, monkeypatch):
+async def test_large_dead_letters_are_read_a_few_at_a_time(shop, monkeypatch):
     monkeypatch.setattr(selection, "CHUNK_BYTES", 25_000)
     await shop.stock(5, body=b"x" * 10_000)
     [page] = [page async for page in pages(shop.trial.store, Selection())]
@@ -90,33 +90,33 @@ async def test_summary_puts_the_largest_group_first(local_shop):
     await local_shop.send("a")
     local_shop.error = Reject("sold out")
     await local_shop.send("b", "c")
-    groups = await local_shop.letters.summary()
+    groups = await local_shop.dead_letters.summary()
     assert [(group.error, group.count) for group in groups] == [("sold out", 2), ("closed", 1)]
 
 
 async def test_show_has_the_message_and_every_traceback(shop):
     shop.error = ValueError("boom")
     await shop.send_raw_messages(RawMessage("orders", b'{"a": 1}', "m", headers={"trace": b"\xff"}))
-    shown = await shop.letters.show("m")
+    shown = await shop.dead_letters.show("m")
     assert (shown.body, shown.payload, shown.headers) == (b'{"a": 1}', {"a": 1}, {"trace": b"\xff"})
     assert [failure.attempt for failure in shown.history] == [1, 2, 3]
     assert all("raise self.error" in failure.traceback for failure in shown.history)
 
 
-async def test_message_with_several_letters_is_not_shown_by_guess(local_shop):
+async def test_message_with_several_dead_letters_is_not_shown_by_guess(local_shop):
     await local_shop.send("m")
     await local_shop.trial.store.dead_letters.add(
-        [letter(RawMessage("orders", b"{}", "m"), "mail")]
+        [dead_letter(RawMessage("orders", b"{}", "m"), "mail")]
     )
     with pytest.raises(UsageError, match=r"2 dead letters.*\(book, rejected\).*\(mail, failed\)"):
-        await local_shop.letters.show("m")
+        await local_shop.dead_letters.show("m")
 
 
 async def test_discarded_message_stays_a_duplicate_for_its_ttl(store_url, make_trial):
     shop = Shop(make_trial(store=store_url, ttl=30 * DAY))
     await shop.send("m")
-    assert await shop.letters.discard("m", dry_run=True) == 1
-    assert await shop.letters.discard("m") == 1
+    assert await shop.dead_letters.discard("m", dry_run=True) == 1
+    assert await shop.dead_letters.discard("m") == 1
     shop.error = None
     await shop.trial.store.advance(29 * DAY)
     await shop.send("m")
@@ -126,20 +126,20 @@ async def test_discarded_message_stays_a_duplicate_for_its_ttl(store_url, make_t
     assert await shop.trial.ledger() == ["m"]
 
 
-async def test_letter_of_a_former_handler_is_discarded_with_the_ttl_it_had(make_trial):
+async def test_dead_letter_of_a_former_handler_is_discarded_with_the_ttl_it_had(make_trial):
     shop = Shop(make_trial(ttl=None))
     await shop.send("m")
-    [dead] = await shop.trial.letters()
+    [dead] = await shop.trial.dead_letters()
     assert await make_trial().app.dead_letters.discard(all=True) == 1
     [record] = await shop.trial.store.records.find([dead.key])
     assert (record.state, record.expires_at) == ("done", None)
 
 
-async def test_discarded_loose_letter_leaves_nothing(shop):
+async def test_discarded_unkeyed_dead_letter_leaves_nothing(shop):
     await shop.stock(1)
-    [loose] = await shop.trial.letters()
-    assert await shop.letters.discard(all=True) == 1
-    assert await shop.trial.store.records.find([loose.key]) == []
+    [unkeyed] = await shop.trial.dead_letters()
+    assert await shop.dead_letters.discard(all=True) == 1
+    assert await shop.trial.store.records.find([unkeyed.key]) == []
 
 
 async def test_filter_from_an_unset_variable_does_not_match_everything(shop):

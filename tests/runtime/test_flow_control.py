@@ -91,15 +91,15 @@ async def test_rate_holds_across_three_workers_and_duplicates_do_not_count(
 
 
 @each_broker_and_store
-async def test_breaker_keeps_a_backlog_from_the_dead_letters_and_finishes_once_mended(
+async def test_breaker_keeps_a_backlog_from_the_dead_letters_and_finishes_once_fixed(
     broker_url, store_url, make_trial
 ):
-    trial, mended, runs = make_trial(broker_url, store_url, retry=Retry(2, first=0)), False, []
+    trial, fixed, runs = make_trial(broker_url, store_url, retry=Retry(2, first=0)), False, []
 
     @trial.app.handler("t", breaker=Breaker(failures=20, cooldown=0.3))
     async def broken(n, ctx):
         runs.append(n)
-        assert mended
+        assert fixed
         trial.book(ctx, f"{n:05}")
 
     await send(trial, range(10_000))
@@ -109,7 +109,7 @@ async def test_breaker_keeps_a_backlog_from_the_dead_letters_and_finishes_once_m
         await eventually(lambda: len(runs) >= at_opening + 4)
         state = await state_of(trial)
         assert (state.dead, state.backlog > 6000) == (0, True)
-        mended = True
+        fixed = True
         await eventually(lambda: trial.tally()["done"] == 10_000, 120)
     assert await trial.ledger() == [f"{n:05}" for n in range(10_000)]
     assert not await is_open(trial)
@@ -132,7 +132,7 @@ async def test_open_breaker_lets_one_message_try_and_bad_ones_do_not_keep_it_ope
 
     await send(trial, range(5))
     async with trial.running(), trial.running():
-        # Until a worker has heard of it, it goes on running what the other has put off.
+        # Until a worker has heard of it, it goes on running what the other has deferred.
         await eventually(lambda: caplog.text.count("stopped by its breaker") == 2)
         await eventually(lambda: is_open(trial))
         for _ in range(2):

@@ -89,7 +89,9 @@ async def test_unreadable_key_is_invalid_and_a_conflict_takes_no_place(trial):
     await trial.drain()
     assert trial.tally() == {"invalid": 2, "conflict": 1, "done": 2}
     assert sorted(ran) == ["3", "4"]
-    assert all("order_by=" in one.error for one in await trial.letters() if one.reason == "invalid")
+    assert all(
+        "order_by=" in one.error for one in await trial.dead_letters() if one.reason == "invalid"
+    )
 
 
 @pytest.mark.parametrize(
