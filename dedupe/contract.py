@@ -157,7 +157,7 @@ class Effects(Protocol):
 class DeadLetters(Protocol):
     """Dead letters. Changes apply only to one still dead since the `changed_at` that was read."""
 
-    async def add(self, letters: Sequence[Record]) -> list[bool]:
+    async def add(self, dead_letters: Sequence[Record]) -> list[bool]:
         """Store each with its steps, unless its key has a record other than a discarded one."""
 
     async def page(self, where: Filter, after: Record | None, limit: int) -> list[Record]:
@@ -166,14 +166,18 @@ class DeadLetters(Protocol):
     async def summary(self, where: Filter) -> list[Group]:
         """The matches in groups, largest first."""
 
-    async def replay(self, letters: Sequence[Record]) -> int:
+    async def replay(self, dead_letters: Sequence[Record]) -> int:
         """Make them `waiting`, due now, with no attempts, deaths or reason. Says how many."""
 
-    async def edit(self, letter: Record, envelope: bytes) -> bool:
+    async def edit(self, dead_letter: Record, envelope: bytes) -> bool:
         """Replace the envelope, if it is still `letter.envelope`, and nothing else."""
 
     async def move(
-        self, letter: Record, requests: Sequence[ClaimRequest], ttl: float | None, note: Note | None
+        self,
+        dead_letter: Record,
+        requests: Sequence[ClaimRequest],
+        ttl: float | None,
+        note: Note | None,
     ) -> Move:
         """Put new records in the place of a letter that owns none, and still has its envelope.
 
@@ -181,7 +185,7 @@ class DeadLetters(Protocol):
         letter becomes `done` for `ttl`, as MOVED, and the note is written to last as long.
         """
 
-    async def discard(self, letters: Sequence[Record], ttl: float | None) -> int:
+    async def discard(self, dead_letters: Sequence[Record], ttl: float | None) -> int:
         """Make them `done` for `ttl`, as DISCARDED, without envelope. Says how many."""
 
 
@@ -214,7 +218,7 @@ class FlowControls(Protocol):
     async def read(self) -> tuple[dict[str, FlowControl], datetime]:
         """The stored brakes by handler, and the time."""
 
-    async def swap(self, handler: str, brake: FlowControl) -> bool:
+    async def swap(self, handler: str, control: FlowControl) -> bool:
         """Store the brake if its version is one above the stored one's."""
 
 
@@ -236,7 +240,7 @@ class Steps(Protocol):
     async def abandon(self, claim: Claim, name: str, *, clear: bool) -> None:
         """Mark as ended, or `clear`, an intent with no result that is under this claim's token."""
 
-    async def resolve(self, letter: Record, name: str, step: Step | None) -> bool:
+    async def resolve(self, dead_letter: Record, name: str, step: Step | None) -> bool:
         """Replace or delete a step, if it, the envelope and the death are still as in `letter`."""
 
 

@@ -13,9 +13,11 @@ def named_scripts(path: Path) -> dict[str, str]:
     return {name: text.strip() for name, text in zip(parts[::2], parts[1::2], strict=True)}
 
 
-def sql_beside(module_file: str) -> dict[str, str]:
-    """The scripts in a module's SQL file. `{name}` in one stands for the script of that name."""
-    scripts = named_scripts(Path(module_file).with_suffix(".sql"))
+def sql_beside(*module_files: str) -> dict[str, str]:
+    """The scripts in the modules' SQL files. `{name}` in one stands for the script of that name."""
+    scripts: dict[str, str] = {}
+    for file in module_files:
+        scripts |= named_scripts(Path(file).with_suffix(".sql"))
     return {
         name: _PLACEHOLDER.sub(lambda found: scripts.get(found[1], found[0]), sql)
         for name, sql in scripts.items()

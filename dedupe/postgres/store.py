@@ -6,15 +6,18 @@ from pathlib import Path
 from semel.dedupe.formats import listing, pending, scripts_in
 from semel.dedupe.model import StoreOptions
 from semel.dedupe.postgres.database import Connection, Database, ddl_lock
-from semel.dedupe.postgres.dead_letters import PostgresDeadLetters
 from semel.dedupe.postgres.effects import PostgresEffects
-from semel.dedupe.postgres.flow_control import PostgresFlowControls
-from semel.dedupe.postgres.handlers import PostgresHandlers
 from semel.dedupe.postgres.ordering import PostgresOrdering
-from semel.dedupe.postgres.outbox import PostgresOutbox
 from semel.dedupe.postgres.records import PostgresRecords
-from semel.dedupe.postgres.steps import PostgresSteps
-from semel.dedupe.postgres.workers import PostgresWorkers
+from semel.dedupe.postgres.roles import (
+    PostgresDeadLetters,
+    PostgresHandlers,
+    PostgresOutbox,
+    PostgresSteps,
+    PostgresTables,
+    PostgresWorkers,
+)
+from semel.dedupe.sql_roles import SqlFlowControls
 from semel.drivers.creation import never_set_up
 from semel.errors import UsageError
 
@@ -25,15 +28,16 @@ class PostgresStore:
     def __init__(self, url: str, options: StoreOptions) -> None:
         self._db = database = Database(url, options)
         self._sql = database.scripts(__file__)
+        tables = PostgresTables(database)
         self.records = PostgresRecords(database)
         self.effects = PostgresEffects(database)
-        self.dead_letters = PostgresDeadLetters(database)
+        self.dead_letters = PostgresDeadLetters(tables)
         self.ordering = PostgresOrdering(database)
-        self.flow_control = PostgresFlowControls(database)
-        self.steps = PostgresSteps(database)
-        self.outbox = PostgresOutbox(database)
-        self.workers = PostgresWorkers(database)
-        self.handlers = PostgresHandlers(database)
+        self.flow_control = SqlFlowControls(tables)
+        self.steps = PostgresSteps(tables)
+        self.outbox = PostgresOutbox(tables)
+        self.workers = PostgresWorkers(tables)
+        self.handlers = PostgresHandlers(tables)
         self._may_create = True
 
     def forbid_creation(self) -> None:

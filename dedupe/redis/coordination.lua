@@ -90,6 +90,6 @@ return { brakes, now }
 -- flags: allow-oom
 -- An operator must be able to pause the handler that is filling the server.
 local stored = call('HGET', prefix .. 'brakes', request.handler)
-if request.brake.version ~= (stored and unpack_all(stored).version or 0) + 1 then return false end
-call('HSET', prefix .. 'brakes', request.handler, pack(request.brake))
+if request.control.version ~= (stored and unpack_all(stored).version or 0) + 1 then return false end
+call('HSET', prefix .. 'brakes', request.handler, pack(request.control))
 return true

@@ -74,5 +74,5 @@ class RedisFlowControls:
             now
         )
 
-    async def swap(self, handler: str, brake: FlowControl) -> bool:
-        return bool(await self._lua.run("swap", handler=handler, brake=row_of(brake)))
+    async def swap(self, handler: str, control: FlowControl) -> bool:
+        return bool(await self._lua.run("swap", handler=handler, control=row_of(control)))

@@ -80,14 +80,14 @@ return each(function(letter)
 end)
 
 -- name: edit
-local record = still_dead(request.letter)
+local record = still_dead(request.dead_letter)
 if not record or read_field(body(record), 'envelope') ~= request.before then return false end
 put_envelope(record, request.envelope)
 save(record)
 return true
 
 -- name: move
-local letter, note = still_dead(request.letter), request.note
+local letter, note = still_dead(request.dead_letter), request.note
 if not letter or read_field(body(letter), 'envelope') ~= request.before then return 'stale' end
 if note and (load(note.key) and read_field(body(note), 'history')) ~= note.before then
   return 'stale'

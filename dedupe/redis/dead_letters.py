@@ -17,11 +17,11 @@ class RedisDeadLetters:
     def __init__(self, database: Database) -> None:
         self._lua = database.scripts(__file__)
 
-    async def add(self, letters: Sequence[Record]) -> list[bool]:
+    async def add(self, dead_letters: Sequence[Record]) -> list[bool]:
         unset = dict.fromkeys(["owner", "due_at", "expires_at", "size", "ordering_key"])
         rows = (
             row_of(one, key=one.key.hex(), steps=list(map(row_of, one.steps)), **unset)
-            for one in letters
+            for one in dead_letters
         )
         return await self._lua.each("add", rows)
 
@@ -50,28 +50,32 @@ class RedisDeadLetters:
                     groups[name] = Group(*name, count, time_of(first), time_of(last))
         return sorted(groups.values(), key=lambda group: -group.count)
 
-    async def replay(self, letters: Sequence[Record]) -> int:
-        return sum(await self._lua.each("replay", map(as_read, letters)))
+    async def replay(self, dead_letters: Sequence[Record]) -> int:
+        return sum(await self._lua.each("replay", map(as_read, dead_letters)))
 
-    async def edit(self, letter: Record, envelope: bytes) -> bool:
-        read = {"letter": as_read(letter), "before": letter.envelope}
+    async def edit(self, dead_letter: Record, envelope: bytes) -> bool:
+        read = {"dead_letter": as_read(dead_letter), "before": dead_letter.envelope}
         return bool(await self._lua.run("edit", **read, envelope=envelope))
 
     async def move(
-        self, letter: Record, requests: Sequence[ClaimRequest], ttl: float | None, note: Note | None
+        self,
+        dead_letter: Record,
+        requests: Sequence[ClaimRequest],
+        ttl: float | None,
+        note: Note | None,
     ) -> Move:
         answer = await self._lua.run(
             "move",
-            letter=as_read(letter),
-            before=letter.envelope,
+            dead_letter=as_read(dead_letter),
+            before=dead_letter.envelope,
             requests=list(map(arrival_row, requests)),
             ttl=span_of(ttl),
             note=note and row_of(note, key=note.key.hex()),
         )
         return Move(answer.decode())
 
-    async def discard(self, letters: Sequence[Record], ttl: float | None) -> int:
-        return sum(await self._lua.each("discard", map(as_read, letters), ttl=span_of(ttl)))
+    async def discard(self, dead_letters: Sequence[Record], ttl: float | None) -> int:
+        return sum(await self._lua.each("discard", map(as_read, dead_letters), ttl=span_of(ttl)))
 
 
 def _bounds(where: Filter, after: Record | None) -> tuple[str, str]:

@@ -267,7 +267,7 @@ else
 end
 
 -- name: resolve
-local record = still_dead(request.letter)
+local record = still_dead(request.dead_letter)
 if not record or read_field(body(record), 'envelope') ~= request.envelope then return false end
 local step, read = logged(record, request.name) or {}, request.read or {}
 for _, field in ipairs({ 'input', 'key', 'token', 'began_at', 'ended_at', 'result' }) do

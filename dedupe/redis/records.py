@@ -147,13 +147,13 @@ class RedisSteps:
     async def abandon(self, claim: Claim, name: str, *, clear: bool) -> None:
         await self._lua.run("abandon", claim=fence(claim), life=claim.life, name=name, clear=clear)
 
-    async def resolve(self, letter: Record, name: str, step: Step | None) -> bool:
+    async def resolve(self, dead_letter: Record, name: str, step: Step | None) -> bool:
         resolved = await self._lua.run(
             "resolve",
-            letter=as_read(letter),
-            envelope=letter.envelope,
+            dead_letter=as_read(dead_letter),
+            envelope=dead_letter.envelope,
             name=name,
-            read=next((row_of(one) for one in letter.steps if one.name == name), None),
+            read=next((row_of(one) for one in dead_letter.steps if one.name == name), None),
             step=step and row_of(step),
         )
         return bool(resolved)

@@ -37,9 +37,9 @@ def arrival_row(request: ClaimRequest) -> dict[str, Any]:
     return asdict(request) | {"key": request.key.hex()}
 
 
-def as_read(letter: Record) -> dict[str, Any]:
+def as_read(dead_letter: Record) -> dict[str, Any]:
     """What a change must match, lest the letter has died again since."""
-    return {"key": letter.key.hex(), "died_at": instant_of(letter.changed_at)}
+    return {"key": dead_letter.key.hex(), "died_at": instant_of(dead_letter.changed_at)}
 
 
 def fields_of(row: Mapping[bytes, Any]) -> dict[str, Any]:

@@ -8,11 +8,12 @@ from pathlib import Path
 from sqlite3 import Connection, Row
 from typing import Any, TypeVar
 
+import orjson
 from msgspec import Struct
 from msgspec.structs import asdict
 
 from semel.dedupe.formats import id_bytes, id_text, instant_of, storable, time_of
-from semel.dedupe.model import Record, StoreOptions
+from semel.dedupe.model import StoreOptions
 from semel.dedupe.sqlite.guard import GuardedConnection
 from semel.drivers.scripts import sql_beside
 from semel.drivers.sqlite import SqliteFile, path_of, transaction
@@ -51,15 +52,15 @@ class Database:
 
     def in_schema(self, sql: str) -> str:
         prefix = self.options.schema.replace('"', '""')
-        return re.sub(r"\bsemel_(\w+)", lambda name: f'"{prefix}_{name[1]}"', sql)
+        return re.sub(r"\bsemel[._](\w+)", lambda name: f'"{prefix}_{name[1]}"', sql)
 
-    async def read_both(self, sql: str, /, **args: Any) -> list[Row]:
-        """As `File.read`, for a query that names tables of both files."""
+    async def read_both(self, work: Callable[[Connection], T]) -> T:
+        """Run queries that name tables of both files."""
 
-        def read(connection: Connection) -> list[Row]:
+        def read(connection: Connection) -> T:
             connection.execute("attach ? as side", (str(self._side_path),))
             try:
-                return connection.execute(sql, args).fetchall()
+                return work(connection)
             finally:
                 connection.execute("detach side")
 
@@ -148,38 +149,38 @@ class Turns:
         self.release()
 
 
-# Times are stored as microseconds, and message ids as bytes.
-_TIMES = frozenset(
-    {"began_at", "changed_at", "created_at", "due_at", "ended_at", "expires_at", "seen_at"}
-    | {"first", "last", "next_run", "oldest", "open_until", "since", "until"}
-)
+# Times are stored as microseconds, message ids as bytes, and lists as JSON.
+_DECODERS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(["began_at", "changed_at", "created_at", "due_at", "ended_at"], time_of),
+    **dict.fromkeys(["expires_at", "seen_at", "first", "last", "oldest", "now"], time_of),
+    **dict.fromkeys(["next_run", "open_until"], time_of),
+    **dict.fromkeys(["paused", "foreign"], bool),
+    **dict.fromkeys(["handlers", "topics"], lambda text: tuple(orjson.loads(text))),
+    "message_id": id_text,
+}
+_ENCODERS: dict[str, Callable[[Any], Any]] = {
+    "changed_at": instant_of,
+    "topic": storable,
+    "error": storable,
+    "message_id": id_bytes,
+}
 
 
 def row_of(value: Struct, **more: Any) -> dict[str, Any]:
     """A value as the named arguments of a statement."""
-    fields = asdict(value)
-    for name in _TIMES.intersection(fields):
-        fields[name] = instant_of(fields[name])
-    for name in {"topic", "error"}.intersection(fields):
-        fields[name] = storable(fields[name])
-    if "message_id" in fields:
-        fields["message_id"] = id_bytes(fields["message_id"])
-    return fields | more
+    return _converted(asdict(value), _ENCODERS) | more
 
 
-def as_read(letter: Record) -> dict[str, Any]:
-    """What a change must match, lest the letter has died again since."""
-    return {"key": letter.key, "died_at": instant_of(letter.changed_at)}
+def fields_of(row: Row) -> dict[str, Any]:
+    """A row whose columns are named as the fields of a value."""
+    return _converted(dict(row), _DECODERS)
 
 
-def value_of(kind: Callable[..., T], row: Row, **more: Any) -> T:
-    """Build a value from a row whose columns are named as its fields."""
-    fields = dict(row)
-    for name in _TIMES.intersection(fields):
-        fields[name] = None if fields[name] is None else time_of(fields[name])
-    if "message_id" in fields:
-        fields["message_id"] = id_text(fields["message_id"])
-    return kind(**fields | more)
+def _converted(fields: dict[str, Any], by_name: dict[str, Callable[[Any], Any]]) -> dict[str, Any]:
+    for name, value in fields.items():
+        if name in by_name and value is not None:
+            fields[name] = by_name[name](value)
+    return fields
 
 
 def now() -> int:

@@ -21,7 +21,7 @@ from semel.dedupe.model import (
     new_life,
     refusal,
 )
-from semel.dedupe.sqlite.database import Database, later, now, row_of, value_of
+from semel.dedupe.sqlite.database import Database, fields_of, later, now, row_of
 
 
 class SqliteRecords:
@@ -166,7 +166,7 @@ class SqliteRecords:
 
     def _whole(self, side: Connection, row: Row) -> Record:
         steps = side.execute(self._sql["find_steps"], (row["key"], row["life"]))
-        return value_of(Record, row, steps=tuple(value_of(Step, step) for step in steps))
+        return Record(**fields_of(row), steps=tuple(Step(**fields_of(step)) for step in steps))
 
     async def purge(self, limit: int) -> int:
         args = {"app": self._db.app, "now": now(), "limit": limit}
@@ -191,18 +191,18 @@ class SqliteOrdering:
 
     async def enqueue(self, requests: Sequence[ClaimRequest]) -> list[ClaimRefusal | None]:
         def enqueue(connection: Connection) -> list[ClaimRefusal | None]:
-            return [self._enqueue(connection, each) for each in requests]
+            return [self.enqueue_in(connection, each) for each in requests]
 
         return await self._db.main.write(enqueue) if requests else []
 
-    def _enqueue(self, connection: Connection, request: ClaimRequest) -> ClaimRefusal | None:
+    def enqueue_in(self, connection: Connection, request: ClaimRequest) -> ClaimRefusal | None:
         if self._append(connection, request):
             return None
         args = {"key": request.key, "envelope": request.envelope, "now": now()}
         [(state, content, expired)] = connection.execute(self._sql["judge_to_enqueue"], args)
         if expired:
             connection.execute(self._sql["delete"], args)
-            return self._enqueue(connection, request)
+            return self.enqueue_in(connection, request)
         seen = refusal(request, state, content, abandoned=False)
         if seen is ClaimRefusal.RUNNING:
             connection.execute(self._sql["hand_over"], args)
@@ -232,18 +232,17 @@ class SqliteOrdering:
 
     async def blocked(self, limit: int) -> list[BlockedKey]:
         rows = await self._db.main.read(self._sql["blocked"], app=self._db.app, limit=limit)
-        return list(map(_hold, rows))
+        return list(map(_blocked_key, rows))
 
     async def head(self, handler: str, ordering_key: str) -> Record | None:
         sql = self._sql["head"]
         rows = await self._db.main.read(
             sql, app=self._db.app, handler=handler, ordering_key=ordering_key
         )
-        return value_of(Record, rows[0]) if rows else None
+        return Record(**fields_of(rows[0])) if rows else None
 
 
-def _hold(row: Row) -> BlockedKey:
-    def hold(behind: int, **head: Any) -> BlockedKey:
-        return BlockedKey(Record(**head), behind)
-
-    return value_of(hold, row)
+def _blocked_key(row: Row) -> BlockedKey:
+    fields = fields_of(row)
+    behind = fields.pop("behind")
+    return BlockedKey(Record(**fields), behind)

@@ -7,16 +7,20 @@ from sqlite3 import Connection
 
 from semel.dedupe.formats import listing, pending, scripts_in, span_of, time_of
 from semel.dedupe.model import StoreOptions
+from semel.dedupe.sql_roles import SqlFlowControls
 from semel.dedupe.sqlite.commits import split
 from semel.dedupe.sqlite.database import Database, File, now
-from semel.dedupe.sqlite.dead_letters import SqliteDeadLetters
 from semel.dedupe.sqlite.effects import SqliteEffects
-from semel.dedupe.sqlite.flow_control import SqliteFlowControls
-from semel.dedupe.sqlite.handlers import SqliteHandlers
-from semel.dedupe.sqlite.outbox import SqliteOutbox
 from semel.dedupe.sqlite.records import SqliteOrdering, SqliteRecords
-from semel.dedupe.sqlite.steps import SqliteSteps
-from semel.dedupe.sqlite.workers import SqliteWorkers
+from semel.dedupe.sqlite.roles import (
+    BothFiles,
+    SqliteDeadLetters,
+    SqliteHandlers,
+    SqliteOutbox,
+    SqliteSteps,
+    SqliteTables,
+    SqliteWorkers,
+)
 from semel.errors import UsageError
 
 _MIGRATIONS = Path(__file__).parent / "migrations"
@@ -26,15 +30,16 @@ class SqliteStore:
     def __init__(self, url: str, options: StoreOptions) -> None:
         self._db = database = Database(url, options)
         self._sql = database.scripts(__file__)
+        main, side = SqliteTables(database, database.main), SqliteTables(database, database.side)
         self.records = SqliteRecords(database)
         self.effects = SqliteEffects(database)
-        self.dead_letters = SqliteDeadLetters(database)
+        self.dead_letters = SqliteDeadLetters(BothFiles(database, database.main))
         self.ordering = SqliteOrdering(database)
-        self.flow_control = SqliteFlowControls(database)
-        self.steps = SqliteSteps(database)
-        self.outbox = SqliteOutbox(database)
-        self.workers = SqliteWorkers(database)
-        self.handlers = SqliteHandlers(database)
+        self.flow_control = SqlFlowControls(side)
+        self.steps = SqliteSteps(side)
+        self.outbox = SqliteOutbox(main)
+        self.workers = SqliteWorkers(side)
+        self.handlers = SqliteHandlers(main, side)
 
     def forbid_creation(self) -> None:
         self._db.forbid_creation()

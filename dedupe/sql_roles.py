@@ -1,0 +1,163 @@
+"""What PostgreSQL and SQLite do alike: the operations that are one statement on either.
+
+Each store's `roles` module completes these classes with what takes a transaction, since one store
+awaits its statements and the other runs them on a thread.
+"""
+
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from operator import attrgetter
+from typing import Any, Generic, Protocol, TypeVar
+
+from msgspec.structs import astuple
+
+from semel.dedupe.formats import id_bytes, span_of, storable
+from semel.dedupe.model import (
+    Claim,
+    Filter,
+    FlowControl,
+    Group,
+    Member,
+    OutboxCounts,
+    Queued,
+    Record,
+    Registration,
+    Step,
+)
+
+Fields = dict[str, Any]
+"""A row by column name, with values of the types that the model has."""
+
+_BEGINNING = datetime.min.replace(tzinfo=UTC)
+
+
+class Tables(Protocol):
+    """Runs statements by name, each call as one transaction. Parameters are `$1`, `$2`, ..."""
+
+    app: str
+
+    async def read(self, name: str, *args: Any) -> list[Fields]: ...
+
+    async def change(self, name: str, *args: Any) -> list[Fields]: ...
+
+    async def change_each(self, name: str, rows: Sequence[Sequence[Any]]) -> int:
+        """Run a statement for each row of arguments, and say how many rows it returned in all."""
+
+
+def step_rows(dead_letter: Record, steps: Iterable[Step]) -> list[tuple[Any, ...]]:
+    """The arguments of `add_step`."""
+    return [(dead_letter.key, dead_letter.life, *astuple(step)) for step in steps]
+
+
+def as_read(dead_letter: Record) -> tuple[bytes, datetime | None]:
+    """The arguments of `still_dead`, which a change must match, lest it has failed again since."""
+    return dead_letter.key, dead_letter.changed_at
+
+
+T = TypeVar("T", bound=Tables)
+
+
+class _Role(Generic[T]):
+    def __init__(self, tables: T) -> None:
+        self._tables = tables
+        self._app = tables.app
+
+
+class SqlDeadLetters(_Role[T]):
+    async def page(self, where: Filter, after: Record | None, limit: int) -> list[Record]:
+        start = (after.changed_at, after.key) if after else (where.since or _BEGINNING, b"")
+        rows = await self._tables.read("dead_letter_page", *self._matching(where), *start, limit)
+        return [Record(**row) for row in rows]
+
+    async def summary(self, where: Filter) -> list[Group]:
+        return [Group(**row) for row in await self._tables.read("summary", *self._matching(where))]
+
+    async def replay(self, dead_letters: Sequence[Record]) -> int:
+        in_lock_order = sorted(dead_letters, key=attrgetter("key"))
+        return await self._tables.change_each("replay", list(map(as_read, in_lock_order)))
+
+    async def edit(self, dead_letter: Record, envelope: bytes) -> bool:
+        args = *as_read(dead_letter), dead_letter.envelope, envelope
+        return bool(await self._tables.change("edit", *args))
+
+    def _matching(self, where: Filter) -> tuple[Any, ...]:
+        return (
+            *(self._app, where.handler, storable(where.topic), where.reason),
+            *(storable(where.error), id_bytes(where.message_id), where.since, where.until),
+            *(storable(where.whole_error), where.unresolved),
+        )
+
+
+class SqlSteps(_Role[T]):
+    async def finish(self, claim: Claim, step: Step, result: bytes) -> bytes:
+        intent = step.name, step.input, step.key, claim.token, step.began_at
+        [row] = await self._tables.change("finish_step", claim.key, claim.life, *intent, result)
+        return bytes(row["result"])
+
+    async def abandon(self, claim: Claim, name: str, *, clear: bool) -> None:
+        statement = "clear_step" if clear else "end_step"
+        await self._tables.change(statement, claim.key, claim.life, name, claim.token)
+
+
+class SqlOutbox(_Role[T]):
+    async def take(self, limit: int, hold: float) -> list[Queued]:
+        rows = await self._tables.change("take", self._app, limit, span_of(hold))
+        return sorted((Queued(**row) for row in rows), key=attrgetter("id"))
+
+    async def remove(self, ids: Sequence[int]) -> int:
+        return len(await self._tables.change("remove", self._app, list(ids))) if ids else 0
+
+    async def refuse(self, refusals: Sequence[tuple[int, str, float]]) -> None:
+        rows = [(id, storable(error), span_of(delay)) for id, error, delay in sorted(refusals)]
+        await self._tables.change_each("refuse", rows)
+
+    async def hurry(self) -> None:
+        await self._tables.change("hurry", self._app)
+
+    async def page(self, after: int, limit: int) -> list[Queued]:
+        rows = await self._tables.read("outbox_page", self._app, after, limit)
+        return [Queued(**row) for row in rows]
+
+    async def counts(self) -> OutboxCounts:
+        [row] = await self._tables.read("outbox_counts", self._app)
+        return OutboxCounts(**row)
+
+
+class SqlWorkers(_Role[T]):
+    async def beat(self, worker: str, score: bytes = b"") -> bool:
+        return bool(await self._tables.change("beat", worker, score))
+
+    async def deregister(self, process: str) -> None:
+        await self._tables.change("deregister", self._app, process)
+
+    async def members(self) -> list[Member]:
+        return [Member(**row) for row in await self._tables.read("members", self._app)]
+
+    def _row(self, member: Member) -> tuple[Any, ...]:
+        """The arguments of `join`."""
+        place = member.process, member.host, member.pid
+        return self._app, member.id, *place, member.handlers, member.lease, member.score
+
+
+class SqlHandlers(_Role[T]):
+    async def remember(self, handlers: Sequence[Registration]) -> None:
+        in_lock_order = sorted(handlers, key=attrgetter("name"))
+        rows = [(self._app, *astuple(handler)) for handler in in_lock_order]
+        await self._tables.change_each("remember", rows)
+
+    async def known(self) -> list[Registration]:
+        return [Registration(**row) for row in await self._tables.read("known", self._app)]
+
+
+class SqlFlowControls(_Role[Tables]):
+    async def read(self) -> tuple[dict[str, FlowControl], datetime]:
+        controls = {}
+        for row in await self._tables.read("flow_controls", self._app):
+            now, handler = row.pop("now"), row.pop("handler")
+            if handler is not None:
+                controls[handler] = FlowControl(**row)
+        return controls, now
+
+    async def swap(self, handler: str, control: FlowControl) -> bool:
+        statement = "create_flow_control" if control.version == 1 else "swap_flow_control"
+        return bool(await self._tables.change(statement, self._app, handler, *astuple(control)))

@@ -1,0 +1,114 @@
+-- The statements that PostgreSQL and SQLite share. Each store's roles.sql has the others, and the
+-- parts in braces. Spans of time are given in microseconds.
+
+-- name: dead_letter_page
+select key, handler, message_id, content, life, state, changed_at, attempts, deaths as crashes,
+    topic, reason, error, length(envelope) as size, lane as ordering_key
+{matching}
+    and (changed_at, key) > ($11, $12)
+order by changed_at, key
+limit $13
+
+-- name: summary
+select handler, reason, error, count(*) as count, min(changed_at) as first, max(changed_at) as last
+{matching}
+group by handler, reason, error
+order by count(*) desc, min(changed_at)
+
+-- name: replay
+update semel.records
+set state = 'waiting', changed_at = {now}, due_at = {now}, attempts = 0, deaths = 0, reason = null
+where {still_dead}
+returning 1
+
+-- name: edit
+update semel.records set envelope = $4 where {still_dead} and envelope = $3 returning 1
+
+-- name: mark_moved
+update semel.records
+set state = 'done', changed_at = {now}, reason = 'replayed', envelope = null,
+    expires_at = {now} + $2 * {microsecond}
+where key = $1
+
+-- name: write_note
+insert into semel.records (
+    key, app, handler, message_id, history, life, state, reason, changed_at, expires_at
+)
+values ($1, $2, $3, $4, $5, 0, 'done', 'replayed', {now}, {now} + $6 * {microsecond})
+on conflict (key) do update
+set history = excluded.history, changed_at = excluded.changed_at, expires_at = excluded.expires_at
+
+-- name: add_step
+insert into semel.steps (record, life, name, input, key, token, began_at, ended_at, result)
+values ($1, $2, $3, $4, $5, $6, $7, $8, $9)
+
+-- name: delete_step
+delete from semel.steps where (record, life, name) = ($1, $2, $3)
+
+-- name: finish_step
+insert into semel.steps as s (record, life, name, input, key, token, began_at, ended_at, result)
+values ($1, $2, $3, $4, $5, $6, $7, {now}, $8)
+on conflict (record, life, name) do update
+set result = coalesce(s.result, $8),
+    ended_at = case when s.result is null then {now} else s.ended_at end
+returning result
+
+-- name: end_step
+update semel.steps
+set ended_at = coalesce(ended_at, {now})
+where (record, life, name, token) = ($1, $2, $3, $4) and result is null
+
+-- name: clear_step
+delete from semel.steps where (record, life, name, token) = ($1, $2, $3, $4) and result is null
+
+-- name: refuse
+update semel.outbox
+set refusals = refusals + 1, error = $2, due_at = {now} + $3 * {microsecond}
+where id = $1
+
+-- name: outbox_counts
+select count(*) as size, count(*) filter (where refusals > 0) as refused, min(created_at) as oldest
+from semel.outbox
+where app = $1
+
+-- name: beat
+update semel.workers set seen_at = {now}, score = $2 where id = $1 returning 1
+
+-- name: deregister
+delete from semel.workers where app = $1 and process = $2
+
+-- name: members
+select id, process, host, pid, handlers, lease, seen_at, score
+from semel.workers
+where app = $1
+order by id
+
+-- name: remember
+insert into semel.handlers (app, name, topics, queue, foreign_queue, ttl, details)
+values ($1, $2, $3, $4, $5, $6, $7)
+on conflict (app, name) do update
+set topics = $3, queue = $4, foreign_queue = $5, ttl = $6, details = $7
+
+-- name: known
+select name, topics, queue, foreign_queue as "foreign", ttl, details
+from semel.handlers
+where app = $1
+order by name
+
+-- name: flow_controls
+-- If none is stored, one row that holds only the time.
+select clock.now, handler, version, paused, failures, open_until, next_run
+from (select {now} as now) clock
+left join semel.brakes on app = $1
+
+-- name: create_flow_control
+insert into semel.brakes (app, handler, version, paused, failures, open_until, next_run)
+values ($1, $2, $3, $4, $5, $6, $7)
+on conflict (app, handler) do nothing
+returning 1
+
+-- name: swap_flow_control
+update semel.brakes
+set version = $3, paused = $4, failures = $5, open_until = $6, next_run = $7
+where app = $1 and handler = $2 and version + 1 = $3
+returning 1

@@ -1,0 +1,149 @@
+-- Steps, workers and flow controls are in the side file.
+
+-- name: now
+:now
+
+-- name: microsecond
+1
+
+-- name: still_dead
+key = $1 and state = 'dead' and changed_at = $2
+
+-- name: matching
+-- On both files.
+from semel_records r indexed by semel_records_dead
+where app = $1 and state = 'dead'
+    and ($2 is null or handler = $2)
+    and ($3 is null or topic = $3)
+    and ($4 is null or reason = $4)
+    and ($5 is null or instr(error, $5) > 0)
+    and ($6 is null or message_id = $6)
+    and ($7 is null or changed_at >= $7)
+    and changed_at <= coalesce($8, 1e18)
+    and ($9 is null or error = $9)
+    and (not $10 or reason = 'step-changed' or exists (
+        select 1 from semel_steps
+        where record = r.key and life = r.life
+            and (result is null or substr(result, 1, 1) = cast('!' as blob))
+    ))
+
+-- name: add
+insert into semel_records (
+    key, app, state, handler, message_id, content, life, changed_at, attempts, deaths, topic,
+    reason, error, envelope, history
+)
+values (
+    :key, :app, 'dead', :handler, :message_id, :content, :life, coalesce(:changed_at, :now),
+    :attempts, :crashes, :topic, :reason, :error, :envelope, :history
+)
+on conflict (key) do update
+set state = 'dead', expires_at = null, message_id = :message_id, content = :content, life = :life,
+    changed_at = excluded.changed_at, attempts = :attempts, deaths = :crashes, topic = :topic,
+    reason = :reason, error = :error, envelope = :envelope, history = :history
+where state = 'done' and (reason = 'discarded' or expires_at <= :now)
+returning 1
+
+-- name: delete_steps
+delete from semel_steps where record = $1
+
+-- name: unchanged
+select 1 from semel_records where {still_dead} and envelope = $3
+
+-- name: history
+select history from semel_records where key = $1 and coalesce(expires_at > :now, true)
+
+-- name: discard
+update semel_records
+set state = 'done', changed_at = :now, reason = 'discarded', envelope = null,
+    expires_at = :now + $3, lane = null, place = null
+where {still_dead}
+returning 1
+
+-- name: still_held
+select 1 from semel_records where key = $1 and token = $2
+
+-- name: open_step
+insert into semel_steps (record, life, token, name, input, key, began_at)
+values ($1, $2, $3, $4, $5, $6, :now)
+on conflict (record, life, name) do update
+set ended_at = case when token = $3 then ended_at else coalesce(ended_at, :now) end
+returning :now as now, name, input, key, token, began_at, ended_at, result
+
+-- name: renew_step
+update semel_steps
+set token = $3, ended_at = null
+where (record, life, name) = ($1, $2, $4) and result is null
+
+-- name: find_step
+select name, input, key, token, began_at, ended_at, result
+from semel_steps
+where (record, life, name) = ($1, $2, $3)
+
+-- name: addition
+insert into semel_outbox (app, topic, message_id, envelope, created_at, due_at)
+values ($1, $2, $3, $4, $5, $6)
+
+-- name: newest
+-- The last id that was given out, even if its message has gone.
+select coalesce(max(seq), 0) as id from sqlite_sequence where name = $1
+
+-- name: any_due
+select 1 from semel_outbox where app = $1 and due_at <= :now limit 1
+
+-- name: take
+update semel_outbox
+set due_at = :now + $3
+where id in (
+    select id from semel_outbox where app = $1 and due_at <= :now order by due_at, id limit $2
+)
+returning id, topic, message_id, created_at, due_at, refusals, error, envelope
+
+-- name: remove
+-- The plus keeps the search to the ids, and off the index by app.
+delete from semel_outbox where id in (select value from json_each($2)) and +app = $1 returning 1
+
+-- name: hurry
+update semel_outbox set due_at = :now where app = $1 and refusals > 0 and due_at > :now
+
+-- name: outbox_page
+select id, topic, message_id, created_at, due_at, refusals, error
+from semel_outbox not indexed
+where app = $1 and id > $2
+order by id
+limit $3
+
+-- name: join
+insert into semel_workers (app, id, process, host, pid, handlers, lease, score, seen_at)
+values ($1, $2, $3, $4, $5, $6, $7, $8, :now)
+on conflict (id) do nothing
+
+-- name: reap
+delete from semel_workers
+where app = $1 and lease <= $2 and seen_at < $3 - lease * 1e6
+returning id, process, host, pid, handlers, lease, seen_at, score
+
+-- name: forget
+delete from semel_handlers where app = $1 and name = $2
+
+-- name: forget_flow_control
+delete from semel_brakes where app = $1 and handler = $2
+
+-- name: worker_ids
+select json_group_array(id) as ids from semel_workers
+
+-- name: record_counts
+select handler, sum(kind = 'running') as running, sum(kind in ('waiting', 'behind')) as waiting,
+    sum(kind = 'dead') as dead, sum(kind = 'behind') as behind
+from (
+    select handler, 'running' as kind from semel_records indexed by semel_records_running
+    where app = $1 and owner is not null
+        and (envelope is not null or owner in (select value from json_each($2)))
+    union all
+    select handler, iif(due_at is null, 'behind', 'waiting')
+    from semel_records indexed by semel_records_waiting
+    where app = $1 and state = 'waiting'
+    union all
+    select handler, 'dead' from semel_records indexed by semel_records_dead
+    where app = $1 and state = 'dead'
+)
+group by handler
