@@ -8,6 +8,8 @@ _ADAPTERS = {
     "amqps": "semel.brokers.rabbitmq",
     "redis": "semel.brokers.redis_streams",
     "rediss": "semel.brokers.redis_streams",
+    "redis+sentinel": "semel.brokers.redis_streams",
+    "rediss+sentinel": "semel.brokers.redis_streams",
     "sqlite": "semel.brokers.embedded",
 }
 

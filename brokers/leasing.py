@@ -103,7 +103,9 @@ class LeasingConsumer:
     async def _take(self) -> None:
         room = min(max(self._room(), 1), _MOST_IN_ONE_READ)
         self._unreceived = await self._source.take(room, self._held.keys())
-        self._bytes += sum(len(each.raw.body) for each in self._unreceived)
+        # A server that has failed over may have forgotten a delivery, and make it again.
+        new = (each for each in self._unreceived if each.receipt not in self._held)
+        self._bytes += sum(len(each.raw.body) for each in new)
         self._held.update((each.receipt, each) for each in self._unreceived)
 
     async def _renew(self) -> None:

@@ -9,6 +9,8 @@ _ADAPTERS = {
     "postgres": "semel.dedupe.postgres",
     "redis": "semel.dedupe.redis",
     "rediss": "semel.dedupe.redis",
+    "redis+sentinel": "semel.dedupe.redis",
+    "rediss+sentinel": "semel.dedupe.redis",
     "sqlite": "semel.dedupe.sqlite",
 }
 

@@ -1,7 +1,7 @@
 """Redis Streams: a topic is a stream, and a subscription is a group on each of its streams."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from redis.exceptions import RedisError
@@ -23,11 +23,12 @@ from semel.brokers.redis_streams.reader import GroupReader, Importer, SoleReader
 from semel.brokers.redis_streams.streams import Streams
 from semel.brokers.topics import has_wildcard
 from semel.drivers.redis_errors import code_of, words_of
+from semel.drivers.redis_replication import failover_risks
 from semel.errors import UnknownError
 
 
 def create(url: str, options: BrokerOptions) -> Broker:
-    return RedisBroker(Streams(url), options)
+    return RedisBroker(Streams(url, options.lease), options)
 
 
 class RedisBroker:
@@ -51,13 +52,10 @@ class RedisBroker:
         server = self._streams.server
         answers = [flaw(raw) or _wildcard(raw) for raw in raw_messages]
         sound = [index for index, refusal in enumerate(answers) if not refusal]
-        pipeline = server.client.pipeline(transaction=False)
-        for index in sound:
-            pipeline.execute_command(
-                "XADD", raw_messages[index].topic, "*", *pack(raw_messages[index])
-            )
+        entries = [raw_messages[index] for index in sound]
+        commands = [("XADD", raw.topic, "*", *pack(raw)) for raw in entries]
         with server.faults():
-            replies = await pipeline.execute(raise_on_error=False)
+            replies = await server.write_each(commands) if commands else []
         for index, reply in zip(sound, replies, strict=True):
             if isinstance(reply, RedisError):
                 answers[index] = self._refusal(raw_messages[index].topic, reply)
@@ -82,20 +80,15 @@ class RedisBroker:
         return self._consumers.add(LeasingConsumer(reader, sys.maxsize, self._options.lease))
 
     async def diagnose(self) -> list[str]:
-        # INFO, since hosted servers forbid CONFIG.
-        lines = text(await self._streams.call("", "INFO")).splitlines()
-        info = dict(line.split(":", 1) for line in lines if ":" in line)
-        findings = []
-        if (policy := info.get("maxmemory_policy", "")).startswith("allkeys"):
-            findings.append(
-                f"{self._streams.name} may evict whole streams (maxmemory-policy {policy}). "
-                "Set maxmemory-policy noeviction."
-            )
-        if info.get("aof_enabled") == "0":
-            findings.append(
-                f"{self._streams.name} keeps no append-only file, so a crash loses the messages "
-                "since its last snapshot. Set appendonly yes."
-            )
+        server, findings = self._streams.server, []
+        with server.faults():
+            for name, client in (await server.primaries()).items():
+                # INFO, since hosted servers forbid CONFIG.
+                lines = text(await client.execute_command(b"INFO")).splitlines()  # type: ignore[no-untyped-call]
+                info = dict(line.split(":", 1) for line in lines if ":" in line)
+                findings += [f"{name} {risk}" for risk in _risks(info)]
+                lost = failover_risks(info, server.url, "published messages")
+                findings += [f"{name}: {risk}" for risk in lost]
         return findings
 
     async def close(self) -> None:
@@ -113,6 +106,16 @@ class RedisBroker:
         return Refusal(
             f"{self._streams.name} refused an entry on {topic!r} ({words_of(error)}). "
             "Check the stream and the user's ACL."
+        )
+
+
+def _risks(info: dict[str, str]) -> Iterator[str]:
+    if (policy := info.get("maxmemory_policy", "")).startswith("allkeys"):
+        yield f"may evict whole streams (maxmemory-policy {policy}). Set it to noeviction."
+    if info.get("aof_enabled") == "0":
+        yield (
+            "keeps no append-only file, so a crash loses the messages since its last snapshot. "
+            "Set appendonly yes."
         )
 
 

@@ -1,4 +1,4 @@
-"""Stream entries as parcels, in semel's layout or another producer's. No entry is unreadable."""
+"""Stream entries as messages, in semel's layout or another producer's. No entry is unreadable."""
 
 import struct
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ _ORIGIN_FIELDS = (b"topic", b"stream")
 
 
 def pack(raw: RawMessage) -> list[bytes | str]:
-    """The names and values of the parcel's entry."""
+    """The names and values of the message's entry."""
     fields: list[bytes | str] = [b"message_id", raw.message_id or b""]
     fields += b"content_type", raw.content_type or b"", b"body", raw.body
     headers = raw.headers

@@ -2,6 +2,16 @@
 -- is safe to repeat. KEYS[1] is the stream, ARGV[1] the group and ARGV[2] the consumer.
 -- XCLAIM silently drops an entry that has left the stream, so its reply is checked for each.
 
+-- name: read
+#!lua flags=allow-oom
+-- Take up to ARGV[3] new entries. Returns {entries, the id to wait beyond if there were none}.
+local stream = KEYS[1]
+local new = redis.call(
+  'XREADGROUP', 'GROUP', ARGV[1], ARGV[2], 'COUNT', ARGV[3], 'STREAMS', stream, '>')
+if new then return {new[1][2], '0'} end
+local newest = redis.call('XREVRANGE', stream, '+', '-', 'COUNT', 1)[1]
+return {{}, newest and newest[1] or '0'}
+
 -- name: reclaim
 -- Take this consumer's entries that it does not hold, then those idle for a lease.
 -- ARGV[3]: the lease in ms, ARGV[4]: how many at most, then the held ids. Returns {entries, lost ids}.

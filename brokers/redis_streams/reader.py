@@ -10,6 +10,7 @@ from typing import Any
 from semel.brokers.contract import BrokerOptions, Delivery, Subscription
 from semel.brokers.redis_streams.entries import unpack, unpack_dead
 from semel.brokers.redis_streams.streams import POLL, Streams, rank
+from semel.drivers.redis_cluster import in_slot_of
 from semel.drivers.scripts import named_scripts
 from semel.errors import UsageError
 
@@ -38,6 +39,7 @@ class GroupReader:
         self._declared = False
         self._reclaim_at = 0.0
         self._losses: dict[str, str] = {}
+        self._watches: dict[str, asyncio.Task[Any]] = {}
 
     async def take(self, room: int, held: Collection[Receipt]) -> list[Delivery]:
         try:
@@ -71,6 +73,9 @@ class GroupReader:
                 log.warning("%s", loss)
 
     async def release(self) -> None:
+        for watch in self._watches.values():
+            watch.cancel()
+        await asyncio.gather(*self._watches.values(), return_exceptions=True)
         for stream in self._topics:
             self._report(stream, await self._run("release", stream))
         await self._keep_house()
@@ -95,12 +100,36 @@ class GroupReader:
     async def _read(self, room: int) -> list[Delivery]:
         topics = self._topics
         count = max(1, room // len(topics))  # COUNT applies to each stream.
+        if len(topics) > 1 and await self._streams.is_cluster():
+            return await self._read_apart(count)
         reply = await self._streams.read(
             ", ".join(topics),
             ("XREADGROUP", "GROUP", self._subscription.queue, self._name, "COUNT", count),
             (*topics, *[">"] * len(topics)),
         )
         return [each for key, entries in reply or () for each in _deliveries(key.decode(), entries)]
+
+    async def _read_apart(self, count: int) -> list[Delivery]:
+        """On a cluster, one command cannot read streams of different slots."""
+        deliveries, newest = [], {}
+        for stream in self._topics:
+            entries, newest[stream] = await self._run("read", stream, count)
+            deliveries += _deliveries(stream, entries)
+        if not deliveries:
+            # XREAD takes nothing, so those that are still waiting can be left for the next time.
+            for stream in self._topics:
+                if stream not in self._watches or self._watches[stream].done():
+                    self._watches[stream] = self._watch(stream, newest[stream])
+            ended, _ = await asyncio.wait(self._watches.values(), return_when="FIRST_COMPLETED")
+            for watch in ended:
+                watch.result()
+        return deliveries
+
+    def _watch(self, stream: str, beyond: bytes) -> asyncio.Task[Any]:
+        watch = asyncio.create_task(self._streams.wait_for_entry(stream, beyond))
+        # If nobody is waiting when it fails, the next read meets the same fault.
+        watch.add_done_callback(lambda _: watch.cancelled() or watch.exception())
+        return watch
 
     async def _keep_house(self) -> None:
         for stream in self._topics:
@@ -150,12 +179,14 @@ class SoleReader(GroupReader):
         self._report(stream, lost)
         if not entries:
             # A script cannot wait. XREAD can, and takes nothing, so it needs no lease.
-            await self._streams.read(stream, ("XREAD", "COUNT", 1), (stream, newest))
+            await self._streams.wait_for_entry(stream, newest)
         return _deliveries(stream, entries, reclaimed)
 
     async def _run_leased(self, script: str, *arguments: Any) -> Any:
         stream, group = self._stream, self._subscription.queue
         lease_key = f"{stream}.#.reader.{group}"  # No topic has a wildcard, so none has this name.
+        if await self._streams.is_cluster():
+            lease_key = in_slot_of(stream, lease_key)
         return await self._streams.call(
             stream,
             *("EVAL", _SOLE_LUA[script], 2, stream, lease_key),

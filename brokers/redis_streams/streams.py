@@ -9,7 +9,7 @@ from redis.exceptions import ResponseError
 
 from semel.brokers.contract import Backlog, Subscription
 from semel.brokers.topics import has_wildcard
-from semel.drivers.redis import RedisServer
+from semel.drivers.redis_cluster import RedisNodes
 from semel.drivers.redis_errors import code_of
 from semel.drivers.scripts import named_scripts
 from semel.errors import Unavailable, UsageError
@@ -28,11 +28,9 @@ class _Gone(Unavailable):
 
 
 class Streams:
-    def __init__(self, url: str) -> None:
-        self.server = RedisServer("broker", url)
+    def __init__(self, url: str, lease: float) -> None:
+        self.server = RedisNodes("broker", url, lease)
         self.name = self.server.name
-        # Replies stay as Redis sent them: redis-py's dicts drop a field whose name repeats.
-        self.server.client.response_callbacks.clear()
         # A read that blocks holds a connection, and acknowledgements must always find one.
         is_patient = self.server.socket_timeout >= 2 * POLL
         self._blocking = asyncio.Semaphore(self.server.max_connections * 3 // 4 * is_patient)
@@ -41,7 +39,7 @@ class Streams:
         """Run a command on `stream`. A missing stream or group is an outage: both can return."""
         with self.server.faults():
             try:
-                return await self.server.client.execute_command(*command)  # type: ignore[no-untyped-call]
+                return await self.server.call(stream, command)
             except ResponseError as error:
                 code = code_of(error)
                 if code == "WRONGTYPE":
@@ -67,6 +65,13 @@ class Streams:
         async with self._blocking:
             wait = "BLOCK", round(POLL * 1000)
             return await self.call(stream, *command, *wait, "STREAMS", *sources)
+
+    async def wait_for_entry(self, stream: str, beyond: bytes) -> None:
+        await self.read(stream, ("XREAD", "COUNT", 1), (stream, beyond))
+
+    async def is_cluster(self) -> bool:
+        with self.server.faults():
+            return await self.server.is_cluster()
 
     def not_a_stream(self, key: str) -> str:
         return f"{self.name}: key {key!r} is not a stream. Choose another topic, or delete the key."

@@ -13,6 +13,14 @@ class Kind(NamedTuple):
     raised_as: type[SemelError] | None
     remedy: str = ""
 
+    @property
+    def is_outage(self) -> bool:
+        return self.raised_as is Unavailable
+
+
+class TooFewReplicas(exceptions.RedisError):
+    """WAIT fell short. The write stays on the primary, so it is as if its reply had been lost."""
+
 
 REQUEST = Kind(None)
 """Its sender's to judge. If that is semel, and it did not expect the error, it is unknown."""
@@ -20,7 +28,10 @@ OUTAGE = Kind(Unavailable, "Check that Redis is running and takes writes.")
 CROWDED = Kind(Unavailable, "Raise Redis's maxclients, or lower max_connections in the URL.")
 ACCESS = Kind(UsageError, "Check the user, password and ACL.")
 TLS = Kind(UsageError, "Check the URL's host, port, ssl_ca_certs, ssl_certfile and ssl_keyfile.")
-_CLUSTER = Kind(UsageError, "semel does not work on Redis Cluster. Use a Redis with one primary.")
+_CLUSTER = Kind(
+    UsageError,
+    "Redis Cluster can be a broker, on database 0, but not a store, which needs one primary.",
+)
 _FEATURE = Kind(UsageError, "Use Redis 7 or later, with streams and scripts allowed.")
 
 BY_REPLY = {
@@ -37,6 +48,7 @@ BY_REPLY = {
     "REDIRECT": OUTAGE,
     "TRYAGAIN": OUTAGE,
     "UNBLOCKED": OUTAGE,
+    "ERR WAIT cannot be used with replica": OUTAGE,
     "ERR max number of clients": CROWDED,
     "DENIED": Kind(UsageError, "Give Redis a password, and put it in the URL."),
     "NOAUTH": ACCESS,
@@ -50,6 +62,10 @@ BY_REPLY = {
     "CROSSSLOT": _CLUSTER,
     "MOVED": _CLUSTER,
     "ERR SELECT is not allowed in cluster mode": _CLUSTER,
+    "ERR This instance has cluster support disabled": Kind(
+        UsageError, "Only a cluster has several hosts. Name one, or use redis+sentinel://."
+    ),
+    "ERR No such master": Kind(UsageError, "Correct the service's name in the URL."),
     "NOPROTO": _FEATURE,
     "ERR Error compiling script": _FEATURE,
     "ERR syntax error": _FEATURE,
@@ -72,7 +88,10 @@ BY_REPLY = {
 BY_CLASS: dict[type[Exception], Kind] = {
     OSError: OUTAGE,
     exceptions.ConnectionError: OUTAGE,
-    exceptions.TimeoutError: OUTAGE,
+    exceptions.TimeoutError: Kind(
+        Unavailable, "Check that Redis is running. If it is only slow, raise socket_timeout."
+    ),
+    TooFewReplicas: Kind(Unavailable, "Check the replicas, or lower wait_replicas in the URL."),
     exceptions.InvalidResponse: OUTAGE,  # as from a proxy that has no Redis behind it yet
     exceptions.AuthenticationError: ACCESS,
     exceptions.AuthenticationWrongNumberOfArgsError: ACCESS,

@@ -1,10 +1,14 @@
-"""The options of a Redis URL, as redis-py, Celery and hosted services write them. No I/O."""
+"""A Redis URL, with options as redis-py, Celery and hosted services write them. No I/O."""
 
 import codecs
-from typing import Any
-from urllib.parse import parse_qsl, urlencode, urlsplit
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 from redis.asyncio.connection import parse_url, to_bool
+
+from semel.drivers.urls import for_each_host
+
+Address = tuple[str, int]
 
 _PLAIN = {
     *("host", "port", "db", "username", "password", "client_name"),
@@ -24,11 +28,48 @@ _IGNORED = {
     "family",  # for Node's clients, which otherwise look for no IPv6 address
 }
 _SYNONYMS = {"connect_timeout": "socket_connect_timeout", "tls": "ssl"}
+_LOGIN = "username", "password"
 _POSITIVE = "socket_timeout", "socket_connect_timeout", "socket_read_size"
 
 
-def options_of(url: str) -> dict[str, Any]:
-    """The arguments of a connection pool. Raises `ValueError` with what is wrong."""
+class RedisUrl(NamedTuple):
+    hosts: list[Address]
+    """The server, some nodes of a cluster, or the sentinels."""
+    options: dict[str, Any]
+    """The arguments of a connection pool, but for the address."""
+    wait_replicas: int
+    service: str | None
+    """The name under which sentinels watch the primary."""
+    sentinel_login: dict[str, str | None]
+    """Empty if it is the same as the primary's."""
+
+
+def parse(url: str) -> RedisUrl:
+    """Raises `ValueError` with what is wrong."""
+    parts = urlsplit(for_each_host(url)[0])
+    scheme, _, is_sentinel = parts.scheme.partition("+")
+    path, service, login = parts.path, None, {}
+    given = dict(reversed(parse_qsl(parts.query, keep_blank_values=True)))
+    if is_sentinel:
+        service, _, path = map(unquote, path.removeprefix("/").partition("/"))
+        if not service:
+            raise ValueError("the path names no service, as /mymaster/0 does")
+        if "sentinel_username" in given and "sentinel_password" not in given:
+            raise ValueError("option 'sentinel_username' needs 'sentinel_password'")
+        if "sentinel_password" in given:
+            login = {one: given.pop(f"sentinel_{one}", "") or None for one in _LOGIN}
+    if not (replicas := given.pop("wait_replicas", "0")).isdecimal():
+        raise ValueError("option 'wait_replicas' must be a whole number, such as 1")
+    hosts = []
+    for one in for_each_host(url):
+        single = urlsplit(one)._replace(scheme=scheme, path=path, query=urlencode(given))
+        options = _options_of(single.geturl())
+        port = options.pop("port", 26379 if is_sentinel else 6379)
+        hosts.append((options.pop("host", "localhost"), int(port)))
+    return RedisUrl(hosts, options, int(replicas), service, login)
+
+
+def _options_of(url: str) -> dict[str, Any]:
     parts = urlsplit(url)
     if not (parts.path.strip("/") or "0").isdecimal():
         raise ValueError("the path is not a database number, such as /0")

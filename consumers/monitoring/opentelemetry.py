@@ -17,6 +17,7 @@ from semel.brokers.contract import RawMessage
 from semel.brokers.topics import matches
 from semel.dedupe.model import Queued
 from semel.drivers.text import describe, one_line, traceback_of
+from semel.drivers.urls import for_each_host
 from semel.drivers.version import VERSION
 from semel.errors import RetryLater, UsageError
 from semel.messages.envelope import decode_envelope
@@ -222,8 +223,8 @@ def _about(operation: Operation, topic: str, message_id: str | None) -> Attribut
 def _broker_of(app: Definition) -> Attributes:
     # A producer that only adds to the outbox need not have a broker.
     with suppress(UsageError, ValueError):
-        url = urlsplit(app.url("broker"))
-        if system := _SYSTEMS.get(url.scheme):
+        url = urlsplit(for_each_host(app.url("broker"))[0])
+        if system := _SYSTEMS.get(url.scheme.removesuffix("+sentinel")):
             server = {"server.address": url.hostname, "server.port": url.port}
             return {"messaging.system": system} | {k: v for k, v in server.items() if v}
     return {"messaging.system": "semel"}

@@ -17,6 +17,7 @@ from semel.dedupe.redis.outbox import RedisOutbox
 from semel.dedupe.redis.records import RedisOrdering, RedisRecords, RedisSteps
 from semel.dedupe.redis.settings import risks, unfitness
 from semel.drivers.creation import never_set_up
+from semel.drivers.redis_replication import failover_risks
 from semel.errors import UsageError
 
 _MIGRATIONS = Path(__file__).parent / "migrations"
@@ -66,7 +67,9 @@ class RedisStore:
         # Hosted servers often forbid CONFIG, and then INFO is all there is to go by.
         with self._db.server.faults(), suppress(ResponseError):
             info |= await self._client.config_get("*appendfsync*")
-        return [f"{self._db.name}: {fault}" for fault in unfitness(info) + risks(info)]
+        lost = "commits and dead letters, whose messages were acknowledged"
+        faults = unfitness(info) + risks(info) + failover_risks(info, self._db.server.url, lost)
+        return [f"{self._db.name}: {fault}" for fault in faults]
 
     async def _info(self) -> dict[str, Any]:
         with self._db.server.faults():

@@ -36,7 +36,7 @@ def client(redis_url):
 
 @pytest.fixture
 def arrival(broker, client):
-    """`await arrival(name, value, ...)` is the parcel that such an entry becomes."""
+    """`await arrival(name, value, ...)` is the message that such an entry becomes."""
     consumer = broker.consumer(ORDERS, "a", 10)
 
     async def arrival(*entry):
@@ -126,7 +126,7 @@ values = st.tuples(
 
 @settings(derandomize=True, max_examples=300, deadline=None, database=None)
 @given(st.data())
-def test_any_entry_becomes_a_parcel_that_a_store_can_keep(data):
+def test_any_entry_becomes_a_message_that_a_store_can_keep(data):
     names = data.draw(st.sampled_from([NAMES[:3], NAMES[3:], [b"__data__"], [b"topic", b"\xff"]]))
     entry = [each for name in names for each in (name, data.draw(values))]
     for read in (unpack, unpack_dead):
@@ -272,7 +272,7 @@ async def test_deleting_the_stream_under_a_blocked_read_is_an_outage(broker, cli
     assert numbers(await take(consumer, 1)) == [0]
 
 
-async def test_salvage_restores_the_first_topic(broker, client):
+async def test_an_import_restores_the_first_topic(broker, client):
     client.xadd("dead", {"message_id": "1", "body": "b", "topic": "orders"})
     client.xadd("dead", {"message_id": "2", "body": "b", "headers": '{"stream": "refunds"}'})
     client.xadd("dead", {"stream": "orders", "a": "1"})

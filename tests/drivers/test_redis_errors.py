@@ -3,7 +3,6 @@
 import asyncio
 import re
 from contextlib import ExitStack
-from urllib.parse import urlsplit
 
 import pytest
 import redis
@@ -78,10 +77,24 @@ async def test_connections_to_a_demoted_primary_are_dropped(own_redis, nowhere, 
     async with trial.running():
         await trial.app.publish("t", {})
         await trial.settled(1)
-        address._target = urlsplit(new_url)
+        address.point_at(new_url)
         old.replicaof(*nowhere)
         new.xadd("t", {"message_id": "m", "body": "{}"})
         assert await eventually(lambda: new.lrange("ledger", 0, -1)) == [b"new"]
+
+
+async def test_a_worker_gives_up_connections_that_went_silent(redis_url, proxy, make_trial):
+    link = proxy(redis_url)
+    trial = booking(make_trial(link.url, link.url))
+    async with trial.running(lease=1):
+        await trial.app.publish("t", "before")
+        await trial.settled(1)
+        link.silence()
+        with redis.Redis.from_url(redis_url) as client:
+            client.xadd("t", {"message_id": "m", "body": '"after"'})
+            # Less than the default lease, which is the deadline if the worker's does not count.
+            await eventually(lambda: client.llen("ledger") == 2, timeout=12)
+    link.cut()
 
 
 async def test_too_many_clients_is_an_outage_that_names_the_limit(own_redis):
@@ -207,6 +220,9 @@ async def test_a_socket_timeout_shorter_than_a_blocking_read_is_no_outage(redis_
     [
         ("redis", "visibility_timeout=60"),
         ("redis", "retry=3"),
+        ("redis", "wait_replicas=-1"),
+        ("redis", "wait_replicas="),
+        ("redis", "sentinel_password=x"),
         ("redis", "credential_provider=my.Provider"),
         ("redis", "ssl_cert_reqs=CERT_REQUIRED"),
         ("redis", "socket_timeout=soon"),

@@ -111,14 +111,19 @@ async def sweep_store(services: Services) -> None:
 
 
 async def _delete_keys(role: str, url: str, prefix: str) -> None:
-    from semel.drivers.redis import RedisServer
+    from semel.drivers.redis_cluster import RedisNodes
 
-    server = RedisServer(role, url)
-    client: Any = server.client
+    server = RedisNodes(role, url)
     try:
         with server.faults():
-            if keys := [key async for key in client.scan_iter(f"{prefix}*", count=5000)]:
-                await client.unlink(*keys)
+            for client in (await server.primaries()).values():
+                node: Any = client
+                cursor = None
+                while cursor != b"0":
+                    scan = "SCAN", cursor or 0, "MATCH", f"{prefix}*", "COUNT", 5000
+                    cursor, keys = await node.execute_command(*scan)
+                    for key in keys:  # one by one, as they may be in different slots of a cluster
+                        await node.unlink(key)
     finally:
         await server.close()
 

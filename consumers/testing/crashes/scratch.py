@@ -47,7 +47,7 @@ class ScratchDatabase(Protocol):
 
 
 def database_at(url: str) -> ScratchDatabase:
-    if url.startswith(("redis://", "rediss://")):
+    if url.startswith("redis"):
         raise UsageError(
             "the crash test cannot use Redis as scratch, as it could not keep a handler from the "
             "keys that are there. Name a PostgreSQL database or a SQLite file, or use Harness."
