@@ -1,7 +1,7 @@
 """What the runtime may expect of any broker.
 
 Every method connects when it has to, and tries once. It raises `Unavailable` for a fault that can
-pass, and may then be called again; it raises `UsageError` for one that only the user can mend.
+pass, and may then be called again; it raises `UsageError` for one that only the user can fix.
 """
 
 from collections.abc import Sequence
@@ -64,7 +64,7 @@ class Delivery(Struct, frozen=True, gc=False):
 
 
 class Refusal(Struct, frozen=True):
-    """Why the broker did not take a parcel, with the remedy."""
+    """Why the broker did not take a message, with the remedy."""
 
     error: str
     unrouted: bool = False
@@ -111,7 +111,7 @@ class Broker(Protocol):
     async def publish(self, raw_messages: Sequence[RawMessage]) -> list[Refusal | None]:
         """Send in order, and answer for each: None once the broker has durably taken it.
 
-        A parcel that is refused affects no other.
+        A message that is refused affects no other.
         """
 
     async def backlog(self, subscription: Subscription) -> Backlog | None:
@@ -132,7 +132,7 @@ class Broker(Protocol):
     def importer(self, queue: str) -> Consumer:
         """A reader of a dead-letter queue or stream that something else filled.
 
-        Parcels carry the topic they were first sent to, where the broker recorded it. `receive`
+        Messages carry the topic they were first sent to, where the broker recorded it. `receive`
         returns an empty list once nothing is left, and `ack` deletes the messages for good.
         """
 

@@ -1,4 +1,4 @@
-"""What a parcel may hold, whichever broker carries it."""
+"""What a raw message may hold, whichever broker carries it."""
 
 from semel.brokers.contract import RawMessage, Refusal
 
@@ -13,7 +13,7 @@ def is_plain(value: object, depth: int = HEADER_DEPTH) -> bool:
     """Whether every broker and store can carry this header value."""
     match value:
         case str():
-            return value.isascii() or not any("\ud800" <= letter <= "\udfff" for letter in value)
+            return value.isascii() or not any("\ud800" <= char <= "\udfff" for char in value)
         case int():
             return -(2**63) <= value < 2**63
         case list() | tuple():
@@ -27,7 +27,7 @@ def is_plain(value: object, depth: int = HEADER_DEPTH) -> bool:
 
 
 def flaw(raw: RawMessage) -> Refusal | None:
-    """Why no broker can take this parcel, if that is so."""
+    """Why no broker can take this message, if that is so."""
     for field in ("topic", "message_id", "content_type", "content_encoding"):
         if not is_plain(getattr(raw, field)):
             return Refusal(f"the {field} is not valid Unicode. Remove its lone surrogates.")

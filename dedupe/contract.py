@@ -43,11 +43,11 @@ class Records(Protocol):
     async def claim(
         self, claimant: Claimant, requests: Sequence[ClaimRequest]
     ) -> list[Claim | ClaimRefusal]:
-        """Answer for each arrival, of distinct keys, by the first line that fits its record.
+        """Answer for each request, of distinct keys, by the first line that fits its record.
 
         absent or expired        a claim to a new life
-        abandoned, no envelope   a claim; if the content conflicts, the arrival's replaces it
-        other content            CONFLICT, unless the arrival ignores that
+        abandoned, no envelope   a claim; if the content conflicts, the request's replaces it
+        other content            CONFLICT, unless the request ignores that
         abandoned                a claim, with what the record holds
         not running              DUPLICATE
         running                  RUNNING, once it holds an envelope: this one, if it had none
@@ -68,11 +68,11 @@ class Records(Protocol):
         With `since`, a store may look only at what has come due in that many last seconds.
         """
 
-    async def count_crashes(self, claims: Sequence[Claim], exposed: bool) -> None:
-        """Say whether the owner's death would count against these records. Fenced.
+    async def count_crashes(self, claims: Sequence[Claim], counts: bool) -> None:
+        """Say whether a crash of the owner would count against these records. Fenced.
 
-        A record taken from a dead owner gains a death if it was exposed. A new claim is exposed
-        if the record has no deaths.
+        A record taken from a dead owner gains a crash only if it counts. Under a new claim it
+        counts if the record has no crashes yet.
         """
 
     async def reschedule(self, reschedules: Sequence[Reschedule]) -> list[bool]:
@@ -144,11 +144,11 @@ class Effects(Protocol):
 
         The result equals that of committing them one after another. Each answer is None, `Fenced`,
         `PartialCommit`, the error of that message's own write, or `Unavailable` if that write alone
-        was put off. A done record drops its envelope.
+        was deferred. A done record drops its envelope.
         """
 
     async def begin(self) -> Transaction:
-        """Open a live transaction, on a connection that claims, steps and heartbeats never need."""
+        """Open a handler's transaction, on a connection that no claim, step or heartbeat needs."""
 
     async def execute(self, statement: str, args: Sequence[Any]) -> None:
         """Run a statement outside any message, one caller at a time across all processes."""
@@ -167,10 +167,10 @@ class DeadLetters(Protocol):
         """The matches in groups, largest first."""
 
     async def replay(self, dead_letters: Sequence[Record]) -> int:
-        """Make them `waiting`, due now, with no attempts, deaths or reason. Says how many."""
+        """Make them `waiting`, due now, with no attempts, crashes or reason. Says how many."""
 
     async def edit(self, dead_letter: Record, envelope: bytes) -> bool:
-        """Replace the envelope, if it is still `letter.envelope`, and nothing else."""
+        """Replace the envelope, if it is still `dead_letter.envelope`, and nothing else."""
 
     async def move(
         self,
@@ -179,10 +179,10 @@ class DeadLetters(Protocol):
         ttl: float | None,
         note: Note | None,
     ) -> Move:
-        """Put new records in the place of a letter that owns none, and still has its envelope.
+        """Replace an unkeyed dead letter with new records, if it still has its envelope.
 
-        All of this happens or nothing does: the arrivals are stored as by `Ordering.enqueue`, the
-        letter becomes `done` for `ttl`, as MOVED, and the note is written to last as long.
+        All of this happens or nothing does: the requests are stored as by `Ordering.enqueue`, the
+        dead letter becomes `done` for `ttl`, as MOVED, and the note is written to last as long.
         """
 
     async def discard(self, dead_letters: Sequence[Record], ttl: float | None) -> int:
@@ -190,40 +190,39 @@ class DeadLetters(Protocol):
 
 
 class Ordering(Protocol):
-    """Order. The records of one handler and order key stand in a lane, and only its head is due.
+    """The records of one handler and ordering key queue up, and only the first of them is due.
 
-    The head leaves when it is committed, discarded, or parked with `leaves_ordering_key`, and
-    in the same
-    transaction the next becomes the head, due now. A head that waits or is dead stays, and so does
-    one that is replayed. A letter that was added is in no lane. Other records pay nothing for this.
+    The first leaves when it is committed, discarded, or rescheduled with `leaves_ordering_key`, and
+    in the same transaction the next becomes due. While it waits, is dead or is replayed, it stays
+    first. A dead letter that was added has no ordering key. Other records pay nothing for this.
     """
 
     async def enqueue(self, requests: Sequence[ClaimRequest]) -> list[ClaimRefusal | None]:
-        """Store arrivals of one handler and distinct keys as `waiting`, each at its lane's end.
+        """Store requests of one handler and distinct keys as `waiting`, each last in its order.
 
-        One with no lane is due now.
+        One with no ordering key is due now.
         None means stored. One that has a record gets the answer that `claim` would give, except
         that an abandoned record counts as running. Calls for one handler take effect one at a
-        time, and what one stores is always a leading part of its arrivals.
+        time, and what one stores is always a leading part of its requests.
         """
 
     async def blocked(self, limit: int) -> list[BlockedKey]:
-        """The lanes whose head is dead, or waits after an error; the longest first."""
+        """The ordering keys whose first record is dead, or waits after an error; longest first."""
 
-    async def head(self, handler: str, ordering_key: str) -> Record | None:
-        """Without envelope, history and steps."""
+    async def first(self, handler: str, ordering_key: str) -> Record | None:
+        """The first record of an ordering key, without envelope, history and steps."""
 
 
 class FlowControls(Protocol):
     async def read(self) -> tuple[dict[str, FlowControl], datetime]:
-        """The stored brakes by handler, and the time."""
+        """The stored flow controls by handler, and the time."""
 
     async def swap(self, handler: str, control: FlowControl) -> bool:
-        """Store the brake if its version is one above the stored one's."""
+        """Store the flow control if its version is one above the stored one's."""
 
 
 class Steps(Protocol):
-    """The log of outside calls. It works while this process has live transactions open."""
+    """The log of external calls. It works while this process has handlers' transactions open."""
 
     async def open(self, claim: Claim, name: str, input: bytes, key: str) -> tuple[Step, datetime]:
         """The logged step, or else a new intent under this claim's token; and the time. Fenced.
@@ -241,7 +240,7 @@ class Steps(Protocol):
         """Mark as ended, or `clear`, an intent with no result that is under this claim's token."""
 
     async def resolve(self, dead_letter: Record, name: str, step: Step | None) -> bool:
-        """Replace or delete a step, if it, the envelope and the death are still as in `letter`."""
+        """Replace or delete a step, if it and its dead letter are still as they were read."""
 
 
 class Outbox(Protocol):
@@ -279,7 +278,7 @@ class Workers(Protocol):
     async def join(self, member: Member) -> None: ...
 
     async def beat(self, worker: str, score: bytes = b"") -> bool:
-        """Renew the heartbeat and the score; False if the worker has been declared dead."""
+        """Renew the heartbeat and its stats; False if the worker has been declared dead."""
 
     async def reap(self, contact: float) -> list[Member]:
         """Declare dead those silent for their lease, if `contact` seconds cover that lease.
@@ -301,7 +300,7 @@ class Handlers(Protocol):
     async def known(self) -> list[Registration]: ...
 
     async def forget(self, name: str) -> None:
-        """Drop its registration and its brake."""
+        """Drop its registration and its flow control."""
 
     async def counts(self) -> dict[str, Counts]:
         """Unfinished records by handler. The cost does not grow with the done ones."""

@@ -34,7 +34,7 @@ class StoreOptions(Struct, frozen=True):
     schema: str = "semel"
     """The PostgreSQL schema; the prefix of SQLite tables and of Redis keys."""
     pool_size: int = 10
-    """How many live transactions may be open at once."""
+    """How many handlers' transactions may be open at once."""
     lease: float = 15.0
 
 
@@ -65,7 +65,7 @@ class ClaimRequest(Struct, frozen=True, gc=False):
     """
     envelope: bytes
     ordering_key: str | None = None
-    """Its order key, as up to 120 printable characters."""
+    """Its ordering key, as up to 120 printable characters."""
     ignores_conflict: bool = False
     """Whether it counts as a copy of any message with its id."""
 
@@ -78,21 +78,21 @@ class Claim(Struct, frozen=True, gc=False):
     handler: str
     message_id: str | None
     content: bytes | None
-    """None for a loose letter: one that is kept under a key of its own, as it has no record."""
+    """None for an unkeyed dead letter, which is kept under a key of its own."""
     life: int
     """The token that created the record. An expired record's steps belong to an earlier life."""
     attempts: int = 0
     crashes: int = 0
     deferred_for: float = 0.0
-    """Seconds since the first of an unbroken run of deferred parks."""
+    """Seconds since the first of an unbroken run of deferrals."""
     envelope: bytes | None = None
     history: bytes | None = None
     ordering_key: str | None = None
-    """Set if the record is the head of a lane."""
+    """Set if the record is the first of an ordering key."""
 
 
 class ClaimRefusal(Enum):
-    """Why an arrival got no claim."""
+    """Why a request got no claim."""
 
     DUPLICATE = "duplicate"
     RUNNING = "running"
@@ -116,7 +116,7 @@ def refusal(
     abandoned: bool,
     has_envelope: bool = True,
 ) -> ClaimRefusal | None:
-    """Why an unexpired record keeps the arrival from claiming it, if it does."""
+    """Why an unexpired record keeps the request from claiming it, if it does."""
     if state == "running" and abandoned and not has_envelope:
         # Only a delivery can finish this record, and a deploy may have changed how that is hashed.
         return None
@@ -128,7 +128,7 @@ def refusal(
 
 
 def new_life(claimant: Claimant, request: ClaimRequest) -> Claim:
-    """The claim to a record that this ticket has just created."""
+    """The claim to a record that this claimant has just created."""
     life = token = claimant.token
     return Claim(request.key, token, request.handler, request.message_id, request.content, life)
 
@@ -152,7 +152,7 @@ class Reschedule(Struct, frozen=True):
 
 
 class Step(Struct, frozen=True):
-    """An outside call in a record's log: an intent, and later its result."""
+    """An external call in a record's log: an intent, and later its result."""
 
     name: str
     input: bytes | None
@@ -176,7 +176,7 @@ class Record(Struct, frozen=True):
     life: int
     state: State
     changed_at: datetime | None
-    """When it entered its state. Only a letter to be added may leave it to the store."""
+    """When it entered its state. Only a dead letter to be added may leave it to the store."""
     attempts: int = 0
     crashes: int = 0
     topic: str | None = None
@@ -191,7 +191,7 @@ class Record(Struct, frozen=True):
     history: bytes | None = None
     steps: Sequence[Step] = ()
     ordering_key: str | None = None
-    """The lane it stands in. Behind the head it is `waiting`, with no `due_at`."""
+    """Set while it is queued in order. Behind the first it is `waiting`, with no `due_at`."""
 
 
 class Reply(Struct, frozen=True):
@@ -262,7 +262,7 @@ class Move(Enum):
     STALE = "stale"
     """The dead letter or the note is no longer as it was read."""
     TAKEN = "taken"
-    """An arrival's key has a record."""
+    """A request's key has a record."""
 
 
 class Group(Struct, frozen=True):
@@ -277,9 +277,9 @@ class Group(Struct, frozen=True):
 
 
 class BlockedKey(Struct, frozen=True):
-    """A lane that does not move."""
+    """An ordering key that does not move."""
 
-    head: Record
+    first: Record
     """Without envelope, history and steps."""
     behind: int
 
@@ -327,7 +327,7 @@ class Member(Struct, frozen=True):
     lease: float
     seen_at: datetime | None = None
     score: bytes = b""
-    """What it has done, as of its last heartbeat. Opaque to the store."""
+    """Its stats, as of its last heartbeat. Opaque to the store."""
 
 
 class Registration(Struct, frozen=True):
@@ -348,7 +348,7 @@ class Counts(Struct, frozen=True):
     waiting: int = 0
     dead: int = 0
     behind: int = 0
-    """Those of the waiting that stand behind the head of a lane."""
+    """Those of the waiting that stand behind the first of an ordering key."""
 
 
 class Fenced(SemelError):

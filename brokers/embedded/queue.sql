@@ -84,7 +84,7 @@ update semel_queues set reader = :owner, reader_expires = :expires where name = 
 -- name: renew_queue
 update semel_queues set reader_expires = :expires where name = :queue and reader = :owner
 
--- name: parcel
+-- name: message
 select id, parcel from semel_queue_messages where id = ?
 
 -- name: undelivered

@@ -67,7 +67,7 @@ class Reader:
     def _lease_next(self, room: int, held: frozenset[int], db: Connection) -> list[Delivery]:
         delivered, _ = self._queue(db)
         abandoned = self._abandoned(held, db)[:room]
-        rows = [row for each in abandoned for row in db.execute(SQL["parcel"], [each])]
+        rows = [row for each in abandoned for row in db.execute(SQL["message"], [each])]
         page = self._keys | {"delivered": delivered, "count": room - len(rows)}
         if new := db.execute(SQL["undelivered"], page).fetchall():
             db.execute(SQL["advance"], page | {"delivered": new[-1]["id"], "count": len(new)})

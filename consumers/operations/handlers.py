@@ -173,8 +173,8 @@ async def _make_dead(store: Store, names: list[str]) -> None:
     """Claims as a worker would, but with no heartbeat: if killed, its claims are free at once."""
     asker, tokens = f"retire-{secrets.token_hex(8)}", count(secrets.randbits(52))
     room = dict.fromkeys(names, _AT_ONCE)
-    holds = [hold for hold in await store.ordering.blocked(_ALL) if hold.head.handler in names]
-    await store.dead_letters.replay([hold.head for hold in holds])  # to get at those behind them
+    holds = [hold for hold in await store.ordering.blocked(_ALL) if hold.first.handler in names]
+    await store.dead_letters.replay([hold.first for hold in holds])  # to get at those behind them
     while claims := await store.records.take(Claimant(asker, next(tokens)), room, _FOR_EVER):
         await store.records.reschedule([_as_dead(claim) for claim in claims])
 

@@ -95,7 +95,7 @@ def unsearchable(services: Services) -> list[str]:
 
 async def _holder(services: Services, record: Record) -> Holder | None:
     first = (
-        await services.store.ordering.head(record.handler, record.ordering_key)
+        await services.store.ordering.first(record.handler, record.ordering_key)
         if record.ordering_key
         else None
     )

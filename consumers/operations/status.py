@@ -137,7 +137,7 @@ async def status(services: Services) -> Status:
     outbox = await store.outbox.counts()
     held = [
         BlockedKeyStatus(
-            hold.head.handler, hold.head.ordering_key, hold.behind, holder_of(hold.head)
+            hold.first.handler, hold.first.ordering_key, hold.behind, holder_of(hold.first)
         )
         for hold in await store.ordering.blocked(BLOCKED_KEYS)
     ]

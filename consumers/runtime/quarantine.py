@@ -89,5 +89,5 @@ class Quarantine:
         return job.turn_ended()
 
     async def _has_unread(self) -> bool:
-        first = partial(self._runtime.store.ordering.head, self._queue.name, _UNREAD)
+        first = partial(self._runtime.store.ordering.first, self._queue.name, _UNREAD)
         return await self._runtime.reconnector.call(first) is not None

@@ -1,4 +1,4 @@
-"""The PostgreSQL store. Each role is a module, with its SQL in the file of the same name."""
+"""The PostgreSQL store. A module's SQL is in the file of the same name."""
 
 from semel.dedupe.contract import Store
 from semel.dedupe.model import StoreOptions

@@ -108,7 +108,7 @@ class PostgresOrdering:
     async def blocked(self, limit: int) -> list[BlockedKey]:
         return list(map(_hold, await self._db.fetch(self._sql["blocked"], self._db.app, limit)))
 
-    async def head(self, handler: str, ordering_key: str) -> Record | None:
+    async def first(self, handler: str, ordering_key: str) -> Record | None:
         rows = await self._db.fetch(self._sql["head"], self._db.app, handler, ordering_key)
         return value_of(Record, rows[0]) if rows else None
 

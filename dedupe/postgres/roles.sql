@@ -21,7 +21,7 @@ where app = $1 and state = 'dead'
     and (not $10 or reason = 'step-changed' or exists (
         select from semel.steps
         where record = r.key and life = r.life and (result is null or substr(result, 1, 1) = '!')
-        offset 0  -- one look-up for each letter, never a pass over the steps of all done records
+        offset 0  -- one look-up for each record, never a pass over the steps of all done records
     ))
 
 -- name: add
@@ -34,7 +34,7 @@ select distinct on (key) key, $1, 'dead', handler, message_id, content, life,
 from unnest(
     $2::bytea[], $3::text[], $4::bytea[], $5::bytea[], $6::bigint[], $7::timestamptz[],
     $8::integer[], $9::integer[], $10::text[], $11::text[], $12::text[], $13::bytea[], $14::bytea[]
-) with ordinality as letter (
+) with ordinality as dead_letter (
     key, handler, message_id, content, life, changed_at, attempts, deaths, topic, reason, error,
     envelope, history, place
 )
@@ -64,8 +64,9 @@ select key, history from semel.records where key = any($1::bytea[])
 update semel.records r
 set state = 'done', changed_at = now(), reason = 'discarded', envelope = null,
     expires_at = now() + $3 * {microsecond}, lane = null, place = null
-from unnest($1::bytea[], $2::timestamptz[]) as letter (key, died_at)
-where r.key = letter.key and (r.state, r.changed_at) is not distinct from ('dead', letter.died_at)
+from unnest($1::bytea[], $2::timestamptz[]) as dead_letter (key, died_at)
+where r.key = dead_letter.key
+    and (r.state, r.changed_at) is not distinct from ('dead', dead_letter.died_at)
 returning r.key
 
 -- name: open_step
@@ -154,11 +155,11 @@ select dead.*, (
 from dead
 
 -- name: forget
-with brake as (delete from semel.brakes where app = $1 and handler = $2)
+with flow_control as (delete from semel.brakes where app = $1 and handler = $2)
 delete from semel.handlers where app = $1 and name = $2
 
 -- name: by_index
--- Only a plain index scan marks the entries that done records left, so that the next one skips them.
+-- Only a plain index scan marks the entries that done records left, so the next one skips them.
 set local enable_bitmapscan = off;
 set local enable_seqscan = off;
 set local jit = off

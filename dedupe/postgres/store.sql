@@ -29,7 +29,7 @@ with shift as (
 ), steps as (
     update semel.steps set began_at = began_at - span, ended_at = ended_at - span
     from shift where record in (select key from records)
-), brakes as (
+), flow_controls as (
     update semel.brakes set open_until = open_until - span, next_run = next_run - span
     from shift where app = $1
 )

@@ -1,4 +1,4 @@
-"""The Redis store. Each role is a module, with its Lua in the file of the same name."""
+"""The Redis store. A module's Lua is in the file of the same name."""
 
 from semel.dedupe.contract import Store
 from semel.dedupe.model import StoreOptions

@@ -82,9 +82,9 @@ return counts
 
 -- name: read
 -- flags: no-writes
-local stored, brakes = call('HGETALL', prefix .. 'brakes'), {}
-for i = 1, #stored, 2 do brakes[#brakes + 1] = { stored[i], unpack_all(stored[i + 1]) } end
-return { brakes, now }
+local stored, controls = call('HGETALL', prefix .. 'brakes'), {}
+for i = 1, #stored, 2 do controls[#controls + 1] = { stored[i], unpack_all(stored[i + 1]) } end
+return { controls, now }
 
 -- name: swap
 -- flags: allow-oom

@@ -32,26 +32,26 @@ local function scan(visit)
 end
 
 -- name: add
-return each(function(letter)
-  local record = load(letter.key)
+return each(function(dead_letter)
+  local record = load(dead_letter.key)
   if record and not (record.state == 'done' and record.reason == 'discarded') then return false end
-  call('DEL', body(letter))
-  letter.state, letter.changed_at = 'dead', letter.changed_at or now
-  if letter.envelope then put_envelope(letter, letter.envelope) end
-  if letter.history then call('HSET', body(letter), 'history', letter.history) end
-  for _, step in ipairs(letter.steps) do put_step(letter, step) end
-  save(letter)
+  call('DEL', body(dead_letter))
+  dead_letter.state, dead_letter.changed_at = 'dead', dead_letter.changed_at or now
+  if dead_letter.envelope then put_envelope(dead_letter, dead_letter.envelope) end
+  if dead_letter.history then call('HSET', body(dead_letter), 'history', dead_letter.history) end
+  for _, step in ipairs(dead_letter.steps) do put_step(dead_letter, step) end
+  save(dead_letter)
   return true
 end)
 
 -- name: page
 -- flags: no-writes
-local letters = {}
+local dead_letters = {}
 local start = scan(function(record)
-  letters[#letters + 1] = record
-  return #letters == request.limit
+  dead_letters[#dead_letters + 1] = record
+  return #dead_letters == request.limit
 end)
-return { start, letters }
+return { start, dead_letters }
 
 -- name: summary
 -- flags: no-writes
@@ -70,8 +70,8 @@ end)
 return { start, groups }
 
 -- name: replay
-return each(function(letter)
-  local record = still_dead(letter)
+return each(function(dead_letter)
+  local record = still_dead(dead_letter)
   if not record then return false end
   enter(record, 'waiting')
   record.due_at, record.attempts, record.crashes, record.reason = now, 0, 0, nil
@@ -87,17 +87,19 @@ save(record)
 return true
 
 -- name: move
-local letter, note = still_dead(request.dead_letter), request.note
-if not letter or read_field(body(letter), 'envelope') ~= request.before then return 'stale' end
+local dead_letter, note = still_dead(request.dead_letter), request.note
+if not dead_letter or read_field(body(dead_letter), 'envelope') ~= request.before then
+  return 'stale'
+end
 if note and (load(note.key) and read_field(body(note), 'history')) ~= note.before then
   return 'stale'
 end
-for _, arrival in ipairs(request.requests) do
-  if load(arrival.key) then return 'taken' end
+for _, incoming in ipairs(request.requests) do
+  if load(incoming.key) then return 'taken' end
 end
 
 -- A server that is out of memory refuses only a script's first write, and never a deletion.
-save(letter)
+save(dead_letter)
 
 local function begin(record, state)
   call('DEL', body(record))
@@ -107,17 +109,17 @@ end
 
 for _, record in ipairs(request.requests) do
   begin(record, 'waiting')
-  local lane = record.ordering_key and index_of('lane', record.handler, record.ordering_key)
-  if not lane or call('RPUSH', lane, record.key) == 1 then record.due_at = now end
+  local queue = record.ordering_key and index_of('lane', record.handler, record.ordering_key)
+  if not queue or call('RPUSH', queue, record.key) == 1 then record.due_at = now end
   put_envelope(record, record.envelope)
   save(record)
 end
-make_done(letter, request.ttl)
-letter.reason = 'replayed'
-save(letter)
+make_done(dead_letter, request.ttl)
+dead_letter.reason = 'replayed'
+save(dead_letter)
 if note then
   begin(note, 'done')
-  note.reason, note.expires_at = letter.reason, letter.expires_at
+  note.reason, note.expires_at = dead_letter.reason, dead_letter.expires_at
   call('HSET', body(note), 'history', note.after)
   save(note)
 end
@@ -125,8 +127,8 @@ return 'done'
 
 -- name: discard
 -- flags: allow-oom
-return each(function(letter)
-  local record = still_dead(letter)
+return each(function(dead_letter)
+  local record = still_dead(dead_letter)
   if not record then return false end
   make_done(record, request.ttl)
   record.reason = 'discarded'

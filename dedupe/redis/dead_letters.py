@@ -7,7 +7,7 @@ from typing import Any
 from semel.dedupe.formats import instant_of, span_of, time_of
 from semel.dedupe.model import ClaimRequest, Filter, Group, Move, Note, Record
 from semel.dedupe.redis.database import Database
-from semel.dedupe.redis.rows import arrival_row, as_read, record_of, row_of
+from semel.dedupe.redis.rows import as_read, record_of, request_row, row_of
 
 _LAST_KEY = "g"
 """Sorts after every key in hex."""
@@ -68,7 +68,7 @@ class RedisDeadLetters:
             "move",
             dead_letter=as_read(dead_letter),
             before=dead_letter.envelope,
-            requests=list(map(arrival_row, requests)),
+            requests=list(map(request_row, requests)),
             ttl=span_of(ttl),
             note=note and row_of(note, key=note.key.hex()),
         )

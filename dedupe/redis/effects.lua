@@ -71,7 +71,7 @@ return each(function(commit)
   record.attempts = record.attempts + 1
   if failed then
     enter(record, 'dead')
-    if commit.leaves_ordering_key then leave_lane(record) end
+    if commit.leaves_ordering_key then leave_ordering_key(record) end
     record.topic, record.reason = commit.topic, 'partial'
     record.error = partial_error(commit.commands, failed, failure)
     if not record.size then put_envelope(record, commit.envelope) end

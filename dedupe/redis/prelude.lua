@@ -5,9 +5,9 @@
 --   claimed:HANDLER:OWNER set     running records without an envelope
 --   handed:HANDLER:OWNER  zset    running records with one, by token
 --   waiting:HANDLER       zset    waiting records, by due time
---   behind:HANDLER        set     those that have none, as they stand behind the head of a lane
---   lane:HANDLER:LANE     list    a lane's records, the head first
---   holds                 zset    the heads that are dead, or wait after an error, by key
+--   behind:HANDLER        set     those that have none, as they are not first in their ordering key
+--   lane:HANDLER:KEY      list    the records of an ordering key, in order
+--   holds                 zset    first records that are dead, or wait after an error, by key
 --   dead, dead:HANDLER    zset    dead letters, in the order of their members: time, then key
 --   owners:HANDLER        set     who may have running records
 --   indexed               set     the handlers that may have any of these indexes
@@ -16,7 +16,7 @@
 --   outbox:refused        set     those that the broker has refused
 --   outbox:serial         string  the last id given
 --   workers, handlers     hash    packed, by id and by name
---   brakes                hash    packed, by handler
+--   brakes                hash    flow controls, packed, by handler
 
 local call, pack, unpack_all = redis.call, cmsgpack.pack, cmsgpack.unpack
 local prefix = KEYS[1]
@@ -91,7 +91,8 @@ local function listings(record, visit)
     visit(prefix .. 'dead', '0', member)
     visit(prefix .. 'dead:' .. record.handler, '0', member)
   end
-  if record.ordering_key and (record.state == 'dead' or record.state == 'waiting' and record.error) then
+  local has_failed = record.state == 'dead' or record.state == 'waiting' and record.error
+  if record.ordering_key and has_failed then
     visit(prefix .. 'holds', '0', record.key)
   end
 end
@@ -126,19 +127,20 @@ end
 local function encode(r)
   local packed = pack(
     r.state, r.handler, r.message_id, r.content, r.life, r.changed_at, r.expires_at, r.attempts,
-    r.crashes, r.owner, r.token, r.exposed, r.due_at, r.deferred_at, r.topic, r.reason, r.error,
-    r.size
+    r.crashes, r.owner, r.token, r.crash_counts, r.due_at, r.deferred_at, r.topic, r.reason,
+    r.error, r.size
   )
   return r.ordering_key and packed .. pack(r.ordering_key) or packed
 end
 
 local function decode(key, packed)
   local state, handler, message_id, content, life, changed_at, expires_at, attempts, crashes, owner,
-    token, exposed, due_at, deferred_at, topic, reason, error, size, ordering_key = unpack_all(packed)
+    token, crash_counts, due_at, deferred_at, topic, reason, error, size,
+    ordering_key = unpack_all(packed)
   return {
     key = key, state = state, handler = handler, message_id = message_id, content = content,
     life = life, changed_at = changed_at, expires_at = expires_at, attempts = attempts,
-    crashes = crashes, owner = owner, token = token, exposed = exposed, due_at = due_at,
+    crashes = crashes, owner = owner, token = token, crash_counts = crash_counts, due_at = due_at,
     deferred_at = deferred_at, topic = topic, reason = reason, error = error, size = size,
     ordering_key = ordering_key,
   }
@@ -192,10 +194,10 @@ local function fenced(claim)
   if record and record.token == claim.token then return record end
 end
 
--- The letter's record, if it has stayed dead since the letter was read.
-local function still_dead(letter)
-  local record = load(letter.key)
-  if record and record.state == 'dead' and record.changed_at == letter.died_at then
+-- The dead letter's record, if it has stayed dead since it was read.
+local function still_dead(dead_letter)
+  local record = load(dead_letter.key)
+  if record and record.state == 'dead' and record.changed_at == dead_letter.died_at then
     return record
   end
 end
@@ -212,16 +214,16 @@ local function put_envelope(record, envelope)
 end
 
 -- This and the next are as in model.py.
-local function conflicts(arrival, record)
-  local content, other = record.content, arrival.content
-  if arrival.ignores_conflict or not (content and other) then return false end
+local function conflicts(incoming, record)
+  local content, other = record.content, incoming.content
+  if incoming.ignores_conflict or not (content and other) then return false end
   return content ~= other and content:byte(1) == other:byte(1)
 end
 
--- Why an unexpired record keeps the arrival from claiming it, if it does.
-local function refusal(arrival, record, abandoned)
+-- Why an unexpired record keeps the incoming message from claiming it, if it does.
+local function refusal(incoming, record, abandoned)
   if abandoned and not record.size then return end
-  if conflicts(arrival, record) then return 'conflict' end
+  if conflicts(incoming, record) then return 'conflict' end
   if record.state ~= 'running' then return 'duplicate' end
   if not abandoned then return 'running' end
 end
@@ -234,23 +236,23 @@ local function hand_over(record, envelope)
   save(record)
 end
 
--- For a record that has just entered a state. If it is a head, the next becomes due.
-local function leave_lane(record)
+-- For a record that has just entered a state. If it was first in its order, the next becomes due.
+local function leave_ordering_key(record)
   if not record.ordering_key then return end
-  local lane = index_of('lane', record.handler, record.ordering_key)
+  local queue = index_of('lane', record.handler, record.ordering_key)
   record.ordering_key = nil
-  call('LPOP', lane)
-  local key = call('LINDEX', lane, '0')
-  local head = key and load(key)
-  if not head then return end
-  unlist(head)
-  head.due_at = now
-  save(head)
+  call('LPOP', queue)
+  local key = call('LINDEX', queue, '0')
+  local first = key and load(key)
+  if not first then return end
+  unlist(first)
+  first.due_at = now
+  save(first)
 end
 
 local function make_done(record, ttl)
   enter(record, 'done')
-  leave_lane(record)
+  leave_ordering_key(record)
   if record.size then call('HDEL', body(record), 'envelope') end
   record.expires_at, record.size = ttl and now + ttl, nil
 end

@@ -10,11 +10,12 @@ end
 
 -- Claims a record that is waiting or abandoned.
 local function own(record)
-  if record.exposed and record.owner and record.owner ~= claimant.worker then
+  if record.crash_counts and record.owner and record.owner ~= claimant.worker then
     record.crashes = record.crashes + 1
   end
   enter(record, 'running')
-  record.owner, record.token, record.exposed = claimant.worker, claimant.token, record.crashes == 0
+  record.owner, record.token = claimant.worker, claimant.token
+  record.crash_counts = record.crashes == 0
   save(record)
   -- In the order of `Claim`'s fields, with false for what is missing: a nil would end the list.
   return {
@@ -43,25 +44,25 @@ local function same_life()
 end
 
 -- name: claim
-local function create(arrival)
+local function create(incoming)
   save({
-    key = arrival.key, handler = arrival.handler, message_id = arrival.message_id,
-    content = arrival.content, life = claimant.token, changed_at = now, attempts = 0, crashes = 0,
-    state = 'running', owner = claimant.worker, token = claimant.token, exposed = true,
+    key = incoming.key, handler = incoming.handler, message_id = incoming.message_id,
+    content = incoming.content, life = claimant.token, changed_at = now, attempts = 0, crashes = 0,
+    state = 'running', owner = claimant.worker, token = claimant.token, crash_counts = true,
   })
 end
 
-return each(function(arrival)
-  local record, lingers = load(arrival.key)
-  if lingers then call('DEL', body(arrival)) end
+return each(function(incoming)
+  local record, lingers = load(incoming.key)
+  if lingers then call('DEL', body(incoming)) end
   if not record then
-    create(arrival)
+    create(incoming)
     return 'new'
   end
-  local seen = refusal(arrival, record, record.owner and is_abandoned(record.owner, record.token))
-  if seen == 'running' then hand_over(record, arrival.envelope) end
+  local seen = refusal(incoming, record, record.owner and is_abandoned(record.owner, record.token))
+  if seen == 'running' then hand_over(record, incoming.envelope) end
   if seen then return seen end
-  if conflicts(arrival, record) then record.content = arrival.content end
+  if conflicts(incoming, record) then record.content = incoming.content end
   return own(record)
 end)
 
@@ -144,23 +145,23 @@ return { taken, more }
 return each(function(claim)
   local record = fenced(claim)
   if not record then return end
-  record.exposed = request.exposed
+  record.crash_counts = request.counts
   save(record)
 end)
 
 -- name: reschedule
-return each(function(park)
-  local record = fenced(park)
+return each(function(reschedule)
+  local record = fenced(reschedule)
   if not record then return false end
-  enter(record, park.reason and 'dead' or 'waiting')
-  if park.leaves_ordering_key then leave_lane(record) end
-  record.due_at = not park.reason and now + park.delay or nil
-  record.deferred_at = park.deferred and (record.deferred_at or now) or nil
-  record.topic, record.reason, record.error = park.topic, park.reason, park.error
-  record.attempts, record.crashes = park.attempts, park.crashes
-  if not record.size then put_envelope(record, park.envelope) end
-  if park.history then
-    call('HSET', body(record), 'history', park.history)
+  enter(record, reschedule.reason and 'dead' or 'waiting')
+  if reschedule.leaves_ordering_key then leave_ordering_key(record) end
+  record.due_at = not reschedule.reason and now + reschedule.delay or nil
+  record.deferred_at = reschedule.deferred and (record.deferred_at or now) or nil
+  record.topic, record.reason, record.error = reschedule.topic, reschedule.reason, reschedule.error
+  record.attempts, record.crashes = reschedule.attempts, reschedule.crashes
+  if not record.size then put_envelope(record, reschedule.envelope) end
+  if reschedule.history then
+    call('HSET', body(record), 'history', reschedule.history)
   else
     call('HDEL', body(record), 'history')
   end
@@ -180,24 +181,24 @@ return each(function(key)
 end)
 
 -- name: enqueue
-local function append(arrival)
-  local lane = arrival.ordering_key and index_of('lane', arrival.handler, arrival.ordering_key)
-  local length = lane and call('RPUSH', lane, arrival.key) or 1
+local function append(incoming)
+  local queue = incoming.ordering_key and index_of('lane', incoming.handler, incoming.ordering_key)
+  local length = queue and call('RPUSH', queue, incoming.key) or 1
   local record = {
-    key = arrival.key, handler = arrival.handler, message_id = arrival.message_id,
-    content = arrival.content, life = now, changed_at = now, attempts = 0, crashes = 0,
-    state = 'waiting', ordering_key = arrival.ordering_key, due_at = length == 1 and now or nil,
+    key = incoming.key, handler = incoming.handler, message_id = incoming.message_id,
+    content = incoming.content, life = now, changed_at = now, attempts = 0, crashes = 0,
+    state = 'waiting', ordering_key = incoming.ordering_key, due_at = length == 1 and now or nil,
   }
-  put_envelope(record, arrival.envelope)
+  put_envelope(record, incoming.envelope)
   save(record)
 end
 
-return each(function(arrival)
-  local record, lingers = load(arrival.key)
-  if lingers then call('DEL', body(arrival)) end
-  if not record then return append(arrival) end
-  local seen = refusal(arrival, record, false)
-  if seen == 'running' then hand_over(record, arrival.envelope) end
+return each(function(incoming)
+  local record, lingers = load(incoming.key)
+  if lingers then call('DEL', body(incoming)) end
+  if not record then return append(incoming) end
+  local seen = refusal(incoming, record, false)
+  if seen == 'running' then hand_over(record, incoming.envelope) end
   return seen
 end)
 
@@ -206,16 +207,17 @@ end)
 -- One stretch of the index, and where the next starts, if there is one to look at.
 local STRETCH = 500
 local keys = call('ZRANGE', prefix .. 'holds', request.start, '+', 'BYLEX', 'LIMIT', 0, STRETCH)
-local holds = {}
+local blocked = {}
 for _, key in ipairs(keys) do
-  local head = listed(prefix .. 'holds', key)
-  if head then
-    holds[#holds + 1] = { call('LLEN', index_of('lane', head.handler, head.ordering_key)) - 1, head }
+  local first = listed(prefix .. 'holds', key)
+  if first then
+    local length = call('LLEN', index_of('lane', first.handler, first.ordering_key))
+    blocked[#blocked + 1] = { length - 1, first }
   end
 end
-return { #keys == STRETCH and '(' .. keys[STRETCH], holds }
+return { #keys == STRETCH and '(' .. keys[STRETCH], blocked }
 
--- name: head
+-- name: first
 -- flags: no-writes
 local key = call('LINDEX', index_of('lane', request.handler, request.ordering_key), '0')
 return key and load(key)

@@ -20,11 +20,11 @@ from semel.dedupe.model import (
 )
 from semel.dedupe.redis.database import Database
 from semel.dedupe.redis.rows import (
-    arrival_row,
     as_read,
     claim_of,
     fence,
     record_of,
+    request_row,
     row_of,
     step_of,
 )
@@ -38,7 +38,7 @@ class RedisRecords:
         self, claimant: Claimant, requests: Sequence[ClaimRequest]
     ) -> list[Claim | ClaimRefusal]:
         answers = await self._lua.each(
-            "claim", map(arrival_row, requests), claimant=_claimant(claimant)
+            "claim", map(request_row, requests), claimant=_claimant(claimant)
         )
         return [
             new_life(claimant, request) if answer == b"new" else _answer(answer)
@@ -65,11 +65,11 @@ class RedisRecords:
                 taken.append((due_since, claim))
         return [claim for _, claim in sorted(taken, key=itemgetter(0))]
 
-    async def count_crashes(self, claims: Sequence[Claim], exposed: bool) -> None:
-        await self._lua.each("count_crashes", map(fence, claims), exposed=exposed)
+    async def count_crashes(self, claims: Sequence[Claim], counts: bool) -> None:
+        await self._lua.each("count_crashes", map(fence, claims), counts=counts)
 
     async def reschedule(self, reschedules: Sequence[Reschedule]) -> list[bool]:
-        return await self._lua.each("reschedule", map(_park, reschedules))
+        return await self._lua.each("reschedule", map(_reschedule, reschedules))
 
     async def find(self, keys: Sequence[bytes]) -> list[Record]:
         return [record_of(row) for row in await self._lua.each("find", map(bytes.hex, keys)) if row]
@@ -83,7 +83,7 @@ def _claimant(claimant: Claimant) -> dict[str, Any]:
     return row_of(claimant, held=list(claimant.held))
 
 
-def _park(reschedule: Reschedule) -> dict[str, Any]:
+def _reschedule(reschedule: Reschedule) -> dict[str, Any]:
     return row_of(
         reschedule, claim=None, delay=span_of(reschedule.delay), **fence(reschedule.claim)
     )
@@ -100,7 +100,7 @@ class RedisOrdering:
         self._lua = database.scripts(__file__)
 
     async def enqueue(self, requests: Sequence[ClaimRequest]) -> list[ClaimRefusal | None]:
-        answers = await self._lua.each("enqueue", map(arrival_row, requests))
+        answers = await self._lua.each("enqueue", map(request_row, requests))
         return [ClaimRefusal(answer.decode()) if answer else None for answer in answers]
 
     async def blocked(self, limit: int) -> list[BlockedKey]:
@@ -110,16 +110,16 @@ class RedisOrdering:
             longest += rows
             longest.sort(key=_longest_then_oldest)
             del longest[limit:]
-        return [BlockedKey(record_of(head), behind) for behind, head in longest]
+        return [BlockedKey(record_of(first), behind) for behind, first in longest]
 
-    async def head(self, handler: str, ordering_key: str) -> Record | None:
-        row = await self._lua.run("head", handler=handler, ordering_key=ordering_key)
+    async def first(self, handler: str, ordering_key: str) -> Record | None:
+        row = await self._lua.run("first", handler=handler, ordering_key=ordering_key)
         return record_of(row) if row else None
 
 
 def _longest_then_oldest(row: list[Any]) -> tuple[int, int]:
-    behind, head = row
-    return -behind, head[b"changed_at"]
+    behind, first = row
+    return -behind, first[b"changed_at"]
 
 
 class RedisSteps:

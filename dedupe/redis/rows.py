@@ -32,13 +32,13 @@ def fence(claim: Claim) -> dict[str, Any]:
     return {"key": claim.key.hex(), "token": claim.token}
 
 
-def arrival_row(request: ClaimRequest) -> dict[str, Any]:
+def request_row(request: ClaimRequest) -> dict[str, Any]:
     """As `row_of`, without the conversions that no field needs: every message comes this way."""
     return asdict(request) | {"key": request.key.hex()}
 
 
 def as_read(dead_letter: Record) -> dict[str, Any]:
-    """What a change must match, lest the letter has died again since."""
+    """What a change must match, lest the dead letter has failed again since."""
     return {"key": dead_letter.key.hex(), "died_at": instant_of(dead_letter.changed_at)}
 
 

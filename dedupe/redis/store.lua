@@ -43,16 +43,16 @@ local function advance_message(member)
   call('ZADD', prefix .. 'outbox:due', 'INCR', digits(-request.span), member)
 end
 
-local function advance_brakes(hash)
+local function advance_flow_controls(hash)
   for _, handler in ipairs(call('HKEYS', hash)) do
-    local brake = unpack_all(call('HGET', hash, handler))
-    shift(brake, 'open_until', 'next_run')
-    call('HSET', hash, handler, pack(brake))
+    local control = unpack_all(call('HGET', hash, handler))
+    shift(control, 'open_until', 'next_run')
+    call('HSET', hash, handler, pack(control))
   end
 end
 
 return each(function(name)
-  if name == prefix .. 'brakes' then advance_brakes(name) end
+  if name == prefix .. 'brakes' then advance_flow_controls(name) end
   local kind, id = name:sub(#prefix + 1):match('^(%l+):(%x+)$')
   if kind == 'record' then advance_record(id) end
   if kind == 'message' then advance_message(id) end

@@ -26,7 +26,7 @@ _PAUSE = 0.003
 
 
 class Database:
-    """A write to a file blocks all others, so heartbeats, steps and brakes have a side file.
+    """A write to a file blocks all others, so heartbeats, steps and flow control have a side file.
 
     Work on `main` may wait for `side`, and work on either for a read. Nothing waits the other way.
     """

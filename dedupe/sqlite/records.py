@@ -58,7 +58,7 @@ class SqliteRecords:
         asker: dict[str, Any],
         request: ClaimRequest,
     ) -> Claim | ClaimRefusal:
-        """Answer for an arrival that has a record."""
+        """Answer for a request that has a record."""
         args = asker | {"key": request.key, "envelope": request.envelope}
         [(rowid, expired, state, content, *standing)] = connection.execute(self._sql["judge"], args)
         if expired:
@@ -104,7 +104,7 @@ class SqliteRecords:
 
     def _own(self, connection: Connection, asker: dict[str, Any], rowids: list[int]) -> list[Claim]:
         """Claim records that are waiting or abandoned."""
-        self._carry_over_excuses(connection)
+        self._carry_over_exemptions(connection)
         args = asker | {"rowids": orjson.dumps(rowids).decode()}
         rows = connection.execute(self._sql["own"], args)
         claims = {
@@ -122,31 +122,31 @@ class SqliteRecords:
         held = orjson.dumps(list(claimant.held)).decode()
         return row_of(claimant, held=held, workers=workers, app=self._db.app, now=now())
 
-    async def count_crashes(self, claims: Sequence[Claim], exposed: bool) -> None:
+    async def count_crashes(self, claims: Sequence[Claim], counts: bool) -> None:
         # A stopping worker must not wait for its own handler's open transaction. So it leaves an
-        # excuse in the side file, and whoever next takes a record over brings that across.
+        # exemption in the side file, and whoever next takes a record over brings that across.
         fences = [(claim.key, claim.token) for claim in claims]
-        sql = self._sql["drop_excuse" if exposed else "excuse"]
+        sql = self._sql["drop_exemption" if counts else "exempt"]
         await self._db.side.change_each(sql, fences)
-        if exposed:
+        if counts:
             await self._db.main.write(lambda main: self._count_crashes(main, fences, True))
 
-    def _carry_over_excuses(self, connection: Connection) -> None:
-        if excuses := self._db.side.read_blocking(self._sql["excuses"]):
-            self._count_crashes(connection, excuses, False)
-            sql = self._sql["drop_excuse"]
-            self._db.side.write_blocking(lambda side: side.executemany(sql, excuses))
+    def _carry_over_exemptions(self, connection: Connection) -> None:
+        if exemptions := self._db.side.read_blocking(self._sql["exemptions"]):
+            self._count_crashes(connection, exemptions, False)
+            sql = self._sql["drop_exemption"]
+            self._db.side.write_blocking(lambda side: side.executemany(sql, exemptions))
 
-    def _count_crashes(self, connection: Connection, fences: Sequence[Any], exposed: bool) -> None:
-        connection.executemany(self._sql["count_crashes"], [(exposed, *fence) for fence in fences])
+    def _count_crashes(self, connection: Connection, fences: Sequence[Any], counts: bool) -> None:
+        connection.executemany(self._sql["count_crashes"], [(counts, *fence) for fence in fences])
 
     async def reschedule(self, reschedules: Sequence[Reschedule]) -> list[bool]:
         def reschedule(connection: Connection) -> list[bool]:
-            return [self._park(connection, one) for one in reschedules]
+            return [self._reschedule(connection, one) for one in reschedules]
 
         return await self._db.main.write(reschedule) if reschedules else []
 
-    def _park(self, connection: Connection, reschedule: Reschedule) -> bool:
+    def _reschedule(self, connection: Connection, reschedule: Reschedule) -> bool:
         at, claim = now(), reschedule.claim
         args = row_of(
             reschedule, key=claim.key, token=claim.token, now=at, due_at=later(at, reschedule.delay)
@@ -224,7 +224,7 @@ class SqliteOrdering:
         return bool(connection.execute(self._sql["append"], row).rowcount)
 
     def move_up(self, connection: Connection, left: Claim | Record) -> None:
-        """If a record was the head of a lane until this transaction, make the next one due."""
+        """If a record was first in its order until this transaction, make the next one due."""
         if left.ordering_key is not None:
             connection.execute(
                 self._sql["move_up"], (now(), self._db.app, left.handler, left.ordering_key)
@@ -234,8 +234,8 @@ class SqliteOrdering:
         rows = await self._db.main.read(self._sql["blocked"], app=self._db.app, limit=limit)
         return list(map(_blocked_key, rows))
 
-    async def head(self, handler: str, ordering_key: str) -> Record | None:
-        sql = self._sql["head"]
+    async def first(self, handler: str, ordering_key: str) -> Record | None:
+        sql = self._sql["first"]
         rows = await self._db.main.read(
             sql, app=self._db.app, handler=handler, ordering_key=ordering_key
         )

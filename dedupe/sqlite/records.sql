@@ -56,14 +56,14 @@ returning rowid, key, token, handler, message_id, content, life, attempts, death
 -- name: count_crashes
 update semel_records set exposed = ? where key = ? and token = ?
 
--- name: excuse
+-- name: exempt
 -- This and the next two are on the side file.
 insert into semel_excuses values (?, ?) on conflict do nothing
 
--- name: excuses
+-- name: exemptions
 select record, token from semel_excuses
 
--- name: drop_excuse
+-- name: drop_exemption
 delete from semel_excuses where record = ? and token = ?
 
 -- name: reschedule
@@ -74,7 +74,9 @@ set state = case when :reason is null then 'waiting' else 'dead' end,
     deferred_at = case when :deferred then coalesce(deferred_at, :now) end,
     envelope = coalesce(envelope, :envelope),
     topic = :topic, attempts = :attempts, deaths = :crashes, history = :history, error = :error,
-    reason = :reason, lane = iif(:leaves_ordering_key, null, lane), place = iif(:leaves_ordering_key, null, place)
+    reason = :reason,
+    lane = iif(:leaves_ordering_key, null, lane),
+    place = iif(:leaves_ordering_key, null, place)
 where key = :key and token = :token
 
 -- name: find
@@ -141,9 +143,9 @@ key, handler, message_id, content, life, state, changed_at, attempts, deaths as 
 -- name: blocked
 select {fields}, (
     select max(place) from semel_records indexed by semel_records_lanes
-    where app = :app and handler = head.handler and lane = head.lane
+    where app = :app and handler = first.handler and lane = first.lane
 ) - place as behind
-from semel_records head
+from semel_records first
 where rowid in (
     select rowid from semel_records indexed by semel_records_dead
     where app = :app and state = 'dead' and lane is not null
@@ -155,7 +157,7 @@ where rowid in (
 order by behind desc, changed_at
 limit :limit
 
--- name: head
+-- name: first
 select {fields}
 from semel_records indexed by semel_records_lanes
 where app = :app and handler = :handler and lane = :ordering_key

@@ -89,7 +89,7 @@ class SqliteStore:
             self._db.side.write_blocking(lambda side: side.executemany(sql, rows))
 
         await self._db.main.write(advance)
-        await self._db.side.change(self._sql["advance_brakes"], **args)
+        await self._db.side.change(self._sql["advance_flow_controls"], **args)
 
     async def close(self) -> None:
         await self._db.close()

@@ -14,7 +14,7 @@ returning key
 -- name: advance_outbox
 update semel_outbox set created_at = created_at - :span, due_at = due_at - :span where app = :app
 
--- name: advance_brakes
+-- name: advance_flow_controls
 -- On the side file, as is the next.
 update semel_brakes set open_until = open_until - :span, next_run = next_run - :span
 where app = :app

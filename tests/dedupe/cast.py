@@ -24,7 +24,7 @@ def request(
 
 
 def reschedule(claim, **fields):
-    defaults = {"topic": "orders", "envelope": b"\xc4\0parked", "attempts": 1, "crashes": 0}
+    defaults = {"topic": "orders", "envelope": b"\xc4\0stored", "attempts": 1, "crashes": 0}
     return Reschedule(claim, **defaults | {"history": None, "error": None} | fields)
 
 
@@ -42,7 +42,7 @@ async def find(store, id, handler="book"):
     return found[0] if found else None
 
 
-async def letters(store, **where):
+async def dead_letters(store, **where):
     return await store.dead_letters.page(Filter(**where), None, 1000)
 
 
@@ -88,7 +88,7 @@ class Worker:
         return claim
 
     async def reschedule(self, id, handler="book", **fields):
-        """Claim a message and park it."""
+        """Claim a message and reschedule it."""
         claim = await self.claim(id, handler=handler)
         assert await self.store.records.reschedule([reschedule(claim, **fields)]) == [True]
         return claim
@@ -96,8 +96,8 @@ class Worker:
     async def fail(self, id, handler="book", **fields):
         """Make a message a dead letter, and return that."""
         await self.reschedule(id, handler, **{"reason": "failed", "error": "boom"} | fields)
-        [letter] = await self.store.records.find([key(id, handler, self.app)])
-        return letter
+        [dead_letter] = await self.store.records.find([key(id, handler, self.app)])
+        return dead_letter
 
 
 class SqlLedger:

@@ -15,7 +15,7 @@ class Entry:
     state: str = "running"
     owner: str | None = None
     token: int | None = None
-    exposed: bool = False
+    crash_counts: bool = False
     attempts: int = 0
     crashes: int = 0
     reason: str | None = None
@@ -26,7 +26,7 @@ class Entry:
     ordering_key: str | None = None
     failed: bool = False
     version: object = None
-    """Stands for `changed_at`: a letter read under another version is out of date."""
+    """Stands for `changed_at`: a dead letter read under another version is out of date."""
     steps: dict = field(default_factory=dict)
 
     def enter(self, state):
@@ -77,15 +77,15 @@ class StoreModel:
         line.append(entry)
         return None
 
-    def _leave_lane(self, entry):
+    def _leave_ordering_key(self, entry):
         if entry.ordering_key:
             line, entry.ordering_key = self.ordering[entry.handler, entry.ordering_key], None
             assert line.pop(0) is entry
             if line:
                 line[0].due = self.now
 
-    def holds(self):
-        """How many stand behind each head that has failed."""
+    def blocked(self):
+        """How many stand behind each first record that has failed."""
         return {
             name: len(line) - 1
             for name, line in self.ordering.items()
@@ -111,9 +111,13 @@ class StoreModel:
 
     def own(self, claimant, key):
         entry = self.records[key]
-        entry.crashes += entry.exposed and entry.owner not in (None, claimant.worker)
+        entry.crashes += entry.crash_counts and entry.owner not in (None, claimant.worker)
         entry.enter("running")
-        entry.owner, entry.token, entry.exposed = claimant.worker, claimant.token, not entry.crashes
+        entry.owner, entry.token, entry.crash_counts = (
+            claimant.worker,
+            claimant.token,
+            not entry.crashes,
+        )
         return Claim(
             *(key, entry.token, entry.handler, entry.message_id, entry.content, entry.life),
             *(
@@ -131,9 +135,9 @@ class StoreModel:
         entry = self.records.get(claim.key)
         return entry if entry and entry.token == claim.token else None
 
-    def count_crashes(self, claim, exposed):
+    def count_crashes(self, claim, crash_counts):
         if entry := self.fenced(claim):
-            entry.exposed = exposed
+            entry.crash_counts = crash_counts
 
     def commit(self, claim, ttl):
         entry = self.fenced(claim)
@@ -152,7 +156,7 @@ class StoreModel:
             entry.reason, entry.due = reschedule.reason, self.now + reschedule.delay
             entry.failed = reschedule.error is not None
             if reschedule.leaves_ordering_key:
-                self._leave_lane(entry)
+                self._leave_ordering_key(entry)
         return bool(entry)
 
     def replay(self, key, version):
@@ -173,7 +177,7 @@ class StoreModel:
 
     def _finish(self, entry, ttl):
         entry.enter("done")
-        self._leave_lane(entry)
+        self._leave_ordering_key(entry)
         entry.envelope, entry.expires = None, None if ttl is None else self.now + ttl
         self._expire()
 

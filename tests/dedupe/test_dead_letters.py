@@ -13,34 +13,34 @@ from semel.dedupe.model import (
     Record,
     Step,
 )
-from tests.dedupe.cast import HOUR, find, ids, key, letters, reschedule
+from tests.dedupe.cast import HOUR, dead_letters, find, ids, key, reschedule
 
 NOON = datetime(2024, 5, 1, 12, 0, 0, 123457, tzinfo=UTC)
 TICK = timedelta(microseconds=1)
 STEP = Step("charge", b"\0input", "key", 2**53 - 1, NOON, NOON + TICK, b"\xffresult")
 
 
-def letter(id, at=NOON, **fields):
+def dead_letter(id, at=NOON, **fields):
     plain = Record(key(id), "book", id, b"\1same", 7, "dead", at, topic="orders", reason="failed")
     return replace(plain, **{"error": "boom", "envelope": b"\0bytes", "size": 6} | fields)
 
 
-async def test_added_letter_comes_back_whole(store):
-    whole = letter("a\0b", attempts=3, crashes=1, history=b"\xff", steps=(STEP,))
+async def test_added_dead_letter_comes_back_whole(store):
+    whole = dead_letter("a\0b", attempts=3, crashes=1, history=b"\xff", steps=(STEP,))
     assert await store.dead_letters.add([whole]) == [True]
     found = await find(store, "a\0b")
     assert replace(found, steps=tuple(found.steps)) == whole
 
 
-async def test_letter_with_no_time_gets_the_stores(store):
+async def test_dead_letter_with_no_time_gets_the_stores(store):
     before = await store.now()
-    await store.dead_letters.add([letter("m", at=None)])
+    await store.dead_letters.add([dead_letter("m", at=None)])
     assert before <= (await find(store, "m")).changed_at <= await store.now()
 
 
-async def test_loose_letter_is_replayed_and_leaves_nothing_behind(store, worker):
-    await store.dead_letters.add([letter("m", message_id=None, content=None, reason="no-id")])
-    assert await store.dead_letters.replay(await letters(store)) == 1
+async def test_unkeyed_dead_letter_is_replayed_and_leaves_nothing_behind(store, worker):
+    await store.dead_letters.add([dead_letter("m", message_id=None, content=None, reason="no-id")])
+    assert await store.dead_letters.replay(await dead_letters(store)) == 1
     [claim] = await worker.take()
     assert (claim.message_id, claim.content, claim.envelope) == (None, None, b"\0bytes")
     assert await store.effects.commit([Commit(claim, 0)]) == [None]
@@ -56,23 +56,23 @@ async def test_add_overwrites_no_record_but_a_discarded_or_expired_one(store, wo
     await store.dead_letters.discard([await worker.fail("discarded")], None)
     kept = ["running", "waiting", "dead", "done"]
     before = await store.records.find([key(id) for id in kept])
-    added = [letter(id, steps=(STEP,)) for id in [*kept, "expired", "discarded", "new", "new"]]
+    added = [dead_letter(id, steps=(STEP,)) for id in [*kept, "expired", "discarded", "new", "new"]]
     assert await store.dead_letters.add(added) == [False] * 4 + [True] * 3 + [False]
     assert await store.records.find([key(id) for id in kept]) == before
     await store.advance(10 * HOUR)
     await store.records.purge(10)
-    assert sorted(ids(await letters(store))) == ["dead", "discarded", "expired", "new"]
+    assert sorted(ids(await dead_letters(store))) == ["dead", "discarded", "expired", "new"]
 
 
-async def test_letter_added_over_a_discarded_one_has_only_its_own_steps(store):
-    await store.dead_letters.add([letter("m", steps=(STEP, replace(STEP, name="mail")))])
-    await store.dead_letters.discard(await letters(store), HOUR)
-    await store.dead_letters.add([letter("m", steps=(STEP,))])
+async def test_dead_letter_added_over_a_discarded_one_has_only_its_own_steps(store):
+    await store.dead_letters.add([dead_letter("m", steps=(STEP, replace(STEP, name="mail")))])
+    await store.dead_letters.discard(await dead_letters(store), HOUR)
+    await store.dead_letters.add([dead_letter("m", steps=(STEP,))])
     assert list((await find(store, "m")).steps) == [STEP]
 
 
 async def test_pages_go_by_time_and_key_and_miss_nothing(store):
-    added = [letter(f"m{number}", NOON + number % 3 * TICK) for number in range(20)]
+    added = [dead_letter(f"m{number}", NOON + number % 3 * TICK) for number in range(20)]
     await store.dead_letters.add(added)
     seen = []
     while page := await store.dead_letters.page(Filter(), seen[-1] if seen else None, 3):
@@ -83,18 +83,18 @@ async def test_pages_go_by_time_and_key_and_miss_nothing(store):
 
 
 async def test_page_leaves_out_what_is_large_but_gives_the_size(store):
-    await store.dead_letters.add([letter("m", history=b"h", steps=(STEP,))])
-    [listed] = await letters(store)
-    assert replace(listed, steps=tuple(listed.steps)) == letter("m", envelope=None)
+    await store.dead_letters.add([dead_letter("m", history=b"h", steps=(STEP,))])
+    [listed] = await dead_letters(store)
+    assert replace(listed, steps=tuple(listed.steps)) == dead_letter("m", envelope=None)
 
 
 async def test_filter_matches_every_field_given(store, worker):
     await worker.reschedule("waiting", error="boom")
     await store.dead_letters.add(
         [
-            letter("a", NOON, handler="mail"),
-            letter("b", NOON + TICK, topic="refunds", error="100% [Bad_].*"),
-            letter("c\0", NOON + 2 * TICK, reason="rejected"),
+            dead_letter("a", NOON, handler="mail"),
+            dead_letter("b", NOON + TICK, topic="refunds", error="100% [Bad_].*"),
+            dead_letter("c\0", NOON + 2 * TICK, reason="rejected"),
         ]
     )
     for where, expected in [
@@ -112,26 +112,30 @@ async def test_filter_matches_every_field_given(store, worker):
         ({"until": NOON + TICK}, ["a", "b"]),
         ({"handler": "book", "error": "boom", "until": NOON + TICK}, []),
     ]:
-        assert ids(await letters(store, **where)) == expected, where
+        assert ids(await dead_letters(store, **where)) == expected, where
         groups = await store.dead_letters.summary(Filter(**where))
         assert sum(group.count for group in groups) == len(expected), where
 
 
-async def test_filter_finds_the_letters_with_a_step_to_resolve(store, worker):
+async def test_filter_finds_the_dead_letters_with_a_step_to_resolve(store, worker):
     intent = replace(STEP, name="mail", result=None)
     added = [
-        letter("no steps"),
-        letter("finished", steps=(STEP,)),
-        letter("begun", steps=(STEP, intent)),
-        letter("unstorable", steps=(replace(STEP, result=UNSTORABLE + b"why"),)),
-        letter("changed", steps=(STEP,), reason="step-changed"),
+        dead_letter("no steps"),
+        dead_letter("finished", steps=(STEP,)),
+        dead_letter("begun", steps=(STEP, intent)),
+        dead_letter("unstorable", steps=(replace(STEP, result=UNSTORABLE + b"why"),)),
+        dead_letter("changed", steps=(STEP,), reason="step-changed"),
     ]
     await store.dead_letters.add(added)
     earlier_life = await worker.claim("reborn")
     await store.steps.open(earlier_life, "mail", b"input", "key")
     await store.effects.commit([Commit(earlier_life, 0)])
     await worker.fail("reborn")
-    assert sorted(ids(await letters(store, unresolved=True))) == ["begun", "changed", "unstorable"]
+    assert sorted(ids(await dead_letters(store, unresolved=True))) == [
+        "begun",
+        "changed",
+        "unstorable",
+    ]
     assert (
         sum(group.count for group in await store.dead_letters.summary(Filter(unresolved=True))) == 3
     )
@@ -140,9 +144,9 @@ async def test_filter_finds_the_letters_with_a_step_to_resolve(store, worker):
 async def test_summary_groups_by_handler_reason_and_error_largest_first(store):
     await store.dead_letters.add(
         [
-            letter("a", NOON, error="rare"),
-            *(letter(f"b{number}", NOON + number * TICK) for number in (2, 1, 3)),
-            *(letter(f"c{number}", handler="mail") for number in range(2)),
+            dead_letter("a", NOON, error="rare"),
+            *(dead_letter(f"b{number}", NOON + number * TICK) for number in (2, 1, 3)),
+            *(dead_letter(f"c{number}", handler="mail") for number in range(2)),
         ]
     )
     assert await store.dead_letters.summary(Filter()) == [
@@ -153,25 +157,27 @@ async def test_summary_groups_by_handler_reason_and_error_largest_first(store):
 
 
 async def test_replay_gives_fresh_attempts_and_keeps_the_rest(store, worker):
-    await store.dead_letters.add([letter("m", attempts=12, crashes=3, history=b"h", steps=(STEP,))])
-    assert await store.dead_letters.replay(await letters(store)) == 1
+    await store.dead_letters.add(
+        [dead_letter("m", attempts=12, crashes=3, history=b"h", steps=(STEP,))]
+    )
+    assert await store.dead_letters.replay(await dead_letters(store)) == 1
     record = await find(store, "m")
     assert (record.state, record.reason, list(record.steps)) == ("waiting", None, [STEP])
-    assert await letters(store) == []
+    assert await dead_letters(store) == []
     [claim] = await worker.take()
     assert (claim.attempts, claim.crashes, claim.life, claim.history) == (0, 0, 7, b"h")
 
 
-async def test_two_operators_replay_each_letter_once(store, connect, worker):
-    await store.dead_letters.add([letter(f"m{number}") for number in range(50)])
-    read = await letters(store)
+async def test_two_operators_replay_each_dead_letter_once(store, connect, worker):
+    await store.dead_letters.add([dead_letter(f"m{number}") for number in range(50)])
+    read = await dead_letters(store)
     counts = await asyncio.gather(
         store.dead_letters.replay(read), connect().dead_letters.replay(read[::-1])
     )
     assert sum(counts) == len(await worker.take()) == 50
 
 
-async def test_letter_that_died_again_since_it_was_read_is_left_alone(store, worker):
+async def test_dead_letter_that_died_again_since_it_was_read_is_left_alone(store, worker):
     stale = await worker.fail("m")
     await store.dead_letters.replay([stale])
     for _ in ("waiting", "dead again"):
@@ -194,7 +200,7 @@ async def test_edit_replaces_the_envelope_and_nothing_else(store, worker):
     assert [claim.envelope for claim in await worker.take()] == [b"new"]
 
 
-async def test_discarded_letter_is_done_for_the_ttl(store, worker):
+async def test_discarded_dead_letter_is_done_for_the_ttl(store, worker):
     assert await store.dead_letters.discard([await worker.fail("m")], HOUR) == 1
     assert await store.dead_letters.discard([await worker.fail("for ever")], None) == 1
     record = await find(store, "m")
@@ -210,6 +216,6 @@ async def test_empty_batches_change_nothing(store):
     assert await store.dead_letters.replay([]) == await store.dead_letters.discard([], HOUR) == 0
 
 
-async def test_store_sees_the_letters_of_one_app_only(store, stranger):
+async def test_store_sees_the_dead_letters_of_one_app_only(store, stranger):
     await stranger.fail("m")
-    assert await letters(store) == await store.dead_letters.summary(Filter()) == []
+    assert await dead_letters(store) == await store.dead_letters.summary(Filter()) == []

@@ -1,4 +1,4 @@
-"""Commits and live transactions, as far as a store with no rollback can follow."""
+"""Commits and handlers' transactions, as far as a store with no rollback can follow."""
 
 import asyncio
 from datetime import timedelta
@@ -143,7 +143,7 @@ async def test_commit_sent_again_after_a_lost_reply_has_one_effect(
     assert ids(await worker.store.outbox.page(0, 10)) == ["out"]
 
 
-async def test_live_transaction_reads_and_commits_all_it_was_given(store, worker, ledger):
+async def test_handlers_transaction_reads_and_commits_all_it_was_given(store, worker, ledger):
     await store.effects.execute(*ledger.put("a", 7))
     claim = await worker.claim("m")
     transaction = await store.effects.begin()
@@ -179,7 +179,7 @@ async def test_paused_worker_cannot_commit_live_after_takeover(store, worker, ri
     assert await store.outbox.page(0, 10) == []
 
 
-async def test_steps_heartbeats_and_reads_work_while_every_live_connection_is_in_use(
+async def test_steps_heartbeats_and_reads_work_while_every_handlers_connection_is_in_use(
     connect, worker, ledger
 ):
     store = connect(pool_size=1)

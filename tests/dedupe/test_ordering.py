@@ -1,4 +1,4 @@
-"""In these tests a message's lane is the first letter of its id."""
+"""In these tests a message's ordering key is the first letter of its id."""
 
 import asyncio
 import random
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from semel.dedupe.model import BlockedKey, ClaimRefusal, Commit, Counts, Fenced, PartialCommit
 from semel.dedupe.postgres.database import lock_id
 from semel.errors import Unavailable, UsageError
-from tests.dedupe.cast import HOUR, Worker, find, ids, letters, request, reschedule
+from tests.dedupe.cast import HOUR, Worker, dead_letters, find, ids, request, reschedule
 from tests.waiting import eventually
 
 DEAD = {"reason": "failed", "error": "boom"}
@@ -47,7 +47,7 @@ async def skip(store, claim):
 
 async def discard(store, claim):
     if await store.records.reschedule([reschedule(claim, **DEAD)]) == [True]:
-        read = await letters(store, handler=claim.handler, message_id=claim.message_id)
+        read = await dead_letters(store, handler=claim.handler, message_id=claim.message_id)
         assert [await store.dead_letters.discard(read, HOUR) for _ in range(2)] == [1, 0]
 
 
@@ -64,7 +64,7 @@ async def drain(worker):
     return rounds
 
 
-async def test_lanes_run_side_by_side_and_each_in_order(store, worker):
+async def test_ordering_keys_run_side_by_side_and_each_in_order(store, worker):
     assert await enqueue(store, "a3 b1 a1") == [None] * 3
     assert await enqueue(store, "a2 c1 b0") == [None] * 3
     assert await enqueue(store, "") == []
@@ -73,10 +73,10 @@ async def test_lanes_run_side_by_side_and_each_in_order(store, worker):
     assert await store.handlers.counts() == {}
 
 
-async def test_only_the_head_is_due(store, worker):
+async def test_only_the_first_is_due(store, worker):
     await enqueue(store, "a1 a2", envelope=b"\xc4\0whole")
-    head, behind = await find(store, "a1"), await find(store, "a2")
-    assert head.due_at <= await store.now()
+    first, behind = await find(store, "a1"), await find(store, "a2")
+    assert first.due_at <= await store.now()
     assert (behind.state, behind.ordering_key, behind.due_at) == ("waiting", "a", None)
     await store.advance(HOUR)
     [claim] = await store.records.take(worker.claimant(), {"book": 9}, ahead=HOUR)
@@ -85,7 +85,7 @@ async def test_only_the_head_is_due(store, worker):
 
 
 @pytest.mark.parametrize("leave", [*EXITS, commit_unrecorded])
-async def test_head_that_leaves_makes_one_record_due_however_often_it_asks(store, worker, leave):
+async def test_first_that_leaves_makes_one_record_due_however_often_it_asks(store, worker, leave):
     await enqueue(store, "a1 a2 a3")
     [claim] = await worker.take()
     await leave(store, claim)
@@ -95,14 +95,14 @@ async def test_head_that_leaves_makes_one_record_due_however_often_it_asks(store
     assert await drain(worker) == ["a2", "a3"]
 
 
-async def test_emptied_lane_starts_again(store, worker):
+async def test_emptied_ordering_key_starts_again(store, worker):
     for names in ("a1 a2", "a3 a4"):
         await enqueue(store, names)
         assert await drain(worker) == names.split()
-        assert await store.ordering.head("book", "a") is None
+        assert await store.ordering.first("book", "a") is None
 
 
-async def test_head_that_waits_dies_or_is_replayed_stays_the_head(store, worker):
+async def test_first_that_waits_fails_or_is_replayed_stays_first(store, worker):
     await enqueue(store, "a1 a2")
     [claim] = await worker.take()
     await store.records.reschedule([reschedule(claim, delay=HOUR)])
@@ -112,11 +112,11 @@ async def test_head_that_waits_dies_or_is_replayed_stays_the_head(store, worker)
     await store.records.reschedule([reschedule(claim, **DEAD)])
     await enqueue(store, "a3 b1")
     assert await drain(worker) == ["b1"]
-    await store.dead_letters.replay(await letters(store))
+    await store.dead_letters.replay(await dead_letters(store))
     assert await drain(worker) == ["a1", "a2", "a3"]
 
 
-async def test_parks_of_one_call_each_stay_or_leave(store, worker):
+async def test_reschedules_of_one_call_each_stay_or_leave(store, worker):
     await enqueue(store, "a1 a2 b1 b2")
     a, b = sorted(await worker.take(), key=lambda claim: claim.ordering_key)
     plain = await worker.claim("plain")
@@ -127,29 +127,29 @@ async def test_parks_of_one_call_each_stay_or_leave(store, worker):
     assert await drain(worker) == ["a2"]
 
 
-async def test_skipped_letter_is_replayed_outside_its_lane(store, worker):
+async def test_skipped_dead_letter_is_replayed_outside_its_ordering_key(store, worker):
     await enqueue(store, "a1 a2 a3")
     await skip(store, *await worker.take())
     assert ids(await worker.take()) == ["a2"]
-    await store.dead_letters.replay(await letters(store))
+    await store.dead_letters.replay(await dead_letters(store))
     assert await drain(worker) == ["a1"]
 
 
-async def test_added_letter_is_in_no_lane(store, worker):
+async def test_added_dead_letter_is_in_no_ordering_key(store, worker):
     await enqueue(store, "a1 a2 a3")
     [claim] = await worker.take()
     await store.records.reschedule([reschedule(claim, **DEAD)])
     exported = await find(store, "a1")
     await store.dead_letters.discard([exported], HOUR)
     assert await store.dead_letters.add([exported]) == [True]
-    [letter] = await letters(store)
-    assert letter.ordering_key is None
-    await store.dead_letters.discard([letter], HOUR)
+    [dead_letter] = await dead_letters(store)
+    assert dead_letter.ordering_key is None
+    await store.dead_letters.discard([dead_letter], HOUR)
     assert await drain(worker) == ["a2", "a3"]
 
 
 @every_exit
-async def test_head_that_was_taken_over_moves_only_for_its_new_owner(store, worker, rival, leave):
+async def test_first_that_was_taken_over_moves_only_for_its_new_owner(store, worker, rival, leave):
     await enqueue(store, "a1 a2")
     [stale] = await rival.take()
     await rival.die()
@@ -160,7 +160,7 @@ async def test_head_that_was_taken_over_moves_only_for_its_new_owner(store, work
     assert await drain(worker) == ["a2"]
 
 
-async def test_failed_commit_moves_no_lane_but_those_of_its_neighbours(store, worker, ledger):
+async def test_failed_commit_moves_no_key_but_those_of_its_neighbours(store, worker, ledger):
     await enqueue(store, "a1 a2 b1 b2")
     a, b = sorted(await worker.take(), key=lambda claim: claim.ordering_key)
     commits = [Commit(a, HOUR, [ledger.broken()]), Commit(b, HOUR)]
@@ -170,17 +170,17 @@ async def test_failed_commit_moves_no_lane_but_those_of_its_neighbours(store, wo
 
 
 @pytest.mark.parametrize("store_url", ["redis"], indirect=True)
-async def test_partial_letter_stays_the_head(store, worker):
+async def test_partial_dead_letter_stays_first(store, worker):
     await enqueue(store, "a1 a2")
     [claim] = await worker.take()
     writes = [("SET", ("text", "x")), ("INCR", ("text",))]
     [error] = await store.effects.commit([Commit(claim, HOUR, writes)])
     assert isinstance(error, PartialCommit)
-    [hold] = await store.ordering.blocked(9)
-    assert (hold.head.reason, hold.behind, await worker.take()) == ("partial", 1, [])
+    [blocked_key] = await store.ordering.blocked(9)
+    assert (blocked_key.first.reason, blocked_key.behind, await worker.take()) == ("partial", 1, [])
 
 
-async def test_arrival_that_has_a_record_takes_no_place(store, worker, rival):
+async def test_request_that_has_a_record_takes_no_place(store, worker, rival):
     await worker.finish("a-done")
     await worker.fail("a-dead")
     await worker.claim("a-other", content=b"\1other")
@@ -219,7 +219,7 @@ async def test_expired_record_is_enqueued_to_a_new_life(store, worker):
     assert record.life != claim.life
 
 
-async def test_lanes_of_other_handlers_and_apps_stand_apart(store, worker, stranger):
+async def test_keys_of_other_handlers_and_apps_stand_apart(store, worker, stranger):
     odd = "größe:'%\\ 🙂".ljust(120, "🙂")
     names = [("book", odd), ("book", ""), ("book", "x:y"), ("book:x", "y"), ("mail", odd)]
     await stranger.store.ordering.enqueue([request("theirs", app="other", ordering_key=odd)])
@@ -235,16 +235,16 @@ async def test_lanes_of_other_handlers_and_apps_stand_apart(store, worker, stran
         assert not any(await store.effects.commit([Commit(one, HOUR) for one in claims]))
 
 
-async def test_holds_are_the_lanes_behind_an_error_the_longest_first(store, worker, stranger):
+async def test_keys_behind_an_error_are_blocked_the_longest_first(store, worker, stranger):
     await enqueue(store, "a1 b1 b2 b3 c1 c2 d1 d2 e1 e2 f1 f2")
-    heads = {claim.ordering_key: claim for claim in await worker.take()}
+    firsts = {claim.ordering_key: claim for claim in await worker.take()}
     await store.records.reschedule(
         [
-            reschedule(heads["a"], **DEAD),
-            reschedule(heads["b"], error="boom", delay=HOUR),
-            reschedule(heads["c"], **DEAD),
-            reschedule(heads["d"], delay=HOUR),
-            reschedule(heads["e"], leaves_ordering_key=True, **DEAD),
+            reschedule(firsts["a"], **DEAD),
+            reschedule(firsts["b"], error="boom", delay=HOUR),
+            reschedule(firsts["c"], **DEAD),
+            reschedule(firsts["d"], delay=HOUR),
+            reschedule(firsts["e"], leaves_ordering_key=True, **DEAD),
         ]
     )
     await worker.fail("plain")
@@ -254,31 +254,36 @@ async def test_holds_are_the_lanes_behind_an_error_the_longest_first(store, work
     ]
     assert await store.ordering.blocked(9) == expected
     assert await store.ordering.blocked(2) == expected[:2]
-    assert await store.ordering.head("book", "b") == expected[0].head
-    assert (await store.ordering.head("book", "f")).owner == worker.id
+    assert await store.ordering.first("book", "b") == expected[0].first
+    assert (await store.ordering.first("book", "f")).owner == worker.id
     assert await stranger.store.ordering.blocked(9) == []
-    assert await stranger.store.ordering.head("book", "b") is None
-    await store.dead_letters.discard([expected[1].head], HOUR)
+    assert await stranger.store.ordering.first("book", "b") is None
+    await store.dead_letters.discard([expected[1].first], HOUR)
     await store.advance(HOUR)
     await worker.take()
-    assert ids(hold.head for hold in await store.ordering.blocked(9)) == ["a1"]
+    assert ids(blocked_key.first for blocked_key in await store.ordering.blocked(9)) == ["a1"]
 
 
-async def test_longest_holds_are_found_among_many(store, worker):
-    lanes = [*range(1200), 700, 700, 3]
+async def test_longest_blocked_keys_are_found_among_many(store, worker):
+    ordering_keys = [*range(1200), 700, 700, 3]
     await store.ordering.enqueue(
-        [request(str(n), ordering_key=str(ordering_key)) for n, ordering_key in enumerate(lanes)]
+        [
+            request(str(n), ordering_key=str(ordering_key))
+            for n, ordering_key in enumerate(ordering_keys)
+        ]
     )
     await store.records.reschedule(
         [reschedule(claim, **DEAD) for claim in await worker.take(book=2000)]
     )
-    holds = await store.ordering.blocked(2000)
-    assert len(holds) == 1200
-    assert [(hold.head.ordering_key, hold.behind) for hold in holds[:2]] == [("700", 2), ("3", 1)]
+    blocked = await store.ordering.blocked(2000)
+    assert len(blocked) == 1200
+    assert [
+        (blocked_key.first.ordering_key, blocked_key.behind) for blocked_key in blocked[:2]
+    ] == [("700", 2), ("3", 1)]
 
 
 @every_exit
-async def test_record_that_joins_as_the_head_leaves_becomes_due(store, worker, rival, leave):
+async def test_record_that_joins_as_the_first_leaves_becomes_due(store, worker, rival, leave):
     await enqueue(store, "a0")
     for number in range(25):
         [claim] = await worker.take()
@@ -317,7 +322,7 @@ async def test_order_holds_among_racing_readers_and_workers(store, connect):
                 worker = await Worker(own).join()
                 continue
             for claim in claims:
-                assert (await own.ordering.head("book", claim.ordering_key)).key == claim.key
+                assert (await own.ordering.first("book", claim.ordering_key)).key == claim.key
                 ran[claim.ordering_key].append(claim.message_id)
             await asyncio.gather(*(chance.choice(EXITS)(own, claim) for claim in claims))
 
@@ -361,13 +366,13 @@ async def test_live_commit_that_could_not_see_the_next_record_is_refused(
 
 
 @pytest.mark.parametrize("store_url", ["postgres"], indirect=True)
-async def test_only_ordered_records_wait_for_the_lock_of_lanes(store, worker, store_url):
+async def test_only_ordered_records_wait_for_the_ordering_lock(store, worker, store_url):
     await enqueue(store, "a1 a2")
-    [head] = await worker.take()
+    [first] = await worker.take()
     holder = await asyncpg.connect(store_url)
     try:
         await holder.execute("select pg_advisory_lock($1)", lock_id("semel lanes shop book"))
-        ordered = asyncio.create_task(commit_shared(store, head))
+        ordered = asyncio.create_task(commit_shared(store, first))
         await eventually(lambda: holder.fetchval("select true from pg_locks where not granted"))
         async with asyncio.timeout(30):
             for leave in EXITS:

@@ -12,7 +12,7 @@ import pytest
 from semel import Retry
 from semel.dedupe.model import Commit
 from semel.errors import Unavailable, UsageError
-from tests.dedupe.cast import HOUR, Worker, find, letters
+from tests.dedupe.cast import HOUR, Worker, dead_letters, find
 from tests.servers import Postgres
 from tests.servers.server import PASSWORD, USER
 from tests.waiting import eventually
@@ -263,7 +263,7 @@ async def test_database_holds_any_error_or_is_refused_at_start_up(
         else:
             await store.migrate()
             await (await Worker(store).join()).fail("m", error="no 🍕" * 500)
-            assert [letter.error for letter in await letters(store)] == ["no 🍕" * 500]
+            assert [letter.error for letter in await dead_letters(store)] == ["no 🍕" * 500]
     finally:
         postgres.drop(url)
 

@@ -17,7 +17,7 @@ async def test_absent_record_is_claimed_to_a_new_life(store, worker):
     assert record.envelope is None
 
 
-async def test_each_arrival_of_a_batch_gets_its_own_answer_in_order(store, worker, rival):
+async def test_each_request_of_a_batch_gets_its_own_answer_in_order(store, worker, rival):
     await worker.finish("done")
     await worker.finish("expired", ttl=0)
     await worker.finish("changed")
@@ -85,10 +85,10 @@ async def test_dead_workers_record_is_claimed_with_what_it_holds(worker, rival):
     await worker.die()
     claim = await rival.claim("m")
     assert (claim.token, claim.life) == (rival.held[-1], first.life)
-    assert (claim.attempts, claim.envelope, claim.history) == (3, b"\xc4\0parked", b"\0history")
+    assert (claim.attempts, claim.envelope, claim.history) == (3, b"\xc4\0stored", b"\0history")
 
 
-async def test_claim_whose_reply_was_lost_is_retaken_without_a_death(worker):
+async def test_claim_whose_reply_was_lost_is_retaken_without_a_crash(worker):
     lost = await worker.claim("m")
     worker.held.remove(lost.token)
     claim = await worker.claim("m")
@@ -173,14 +173,14 @@ async def test_taken_record_is_running_and_keeps_its_envelope(store, worker, riv
         *(first.key, rival.held[-1], "book", "m", first.content, first.life),
         attempts=2,
         crashes=1,
-        envelope=b"\xc4\0parked",
+        envelope=b"\xc4\0stored",
         history=b"h",
     )
     record = await find(store, "m")
     assert (record.state, record.owner, record.envelope) == ("running", rival.id, claim.envelope)
 
 
-async def test_death_counts_only_against_an_exposed_record(store, worker):
+async def test_crash_counts_only_against_a_record_that_is_marked_for_it(store, worker):
     async def succeed(dying):
         await dying.die()
         heir = await Worker(store).join()
@@ -199,7 +199,7 @@ async def test_death_counts_only_against_an_exposed_record(store, worker):
     assert (await succeed(worker))[1].crashes == 2
 
 
-async def test_owner_can_shield_a_new_claim_from_its_death(store, worker, rival):
+async def test_owner_can_shield_a_new_claim_from_its_crash(store, worker, rival):
     shielded, _ = await worker.claim_many(2)
     await store.records.count_crashes([shielded], False)
     await worker.die()
@@ -215,20 +215,20 @@ async def test_owner_can_shield_a_claim_whose_transaction_is_open(store, worker,
     assert (await rival.claim("m")).crashes == 0
 
 
-async def test_taken_record_is_exposed_only_if_it_has_no_deaths(worker, rival):
+async def test_crash_counts_against_a_taken_record_only_if_it_has_none_yet(worker, rival):
     await worker.reschedule("clean", crashes=0)
-    await worker.reschedule("suspect", crashes=2)
+    await worker.reschedule("crashed", crashes=2)
     await worker.take()
     await worker.die()
-    assert {c.message_id: c.crashes for c in await rival.take()} == {"clean": 1, "suspect": 2}
+    assert {c.message_id: c.crashes for c in await rival.take()} == {"clean": 1, "crashed": 2}
 
 
-async def test_parked_record_waits_for_its_delay(store, worker):
+async def test_rescheduled_record_waits_for_its_delay(store, worker):
     await worker.reschedule("m", delay=HOUR, attempts=2, crashes=1, error="bööm", history=b"\xff")
     record = await find(store, "m")
     assert (record.state, record.owner, record.topic) == ("waiting", None, "orders")
     assert (record.attempts, record.crashes, record.error, record.reason) == (2, 1, "bööm", None)
-    assert (record.envelope, record.size, record.history) == (b"\xc4\0parked", 8, b"\xff")
+    assert (record.envelope, record.size, record.history) == (b"\xc4\0stored", 8, b"\xff")
     assert record.due_at - record.changed_at == timedelta(hours=1)
     assert await worker.take() == []
     await store.advance(HOUR)
@@ -236,22 +236,22 @@ async def test_parked_record_waits_for_its_delay(store, worker):
 
 
 async def test_dead_record_is_never_taken_and_never_expires(store, worker):
-    letter = await worker.fail("m")
-    assert (letter.state, letter.reason, letter.due_at) == ("dead", "failed", None)
+    dead_letter = await worker.fail("m")
+    assert (dead_letter.state, dead_letter.reason, dead_letter.due_at) == ("dead", "failed", None)
     await store.advance(1000 * HOUR)
     assert await worker.take() == []
     assert await store.records.purge(10) == 0
     assert (await find(store, "m")).state == "dead"
 
 
-async def test_park_keeps_the_envelope_that_the_record_holds(store, worker, rival):
+async def test_reschedule_keeps_the_envelope_that_the_record_holds(store, worker, rival):
     claim = await worker.claim("m")
     await rival.claim("m", envelope=b"handed over")
     await store.records.reschedule([reschedule(claim)])
     assert (await find(store, "m")).envelope == b"handed over"
 
 
-async def test_park_is_fenced_and_uses_the_token_up(store, worker, rival):
+async def test_reschedule_is_fenced_and_uses_the_token_up(store, worker, rival):
     lost, kept = await worker.claim_many(2)
     await worker.die()
     await rival.claim("m0")
@@ -272,10 +272,10 @@ async def test_deferral_is_timed_from_the_first_of_an_unbroken_run(store, worker
 
 
 async def test_any_text_can_be_an_error_or_a_topic(store, worker):
-    letter = await worker.fail("m", error="bad \0 and \ud800 byte", topic="to\0pic\udcff")
-    assert letter.error.startswith("bad ")
-    assert letter.error.endswith(" byte")
-    assert "pic" in letter.topic
+    dead_letter = await worker.fail("m", error="bad \0 and \ud800 byte", topic="to\0pic\udcff")
+    assert dead_letter.error.startswith("bad ")
+    assert dead_letter.error.endswith(" byte")
+    assert "pic" in dead_letter.topic
 
 
 @pytest.mark.parametrize(

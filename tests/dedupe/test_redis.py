@@ -11,7 +11,17 @@ from semel.brokers.topics import has_wildcard
 from semel.dedupe.model import ClaimRefusal, Commit, Counts, Fenced, Filter, PartialCommit, Record
 from semel.dedupe.redis.commands import READS, WRITES
 from semel.errors import Unavailable, UsageError
-from tests.dedupe.cast import HOUR, Worker, find, ids, key, letters, outgoing, request, reschedule
+from tests.dedupe.cast import (
+    HOUR,
+    Worker,
+    dead_letters,
+    find,
+    ids,
+    key,
+    outgoing,
+    request,
+    reschedule,
+)
 from tests.servers import Redis
 from tests.servers.ports import LOOPBACK, reserved_port
 from tests.waiting import eventually
@@ -195,10 +205,18 @@ async def test_failure_after_a_write_makes_a_partial_dead_letter(store, worker, 
     error, none = await store.effects.commit([broken, Commit(neighbour, HOUR, writes("INCR c"))])
     assert (type(error), none) == (PartialCommit, None)
     assert re.match(r"INCR text failed \(.*not an integer.*2 of 4 .*: INCR a, SADD b\.", str(error))
-    letter = await find(store, "m0")
-    assert (letter.state, letter.reason, letter.topic) == ("dead", "partial", "orders")
-    assert (letter.attempts, letter.error, letter.envelope) == (1, str(error), b"\xc4\0whole")
-    assert ids(await letters(store, reason="partial")) == ["m0"]
+    dead_letter = await find(store, "m0")
+    assert (dead_letter.state, dead_letter.reason, dead_letter.topic) == (
+        "dead",
+        "partial",
+        "orders",
+    )
+    assert (dead_letter.attempts, dead_letter.error, dead_letter.envelope) == (
+        1,
+        str(error),
+        b"\xc4\0whole",
+    )
+    assert ids(await dead_letters(store, reason="partial")) == ["m0"]
     assert (await store.outbox.counts()).size == 0
     [again] = await store.effects.commit([broken])
     assert isinstance(again, Fenced)
@@ -206,19 +224,25 @@ async def test_failure_after_a_write_makes_a_partial_dead_letter(store, worker, 
     assert await client.get("a") == b"1"
 
 
-async def test_partial_letter_keeps_its_envelope_and_a_short_readable_error(store, worker, client):
+async def test_partial_dead_letter_keeps_its_envelope_and_a_short_readable_error(
+    store, worker, client
+):
     await client.set(b"\xff\n", "no number")
     await worker.reschedule("m", attempts=3)
     [claim] = await worker.take()
     staged = [("INCR", ("ü" * 1000,))] * 1000 + [("INCR", (b"\xff\n",))]
     await store.effects.commit([Commit(claim, HOUR, staged, envelope=b"other")])
-    letter = await find(store, "m")
-    assert (letter.reason, letter.attempts, letter.envelope) == ("partial", 4, b"\xc4\0parked")
-    assert letter.error.isprintable()
-    assert len(letter.error) < 3000
+    dead_letter = await find(store, "m")
+    assert (dead_letter.reason, dead_letter.attempts, dead_letter.envelope) == (
+        "partial",
+        4,
+        b"\xc4\0stored",
+    )
+    assert dead_letter.error.isprintable()
+    assert len(dead_letter.error) < 3000
 
 
-async def test_live_transaction_reads_now_and_writes_at_the_commit(store, worker, client):
+async def test_handlers_transaction_reads_now_and_writes_at_the_commit(store, worker, client):
     await client.hset("h", "f", 1)
     transaction = await store.effects.begin()
     await transaction.apply(writes("RPUSH log first"))
@@ -323,8 +347,10 @@ async def test_dead_letter_deleted_by_hand_hides_no_other(store, worker, client)
     )
     await client.delete(*(f"semel:shop.#.record:{key(id).hex()}" for id in ("gone", "reborn")))
     await worker.finish("reborn")
-    assert ids(await letters(store)) == ["kept"]
-    assert [hold.head.message_id for hold in await store.ordering.blocked(9)] == ["kept"]
+    assert ids(await dead_letters(store)) == ["kept"]
+    assert [blocked_key.first.message_id for blocked_key in await store.ordering.blocked(9)] == [
+        "kept"
+    ]
 
 
 async def test_outbox_message_deleted_by_hand_stops_no_relay(store, worker, client):
@@ -368,7 +394,7 @@ async def test_batch_too_large_for_one_script_is_whole(store, worker, client, co
     assert len(await store.outbox.take(2000, HOUR)) == count
 
 
-async def test_letters_are_found_across_the_stretches_of_a_scan(store):
+async def test_dead_letters_are_found_across_the_stretches_of_a_scan(store):
     time = await store.now()
     added = [
         Record(key(n), "book", str(n), b"\1", 1, "dead", time, reason="failed", error=f"e{n % 2}")
@@ -377,7 +403,7 @@ async def test_letters_are_found_across_the_stretches_of_a_scan(store):
     await store.dead_letters.add(added)
     groups = await store.dead_letters.summary(Filter())
     assert sorted((group.error, group.count) for group in groups) == [("e0", 1250), ("e1", 1250)]
-    odd = sorted(added[1::2], key=lambda letter: letter.key)
+    odd = sorted(added[1::2], key=lambda dead_letter: dead_letter.key)
     page = await store.dead_letters.page(Filter(error="1"), odd[9], 1100)
     assert ids(page) == ids(odd[10:1110])
 
@@ -392,7 +418,7 @@ async def test_full_server_is_an_outage_that_never_strikes_mid_message(own_serve
     store, client = own_server()
     worker = await Worker(store).join()
     await worker.finish("sent", outgoing=[outgoing("out")])
-    letter = await worker.fail("dead")
+    dead_letter = await worker.fail("dead")
     filling, refused = await worker.claim_many(2)
     await client.config_set("maxmemory", (await client.info())["used_memory"] + 2_000_000)
     assert await commit(store, filling, f"SETBIT big {8 * 20_000_000} 1; INCR n") is None
@@ -402,7 +428,7 @@ async def test_full_server_is_an_outage_that_never_strikes_mid_message(own_serve
 
     assert await store.workers.beat(worker.id)
     assert await store.handlers.counts() == {"book": Counts(running=1, dead=1)}
-    assert await store.dead_letters.discard([letter], 0) == 1
+    assert await store.dead_letters.discard([dead_letter], 0) == 1
     assert await store.outbox.remove([one.id for one in await store.outbox.take(9, HOUR)]) == 1
     await client.delete("big")
     await client.config_set("maxmemory", 0)

@@ -155,7 +155,7 @@ async def test_reads_need_no_write_lock(connect, worker, outsider):
     assert await store.records.purge(10) == (await store.outbox.counts()).size == 0
 
 
-async def test_live_transaction_outwaits_a_write_that_makes_claims_unavailable(
+async def test_handlers_transaction_outwaits_a_write_that_makes_claims_unavailable(
     store, rival, commit, outsider
 ):
     outsider.execute("begin immediate")

@@ -87,7 +87,7 @@ class StoreMachine(RuleBasedStateMachine):
         self.serial = itertools.count(2**53 - 10_000)
         self.workers = {"zombie": f"{app}-never-joined"}
         self.held = defaultdict(list)
-        self.claims, self.letters, self.booked = [], {}, []
+        self.claims, self.dead_letters, self.booked = [], {}, []
         self.selection, self.ignores_conflict = b"", False
 
     @initialize(copies=deliveries, ordered=st.booleans())
@@ -97,7 +97,7 @@ class StoreMachine(RuleBasedStateMachine):
         self._join(0)
         self._join(1)
         if ordered:
-            self.enqueue(dict.fromkeys(MESSAGES, SAME), lanes="aaa")
+            self.enqueue(dict.fromkeys(MESSAGES, SAME), ordering_keys="aaa")
             self.take(0, book=3, mail=1, lost=False)
         self.claim(0, copies, lost=False)
 
@@ -124,13 +124,15 @@ class StoreMachine(RuleBasedStateMachine):
         claims = sorted(self.claims, key=lambda claim: claim.key in running)
         return _pick(picks, claims, self.model.fenced)
 
-    def _letters(self, picks):
+    def _dead_letters(self, picks):
         """Pairs of a dead letter and its version in the model, at most one for a key."""
         current = {entry.version for entry in self.model.records.values()}
-        versions = _pick(picks, list(self.letters), current.__contains__)
-        return list({self.letters[one].key: (self.letters[one], one) for one in versions}.values())
+        versions = _pick(picks, list(self.dead_letters), current.__contains__)
+        return list(
+            {self.dead_letters[one].key: (self.dead_letters[one], one) for one in versions}.values()
+        )
 
-    def _arrival(self, message, content, envelope, ordering_key=None):
+    def _request(self, message, content, envelope, ordering_key=None):
         """As the options of the last deploy identify it."""
         content += self.selection
         return ClaimRequest(
@@ -149,20 +151,22 @@ class StoreMachine(RuleBasedStateMachine):
     def claim(self, slot, copies, lost):
         claimant = self._claimant(slot)
         requests = [
-            self._arrival(message, content, b"copy %d" % claimant.token)
+            self._request(message, content, b"copy %d" % claimant.token)
             for message, content in copies.items()
         ]
         answers = self.run(self.store.records.claim(claimant, requests))
         assert answers == [self.model.claim(claimant, request) for request in requests]
         self._granted(claimant, answers, lost)
 
-    @rule(copies=deliveries, lanes=st.sampled_from(["aaa", "aab", "baa", (None, "a", None)]))
-    def enqueue(self, copies, lanes):
+    @rule(
+        copies=deliveries, ordering_keys=st.sampled_from(["aaa", "aab", "baa", (None, "a", None)])
+    )
+    def enqueue(self, copies, ordering_keys):
         for handler in ("book", "mail"):
             messages = [message for message in copies if message[0] == handler]
             requests = [
-                self._arrival(one, copies[one], b"copy %d" % next(self.serial), ordering_key)
-                for one, ordering_key in zip(messages, lanes, strict=False)
+                self._request(one, copies[one], b"copy %d" % next(self.serial), ordering_key)
+                for one, ordering_key in zip(messages, ordering_keys, strict=False)
             ]
             answers = self.run(self.store.ordering.enqueue(requests))
             records = self.run(self.store.records.find([one.key for one in requests]))
@@ -224,7 +228,7 @@ class StoreMachine(RuleBasedStateMachine):
         skip=st.booleans(),
     )
     def reschedule(self, picks, delay, dead, crashes, skip=False):
-        mark, reason = b"parked %d" % next(self.serial), "failed" if dead else None
+        mark, reason = b"stored %d" % next(self.serial), "failed" if dead else None
         reschedules = [
             Reschedule(claim, "t", mark, claim.attempts + 1, crashes, mark, "boom", reason, delay)
             for claim in self._claims(picks)
@@ -236,12 +240,12 @@ class StoreMachine(RuleBasedStateMachine):
             map(self.model.reschedule, reschedules)
         )
 
-    @rule(picks=picks, exposed=st.booleans())
-    def count_crashes(self, picks, exposed):
+    @rule(picks=picks, crash_counts=st.booleans())
+    def count_crashes(self, picks, crash_counts):
         claims = self._claims(picks)
-        self.run(self.store.records.count_crashes(claims, exposed))
+        self.run(self.store.records.count_crashes(claims, crash_counts))
         for claim in claims:
-            self.model.count_crashes(claim, exposed)
+            self.model.count_crashes(claim, crash_counts)
 
     @rule(picks=picks)
     def step(self, picks):
@@ -272,18 +276,22 @@ class StoreMachine(RuleBasedStateMachine):
         if purge:
             assert self.run(self.store.records.purge(purge)) <= purge
 
-    @precondition(attrgetter("letters"))
+    @precondition(attrgetter("dead_letters"))
     @rule(picks=picks)
     def replay(self, picks):
-        read = self._letters(picks)
-        count = self.run(self.store.dead_letters.replay([letter for letter, _ in read]))
-        assert count == sum(self.model.replay(letter.key, version) for letter, version in read)
+        read = self._dead_letters(picks)
+        count = self.run(self.store.dead_letters.replay([dead_letter for dead_letter, _ in read]))
+        assert count == sum(
+            self.model.replay(dead_letter.key, version) for dead_letter, version in read
+        )
 
-    @precondition(attrgetter("letters"))
+    @precondition(attrgetter("dead_letters"))
     @rule(picks=picks, ttl=ttls)
     def discard(self, picks, ttl):
-        read = self._letters(picks)
-        count = self.run(self.store.dead_letters.discard([letter for letter, _ in read], ttl))
+        read = self._dead_letters(picks)
+        count = self.run(
+            self.store.dead_letters.discard([dead_letter for dead_letter, _ in read], ttl)
+        )
         assert count == sum(self.model.discard(one.key, version, ttl) for one, version in read)
 
     @rule(picks=picks, slot=workers)
@@ -292,14 +300,14 @@ class StoreMachine(RuleBasedStateMachine):
         for _ in range(2):
             self.reschedule(picks, delay=0, dead=True, crashes=1)
             self.store_and_model_agree()
-            if self.letters:
+            if self.dead_letters:
                 self.replay(picks)
             self.take(slot, book=3, mail=1, lost=False)
 
     @invariant()
     def store_and_model_agree(self):
         self.run(self._check_records())
-        self.run(self._check_lanes())
+        self.run(self._check_ordering_keys())
         self.run(self._check_effects())
 
     async def _check_records(self):
@@ -309,19 +317,19 @@ class StoreMachine(RuleBasedStateMachine):
             for one in records
         } == {key: (compared(entry), entry.steps) for key, entry in self.model.records.items()}
         assert await self.store.handlers.counts() == self.model.counts()
-        letters = await self.store.dead_letters.page(Filter(), None, len(MESSAGES))
+        dead_letters = await self.store.dead_letters.page(Filter(), None, len(MESSAGES))
         dead = sorted((one.changed_at, one.key) for one in records if one.state == "dead")
-        assert [(one.changed_at, one.key) for one in letters] == dead
-        self.letters |= {self.model.records[one.key].version: one for one in letters}
+        assert [(one.changed_at, one.key) for one in dead_letters] == dead
+        self.dead_letters |= {self.model.records[one.key].version: one for one in dead_letters}
 
-    async def _check_lanes(self):
-        holds = await self.store.ordering.blocked(len(MESSAGES))
+    async def _check_ordering_keys(self):
+        blocked = await self.store.ordering.blocked(len(MESSAGES))
         assert {
-            (one.head.handler, one.head.ordering_key): one.behind for one in holds
+            (one.first.handler, one.first.ordering_key): one.behind for one in blocked
         } == self.model.blocked()
         for name, line in self.model.ordering.items():
-            head = await self.store.ordering.head(*name)
-            assert (head and head.message_id) == (line[0].message_id if line else None)
+            first = await self.store.ordering.first(*name)
+            assert (first and first.message_id) == (line[0].message_id if line else None)
 
     async def _check_effects(self):
         transaction = await self.store.effects.begin()

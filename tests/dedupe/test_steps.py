@@ -114,12 +114,12 @@ async def test_resolve_replaces_or_deletes_a_step_of_a_dead_letter(store, claim)
     intent = await opened(store, claim)
     await opened(store, claim, "mail")
     await store.records.reschedule([reschedule(claim, reason="step-unknown", error="charge")])
-    letter = await find(store, "m")
+    dead_letter = await find(store, "m")
     settled = replace(intent, input=None, result=b"paid")
-    assert await store.steps.resolve(letter, "charge", settled)
-    assert await store.steps.resolve(letter, "mail", None)
+    assert await store.steps.resolve(dead_letter, "charge", settled)
+    assert await store.steps.resolve(dead_letter, "mail", None)
     assert await logged(store) == [settled]
-    assert await store.dead_letters.replay([letter]) == 1
+    assert await store.dead_letters.replay([dead_letter]) == 1
 
 
 @pytest.mark.parametrize("purged", [False, True])

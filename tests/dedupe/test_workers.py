@@ -51,7 +51,7 @@ async def test_reaper_needs_contact_for_the_whole_lease(store):
     assert {dead.id for dead in await store.workers.reap(0.05)} == {silent.id, witness.id}
 
 
-async def test_bury_ends_every_worker_of_that_process_only(store, worker):
+async def test_deregister_ends_every_worker_of_that_process_only(store, worker):
     first, _ = [await Worker(store, process="doomed").join() for _ in range(2)]
     await store.workers.deregister("doomed")
     assert await listed(store) == {worker.id}
