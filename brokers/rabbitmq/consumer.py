@@ -158,7 +158,7 @@ class QueueConsumer(_QueueReader):
         """
         granted, wanted = self._granted, self._prefetch
         is_near = granted / 2 <= wanted <= granted * 1.25
-        if is_near or self._subscription.ordered or inbox.connection.fault:
+        if is_near or self._subscription.ordered or inbox.connection.fault or inbox.is_full:
             return None
         is_quiet = time.monotonic() > inbox.last_arrival + _QUIET
         if not is_quiet and inbox.held(after=self._granted_after) < granted:

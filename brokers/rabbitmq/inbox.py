@@ -56,7 +56,8 @@ class Inbox:
             with suppress(TimeoutError):
                 async with asyncio.timeout(0.5):
                     await self._settled.wait()
-        return not self.is_full
+        # Whoever holds up acknowledgements waits for a reply, which stands behind the deliveries.
+        return not self.is_full or self.acknowledging.locked()
 
     def has_some(self, limit: int) -> bool:
         """Whether `take` has something to give, or to raise."""

@@ -114,8 +114,8 @@ class Queue:
         ordered = any(handler.order_by for handler in handlers)
         self.subscription = Subscription(first.queue, topics, first.foreign, first.start, ordered)
         self.prefetch = max(handler.window for handler in handlers)
-        self.names_in_store = (*(handler.name for handler in handlers), self.name)
-        """What no handler has taken yet is kept under the queue's own name."""
+        self.names_in_store = (*(one.name for one in handlers), self.name, unread_name(self.name))
+        """A dead letter that no handler takes is kept under the queue's own name."""
         self.reads_with_user_code = any(
             option.startswith(A_FUNCTION)
             for one in handlers
@@ -140,6 +140,11 @@ class Queue:
             "no-handler",
             f"no handler of queue {self.name!r} takes this topic. Add one, then replay.",
         )
+
+
+def unread_name(queue: str) -> str:
+    """What the store keeps a queue's unread messages under. No handler can have this name."""
+    return f"{queue} (unread)"
 
 
 def build_handler(

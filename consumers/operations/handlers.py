@@ -8,6 +8,7 @@ from operator import itemgetter
 
 from msgspec.structs import replace
 
+from semel.api.handler import unread_name
 from semel.brokers.contract import Backlog, Subscription
 from semel.dedupe.contract import Store
 from semel.dedupe.model import Claim, Claimant, Counts, FlowControl, Reschedule
@@ -85,7 +86,7 @@ async def retire(services: Services, name: str, *, force: bool = False) -> Retir
             f"handler {name!r} still runs in pid {live.pid} on {live.host}. Stop that worker first."
         )
     is_own = not handler.foreign and all(one.queue != handler.queue for one in others.values())
-    names = [name, handler.queue] if is_own else [name]
+    names = [name, handler.queue, unread_name(handler.queue)] if is_own else [name]
     subscription = subscription_of(handler)
     backlog = (is_own and await services.broker.backlog(subscription)) or Backlog(0, 0)
     in_queue = backlog.ready + (backlog.unacknowledged or 0)

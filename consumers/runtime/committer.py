@@ -1,7 +1,6 @@
 """Using a claim up: its record becomes `done` with the handler's effects, `waiting` or `dead`."""
 
 import asyncio
-from collections.abc import Callable
 from functools import partial
 
 from msgspec.structs import replace
@@ -13,18 +12,10 @@ from semel.drivers.reconnect import BatchRequest
 from semel.drivers.text import one_line
 from semel.errors import SemelError, UnknownError
 from semel.messages.envelope import with_failure
-from semel.messages.outcomes import (
-    DONE,
-    KILLS_ITS_WORKER,
-    RELEASED,
-    Dead,
-    Done,
-    Outcome,
-    Waiting,
-)
+from semel.messages.outcomes import DONE, KILLS_ITS_WORKER, RELEASED, Dead, Done, Waiting
 from semel.runtime.batcher import Batcher
 from semel.runtime.flow_control import FlowController
-from semel.runtime.job import Job, Runtime
+from semel.runtime.job import Advance, Attempt, ClaimLost, Job, Runtime, Settled
 
 _WORTH_A_TIMER = 5.0
 """Polling finds a longer wait's end soon enough."""
@@ -43,23 +34,18 @@ class Crashed(SemelError):
 class Committer:
     """Commits one handler's jobs, many in one transaction, and stores those that have failed."""
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        controller: FlowController,
-        settle: Callable[[Job, Outcome, bytes], None],
-        lose: Callable[[Job, Exception], None],
-    ) -> None:
+    def __init__(self, runtime: Runtime, controller: FlowController, advance: Advance) -> None:
         self._runtime = runtime
         self._controller = controller
         self._handler = controller.handler
-        self._settle = settle
-        self._lose = lose
+        self._advance = advance
         self._commit_all = BatchRequest(runtime.reconnector, runtime.store.effects.commit)
-        self._to_commit: Batcher[Job, None] = Batcher(self._commit_shared, runtime.spawn)
+        self._to_commit: Batcher[tuple[Job, Attempt], None] = Batcher(
+            self._commit_shared, runtime.spawn
+        )
         self._may_fail_halfway = not runtime.store.effects.can_roll_back
 
-    async def commit(self, job: Job, work: UnitOfWork) -> None:
+    async def end_work(self, job: Job, work: UnitOfWork) -> Attempt:
         """Commit the handler's own transaction, or else leave its writes for a shared one."""
         commit = Commit(work.claim, self._handler.ttl, work.writes[work.sent :], work.outgoing)
         if self._may_fail_halfway:  # such a commit must itself make the dead letter
@@ -68,43 +54,41 @@ class Committer:
                 commit, topic=topic, envelope=job.encoded(), leaves_ordering_key=leaves
             )
         if not work.transaction:
-            job.commit = commit
-            return
+            return Attempt(commit)
         await work.transaction.commit(commit)
         if commit.outgoing:
             self._runtime.wake_relay()
+        return Attempt()
 
-    def finish(self, job: Job) -> None:
-        """Take over a job whose attempt has ended."""
-        if job.commit or self._handler.breaker:  # a breaker must count the runs in their order
-            self._to_commit.put(job, job.size)
+    def put(self, job: Job, attempt: Attempt) -> None:
+        if attempt.commit or self._handler.breaker:  # a breaker must count the runs in their order
+            self._to_commit.put((job, attempt), job.size)
         else:
-            self._conclude(job, self._outcome(job))
+            self._conclude(job, self._outcome(job, attempt.error), attempt.error)
 
-    async def _commit_shared(self, jobs: list[Job]) -> None:
-        staged = [job for job in jobs if job.commit]
-        commits = [job.commit for job in staged if job.commit]
-        for job, error in zip(staged, await self._commit_all(commits), strict=True):
+    async def _commit_shared(self, batch: list[tuple[Job, Attempt]]) -> None:
+        staged = [attempt for _, attempt in batch if attempt.commit]
+        commits = [attempt.commit for attempt in staged if attempt.commit]
+        for attempt, error in zip(staged, await self._commit_all(commits), strict=True):
             # An unknown error comes back only if it has kept striking this commit alone.
-            job.commit = None
-            job.error = SemelError(str(error)) if isinstance(error, UnknownError) else error
+            attempt.error = SemelError(str(error)) if isinstance(error, UnknownError) else error
         if any(commit.outgoing for commit in commits):
             self._runtime.wake_relay()
-        outcomes = list(map(self._outcome, jobs))
+        outcomes = [self._outcome(job, attempt.error) for job, attempt in batch]
         if self._handler.breaker:
-            await self._count_for_breaker(jobs, outcomes)
-        for job, outcome in zip(jobs, outcomes, strict=True):
-            self._conclude(job, outcome)
+            await self._count_for_breaker([job for job, _ in batch], outcomes)
+        for (job, attempt), outcome in zip(batch, outcomes, strict=True):
+            self._conclude(job, outcome, attempt.error)
 
-    def _outcome(self, job: Job) -> Done | Waiting | Dead:
-        if job.error is None:
+    def _outcome(self, job: Job, error: Exception | None) -> Done | Waiting | Dead:
+        if error is None:
             return DONE
-        if isinstance(job.error, Released | Fenced):
+        if isinstance(error, Released | Fenced):
             return RELEASED
-        if isinstance(job.error, Crashed):
+        if isinstance(error, Crashed):
             return KILLS_ITS_WORKER
         assert job.claim
-        return after_failure(job.error, job.claim, self._handler.retry)
+        return after_failure(error, job.claim, self._handler.retry)
 
     async def _count_for_breaker(
         self, jobs: list[Job], outcomes: list[Done | Waiting | Dead]
@@ -117,31 +101,30 @@ class Committer:
             if is_open and (claim := jobs[at].claim) and not isinstance(one := outcomes[at], Done):
                 outcomes[at] = behind_breaker(one, claim, self._handler.retry)
 
-    def _conclude(self, job: Job, outcome: Done | Waiting | Dead) -> None:
+    def _conclude(self, job: Job, outcome: Done | Waiting | Dead, error: Exception | None) -> None:
         claim = job.claim
         assert claim
-        if isinstance(outcome, Done) or isinstance(job.error, PartialCommit | Fenced):
-            self._let_go(job, claim, outcome)  # the store needs to hear no more
+        if isinstance(error, Fenced):
+            self._let_go(job, claim, ClaimLost(error))
+        elif isinstance(outcome, Done) or isinstance(error, PartialCommit):  # the store knows
+            self._let_go(job, claim, Settled(outcome, claim.key))
         else:
             self._runtime.spawn(self._reschedule(job, claim, outcome))
 
     async def _reschedule(self, job: Job, claim: Claim, outcome: Waiting | Dead) -> None:
-        reschedule = reschedule_of(job, claim, outcome)
+        request = reschedule_of(job, claim, outcome)
         if isinstance(outcome, Dead):
-            reschedule = replace(reschedule, leaves_ordering_key=self._leaves_ordering_key(claim))
-        if not await self._runtime.claims.reschedule(reschedule):
-            job.error = Fenced()
-        elif isinstance(outcome, Waiting) and outcome.delay < _WORTH_A_TIMER:
+            request = replace(request, leaves_ordering_key=self._leaves_ordering_key(claim))
+        if not await self._runtime.claims.reschedule(request):
+            self._let_go(job, claim, ClaimLost(Fenced()))
+            return
+        if isinstance(outcome, Waiting) and outcome.delay < _WORTH_A_TIMER:
             asyncio.get_running_loop().call_later(outcome.delay + _SLACK, self._runtime.wake_poller)
-        self._let_go(job, claim, outcome)
+        self._let_go(job, claim, Settled(outcome, claim.key))
 
-    def _let_go(self, job: Job, claim: Claim, outcome: Outcome) -> None:
+    def _let_go(self, job: Job, claim: Claim, progress: Settled | ClaimLost) -> None:
         self._runtime.claims.let_go(claim)
-        error, job.error = job.error, None
-        if isinstance(error, Fenced):
-            self._lose(job, error)
-        else:
-            self._settle(job, outcome, claim.key)
+        self._advance(job, progress)
 
     def _leaves_ordering_key(self, claim: Claim) -> bool:
         """Whether, as a dead letter, it lets the messages behind it run."""

@@ -10,8 +10,9 @@ from semel.api.dead_letter import DeadLetter
 from semel.api.events import MessageRef
 from semel.api.handler import DEFAULTS
 from semel.dedupe.model import Claim, Commit, Record
+from semel.drivers.reconnect import BatchRequest
 from semel.drivers.text import one_line
-from semel.errors import seconds
+from semel.errors import UnknownError, seconds
 from semel.messages.envelope import Envelope, decode_envelope, encode_envelope, with_failure
 from semel.messages.identity import unkeyed_key
 from semel.messages.outcomes import Dead
@@ -28,7 +29,9 @@ _HOOK_TIMEOUT = 30.0
 class DeadLetterWriter:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._additions = Batcher(self._add_all, runtime.spawn)
+        self._additions = Batcher(
+            BatchRequest(runtime.reconnector, runtime.store.dead_letters.add), runtime.spawn
+        )
         self._removals = Batcher(self._remove_all, runtime.spawn)
 
     async def add(self, job: Job, dead: Dead) -> bytes:
@@ -39,7 +42,9 @@ class DeadLetterWriter:
         if dead.reason in ("conflict", "no-id") and await self._has_new_id(job):
             return b""
         record = unkeyed_dead_letter(self._runtime.app.name, job.envelope, job.ref, dead)
-        return record.key if await self._additions.submit(record, job.size) else b""
+        while isinstance(is_new := await self._additions.submit(record, job.size), UnknownError):
+            pass  # it has been tried for a while, and now waits behind the others
+        return record.key if is_new else b""
 
     async def remove(self, holder: Claim) -> None:
         """Delete the record that held an unidentified message, unless that is dead again.
@@ -84,11 +89,6 @@ class DeadLetterWriter:
         )
         content = delivered_content(app, ref.handler, job.envelope) if notes else b""
         return new_id_of(content, notes) is not None
-
-    async def _add_all(self, records: list[Record]) -> list[bool]:
-        return await self._runtime.reconnector.call(
-            partial(self._runtime.store.dead_letters.add, records)
-        )
 
     async def _remove_all(self, commits: list[Commit]) -> list[Exception | None]:
         return await self._runtime.reconnector.call(

@@ -4,7 +4,9 @@ import asyncio
 from collections.abc import Callable
 from contextvars import Context
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
+
+from msgspec import Struct
 
 from semel.api.definition import Definition
 from semel.api.events import Kind, MessageRef
@@ -12,6 +14,7 @@ from semel.api.unit_of_work import WorkerContext
 from semel.brokers.contract import Delivery
 from semel.dedupe.model import Claim, ClaimRequest, Commit
 from semel.messages.envelope import Envelope, encode_envelope
+from semel.messages.outcomes import Dead, Outcome
 from semel.runtime.claims import Claims
 from semel.runtime.decoding import DecodedMessage
 from semel.runtime.limiter import ConcurrencyLimiter
@@ -31,6 +34,31 @@ class Runtime(WorkerContext):
     wake_relay: Callable[[], None]
 
 
+class Attempt(Struct):
+    """How a run of the handler has ended. With neither field, its own transaction has committed."""
+
+    commit: Commit | None = None
+    """What it has staged, until that is committed."""
+    error: Exception | None = None
+
+
+class Settled(Struct, frozen=True):
+    """The outcome is durable."""
+
+    outcome: Outcome
+    key: bytes = b""
+    """That of its dead letter, if it is one."""
+
+
+class ClaimLost(Struct, frozen=True):
+    error: Exception
+
+
+Progress: TypeAlias = Envelope | ClaimRequest | Claim | Attempt | Settled | Dead | ClaimLost
+"""What a step in a job's life has produced."""
+Advance: TypeAlias = Callable[["Job", Progress], None]
+
+
 class Source(Protocol):
     def finish(self, job: "Job") -> None:
         """The job's outcome is durable, so its source need not keep the message."""
@@ -40,8 +68,8 @@ class Job:
     """One message, from its receipt to its acknowledgement."""
 
     __slots__ = (
-        *("_emit", "_waiter", "claim", "commit", "context", "copies", "decoded", "delivery"),
-        *("envelope", "error", "holder", "ref", "request", "size", "source"),
+        *("_emit", "_waiter", "claim", "context", "copies", "decoded", "delivery"),
+        *("envelope", "holder", "ref", "request", "size", "source"),
     )
 
     ref: MessageRef
@@ -66,9 +94,6 @@ class Job:
         self.copies: list[Job] | None = None
         """Those with its id that have arrived since, and wait for its outcome."""
         self.claim: Claim | None = None
-        self.commit: Commit | None = None
-        """What its handler has staged, until that is committed."""
-        self.error: Exception | None = None
         self._emit = runtime.events.emit
         self._waiter: asyncio.Future[None] | None = None
 

@@ -1,9 +1,7 @@
-"""A message's life, which a batch of messages lives together.
+"""A message's life. `Pipeline.advance` tells it from start to end.
 
-    receive -> decode and identify -> claim -> run -> commit -> acknowledge
-
-`sources` receives and acknowledges, `runner` runs and `committer` commits. This module leads each
-job from one to the next. Only a job that leaves the usual way gets a task of its own.
+Each step works on whatever jobs have gathered, so a batch shares one claim, one commit and one
+acknowledgement. Only a job that leaves the usual way gets a task of its own.
 """
 
 import asyncio
@@ -18,18 +16,19 @@ from semel.dedupe.model import Claim, ClaimRefusal, ClaimRequest
 from semel.drivers.reconnect import BatchRequest
 from semel.drivers.text import describe
 from semel.errors import NonRetryable, UnknownError
-from semel.messages.envelope import decode_envelope
-from semel.messages.outcomes import CRASHED, DUPLICATE, SKIPPED, Dead, Outcome
+from semel.messages.envelope import Envelope, decode_envelope
+from semel.messages.outcomes import CRASHED, DUPLICATE, SKIPPED, Dead
 from semel.messages.producers import producer_id
 from semel.runtime.batcher import Batcher
 from semel.runtime.committer import Committer
 from semel.runtime.dead_letters import DeadLetterWriter
 from semel.runtime.decoding import DecodedMessage
 from semel.runtime.flow_control import FlowController
-from semel.runtime.job import Job, Runtime
+from semel.runtime.job import Attempt, ClaimLost, Job, Progress, Runtime, Settled
 from semel.runtime.quarantine import CRASHES_WHEN_READ, Quarantine
 from semel.runtime.runner import Runners
 
+_DUPLICATE, _SKIPPED = Settled(DUPLICATE), Settled(SKIPPED)
 _POLL = 0.25
 _KEPT_INFLATED = 2**16
 """A larger inflated body is let go after its hash, and inflated again for its handler."""
@@ -49,7 +48,7 @@ class Pipeline:
         self.queue = queue
         self.quarantine = Quarantine(runtime, queue)
         self._runtime = runtime
-        self._unread = MessageRef(queue.name, "", None)
+        self._unidentified = MessageRef(queue.name, "", None)
         self._under_way: dict[bytes, Job] = {}
         """By the key of its record, the one job that may ask for that record."""
         self._claim_all = BatchRequest(runtime.reconnector, runtime.claims.claim)
@@ -57,48 +56,66 @@ class Pipeline:
         self._to_claim: Batcher[Job, None] = Batcher(self._claim, runtime.spawn)
         self._to_enqueue: Batcher[Job, None] = Batcher(self._enqueue, runtime.spawn)
         self._dead_letters = DeadLetterWriter(runtime)
-        self._runners = {}
-        for handler in queue.handlers:
-            controller = controllers[handler.name]
-            committer = Committer(runtime, controller, self._settle, self._lose)
-            self._runners[handler.name] = Runners(runtime, controller, committer)
+        self._committers: dict[str, Committer] = {}
+        self._runners: dict[str, Runners] = {}
+        for name in (handler.name for handler in queue.handlers):
+            committer = self._committers[name] = Committer(runtime, controllers[name], self.advance)
+            self._runners[name] = Runners(runtime, controllers[name], committer, self.advance)
+
+    def handle(self, jobs: list[Job]) -> None:
+        """Take deliveries. An ordered one gets its place here, so none may wait."""
+        for job in jobs:
+            self.advance(job, job.request or job.envelope)
+
+    def advance(self, job: Job, progress: Progress) -> None:
+        """Every step hands back here what it has produced, and that decides the next step."""
+        match progress:
+            case Envelope():  # received: decode it, and find its id
+                self.advance(job, job.context.run(self._identify, job))
+            case ClaimRequest():  # identified: ask the store for its record
+                self._request_record(job, progress)
+            case Claim():  # claimed: run its handler
+                self._note_claim(job, progress)
+                self._runners[progress.handler].put(job)
+            case Attempt():  # handled: commit its effects, or store its failure
+                self._committers[job.ref.handler].put(job, progress)
+            case Settled(outcome):  # durable: acknowledge it
+                job.emit("settled", outcome)
+                if type(outcome) is Dead and self._runtime.app.on_dead:
+                    self._runtime.spawn(self._announce_and_finish(job, outcome, progress.key))
+                else:
+                    self._finish(job)
+            case Dead():  # it can have no record: store it under a key of its own
+                self._runtime.spawn(self._store_unkeyed(job, progress))
+            case ClaimLost(error):  # taken over: ask again
+                self._claim_again(job, error)
 
     # The usual way, in order
 
-    def handle(self, jobs: list[Job]) -> None:
-        """Decode and identify deliveries. An ordered one takes its place here, so none may wait."""
-        for job in jobs:
-            outcome = None if job.request else job.context.run(self._identify, job)
-            self._admit(job, outcome)
-
-    def _identify(self, job: Job) -> Outcome | None:
-        """Give the job its request for a claim. If it needs or can have none, say how it ends."""
+    def _identify(self, job: Job) -> ClaimRequest | Settled | Dead:
         raw, decoded, emit = job.envelope.raw, None, self._runtime.events.emit
-        emit("opened", self._unread, raw)
+        emit("opened", self._unidentified, raw)
         try:
             handler = self.queue.handler_for(raw.topic)
             decoded = DecodedMessage(handler, job.envelope, self._runtime.limits)
-            job.request = decoded.identify() if decoded.is_wanted() else None
+            request = decoded.identify() if decoded.is_wanted() else None
         except Exception as error:
             message_id = decoded.message.id if decoded else producer_id(raw)
             job.ref = MessageRef(self.queue.name_for(raw.topic), raw.topic, message_id or None)
             return _unreadable(error)
         job.ref = MessageRef(handler.name, raw.topic, decoded.message.id)
-        if not job.request:
-            return SKIPPED
+        if not request:
+            return _SKIPPED
         inflated = len(decoded.message.body)
         job.decoded = decoded if inflated <= job.size or inflated <= _KEPT_INFLATED else None
         job.size = max(job.size, inflated)
         emit("received", job.ref)
-        return None
+        return request
 
-    def _admit(self, job: Job, outcome: Outcome | None = None) -> None:
-        """Copies of one id take turns in this worker."""
-        if not (request := job.request):
-            assert outcome
-            self._end_unclaimed(job, outcome)
-        elif (first := self._under_way.setdefault(request.key, job)) is not job:
-            first.copies = first.copies or []
+    def _request_record(self, job: Job, request: ClaimRequest) -> None:
+        job.request = request
+        if (first := self._under_way.setdefault(request.key, job)) is not job:
+            first.copies = first.copies or []  # copies of one id take turns in this worker
             first.copies.append(job)
         elif request.ordering_key or job.has_come_back or request.content is None:
             self._to_enqueue.put(job, job.size)
@@ -109,32 +126,21 @@ class Pipeline:
         answers = await self._claim_all([job.request for job in jobs if job.request])
         for job, answer in zip(jobs, answers, strict=True):
             if isinstance(answer, Claim):
-                self._run(job, answer)
-            elif (
-                answer is ClaimRefusal.RUNNING
-            ):  # on a worker that may yet die, so leave it this copy
-                self._to_enqueue.put(job, job.size)
+                self.advance(job, answer)
+            elif answer is ClaimRefusal.RUNNING:
+                self._to_enqueue.put(job, job.size)  # its owner may yet die, so leave it this copy
             elif answer is ClaimRefusal.CONFLICT and job.has_come_back:
                 self._runtime.spawn(self._await_rival(job))
             else:
-                self._refuse(job, answer)
+                self.advance(job, _refused(answer))
 
-    def _run(self, job: Job, claim: Claim) -> None:
+    def _note_claim(self, job: Job, claim: Claim) -> None:
         if claim.envelope and job.request:  # the record's envelope runs: it may have been edited
             job.envelope, job.decoded = decode_envelope(claim.envelope), None
         raw = job.envelope.raw
-        job.claim, job.error = claim, None
+        job.claim = claim
         job.ref = MessageRef(claim.handler, raw.topic, claim.message_id, claim.attempts + 1)
         job.emit("claimed", raw)
-        self._runners[claim.handler].put(job)  # they go on to the committer, and it to `_settle`
-
-    def _settle(self, job: Job, outcome: Outcome, key: bytes = b"") -> None:
-        """The outcome is durable. `key` is that of its dead letter, if it is one."""
-        job.emit("settled", outcome)
-        if type(outcome) is Dead and self._runtime.app.on_dead:
-            self._runtime.spawn(self._announce(job, outcome, key))
-        else:
-            self._finish(job)
 
     def _finish(self, job: Job) -> None:
         """Let the job's copies share its outcome, and its source acknowledge it."""
@@ -142,11 +148,10 @@ class Pipeline:
         if request := job.request:
             del self._under_way[request.key]
             for copy in job.copies or ():
-                if copy.request and request.content and copy.request.content == request.content:
-                    copy.request = None
-                    self._settle(copy, DUPLICATE)
-                else:
-                    self._admit(copy)
+                own, copy.request = copy.request, None
+                assert own
+                is_same = request.content and own.content == request.content
+                self.advance(copy, _DUPLICATE if is_same else own)
         if job.holder:
             self._runtime.spawn(self._remove_holder(job, job.holder))
         else:
@@ -182,30 +187,30 @@ class Pipeline:
         elif answer is ClaimRefusal.CONFLICT:  # only a claim can tell one from an abandoned record
             self._to_claim.put(job)
         else:
-            self._refuse(job, answer)
+            self.advance(job, _refused(answer))
 
     def resume(self, job: Job, claim: Claim) -> None:
         """Take up what the store held: a retry, a replay, a takeover or an ordered message."""
         if claim.content is None or claim.crashes:
             self._runtime.spawn(self._resume_warily(job, claim))
         else:
-            self._run(job, claim)
+            self.advance(job, claim)
 
     async def _resume_warily(self, job: Job, claim: Claim) -> None:
         await self.quarantine.lull()
         if claim.content is not None:
-            self._run(job, claim)
+            self.advance(job, claim)
             return
         job.holder, topic = claim, job.envelope.raw.topic  # it has never been identified
         if claim.crashes >= CRASHED:
             job.ref = MessageRef(self.queue.name_for(topic), topic, claim.message_id or None)
-            self._end_unclaimed(job, CRASHES_WHEN_READ)
+            self.advance(job, CRASHES_WHEN_READ)
             return
         async with self.quarantine.reading(claim) as may_read:
             if not may_read:
                 return
-            outcome = job.context.run(self._identify, job)
-        self._admit(job, outcome)
+            progress = job.context.run(self._identify, job)
+        self.advance(job, progress)
 
     async def _remove_holder(self, job: Job, holder: Claim) -> None:
         await self._dead_letters.remove(holder)
@@ -213,25 +218,11 @@ class Pipeline:
 
     # The other ways
 
-    def _refuse(self, job: Job, answer: ClaimRefusal | UnknownError) -> None:
-        if isinstance(answer, UnknownError):
-            text = f"the store keeps failing for this message alone: {describe(answer)}"
-            self._end_unclaimed(job, Dead("failed", text, answer.__cause__))
-        else:
-            self._end_unclaimed(job, _CONFLICT if answer is ClaimRefusal.CONFLICT else DUPLICATE)
-
-    def _end_unclaimed(self, job: Job, outcome: Outcome) -> None:
-        if isinstance(outcome, Dead):
-            self._runtime.spawn(self._store_unkeyed(job, outcome))
-        else:
-            self._settle(job, outcome)
-
     async def _store_unkeyed(self, job: Job, dead: Dead) -> None:
-        """The message can have no record, so it is stored under a key of its own."""
         key = await self._dead_letters.add(job, dead)
         if job.request:  # its copies are not duplicates, as no record stands for them
             job.request = replace(job.request, content=None)
-        self._settle(job, dead if key else DUPLICATE, key)
+        self.advance(job, Settled(dead, key) if key else _DUPLICATE)
 
     async def _await_rival(self, job: Job) -> None:
         """A conflicting record may be this message's own, from before a deploy changed content=.
@@ -242,12 +233,12 @@ class Pipeline:
         find = partial(self._runtime.store.records.find, [job.request.key])
         records = await self._runtime.reconnector.call(find)
         if not any(one.state == "running" and not one.envelope for one in records):
-            self._refuse(job, ClaimRefusal.CONFLICT)
+            self.advance(job, _CONFLICT)
         elif not self._runtime.limiter.stopping:
             await asyncio.sleep(_POLL)
             self._to_claim.put(job)
 
-    def _lose(self, job: Job, error: Exception) -> None:
+    def _claim_again(self, job: Job, error: Exception) -> None:
         """The job was fenced out. Its new owner may yet die, so a delivery must ask again."""
         job.emit("dropped", error)
         job.end_turn()
@@ -257,10 +248,19 @@ class Pipeline:
         else:
             job.source.finish(job)
 
-    async def _announce(self, job: Job, dead: Dead, key: bytes) -> None:
+    async def _announce_and_finish(self, job: Job, dead: Dead, key: bytes) -> None:
         job.end_turn()
-        await self._dead_letters.announce(key, job.ref, dead)
+        await asyncio.create_task(
+            self._dead_letters.announce(key, job.ref, dead), context=job.context.copy()
+        )
         self._finish(job)
+
+
+def _refused(answer: ClaimRefusal | UnknownError) -> Settled | Dead:
+    if isinstance(answer, UnknownError):
+        text = f"the store keeps failing for this message alone: {describe(answer)}"
+        return Dead("failed", text, answer.__cause__)
+    return _CONFLICT if answer is ClaimRefusal.CONFLICT else _DUPLICATE
 
 
 def _unreadable(error: Exception) -> Dead:

@@ -13,7 +13,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
 from semel.api.events import MessageRef
-from semel.api.handler import Queue
+from semel.api.handler import Queue, unread_name
 from semel.dedupe.model import Claim, ClaimRequest
 from semel.messages.identity import unread_key
 from semel.messages.outcomes import SUSPECT, Dead
@@ -37,6 +37,7 @@ class Quarantine:
     def __init__(self, runtime: Runtime, queue: Queue) -> None:
         self._runtime = runtime
         self._queue = queue
+        self._name = unread_name(queue.name)
         self._ordering_key = _UNREAD if queue.subscription.ordered else None
         self._last_redelivery = time.monotonic()
 
@@ -46,17 +47,16 @@ class Quarantine:
         if unread:
             self._last_redelivery = time.monotonic()
         if not self._queue.reads_with_user_code:
-            yield jobs
-            return
+            unread = []  # though an earlier deploy may have left some in the store
         if unread and self._ordering_key:  # with all before them, to keep the order
             unread = jobs[: jobs.index(unread[-1]) + 1]
-        stored = list(map(self._mark_unread, unread))
-        rest = [job for job in jobs if not job.request]
-        yield unread
-        await asyncio.gather(*stored)
-        while rest and self._ordering_key and await self._has_unread():
+        if stored := list(map(self._mark_unread, unread)):
+            jobs = [job for job in jobs if not job.request]
+            yield unread
+            await asyncio.gather(*stored)
+        while jobs and self._ordering_key and await self._has_unread():
             await asyncio.sleep(_POLL)
-        yield rest
+        yield jobs
 
     async def lull(self) -> None:
         """Wait until a crash would return no message for a second time, where that may drop it."""
@@ -85,9 +85,9 @@ class Quarantine:
         id = producer_id(raw)
         key = unread_key(self._runtime.app.name, queue, id, raw)
         job.ref = MessageRef(self._queue.name_for(raw.topic), raw.topic, id)
-        job.request = ClaimRequest(key, queue, id or "", None, b"", self._ordering_key)
+        job.request = ClaimRequest(key, self._name, id or "", None, b"", self._ordering_key)
         return job.turn_ended()
 
     async def _has_unread(self) -> bool:
-        first = partial(self._runtime.store.ordering.first, self._queue.name, _UNREAD)
+        first = partial(self._runtime.store.ordering.first, self._name, _UNREAD)
         return await self._runtime.reconnector.call(first) is not None

@@ -6,7 +6,7 @@ import types
 from collections import deque
 from collections.abc import Coroutine, Generator
 from contextvars import Context
-from typing import Any
+from typing import Any, cast
 
 from semel.api.deadlines import Deadline
 from semel.api.events import handling
@@ -19,7 +19,7 @@ from semel.runtime.calling import call
 from semel.runtime.committer import Committer, Crashed, Released
 from semel.runtime.decoding import DecodedMessage
 from semel.runtime.flow_control import FlowController
-from semel.runtime.job import Job, Runtime
+from semel.runtime.job import Advance, Attempt, Job, Runtime
 
 _SLICE = 0.005
 """Seconds for which a runner takes job after job, before commits and other handlers get a turn."""
@@ -28,16 +28,20 @@ _SLICE = 0.005
 class Runners:
     """A runner is a task that takes jobs from the queue for as long as none of them has to wait.
 
-    A job that waits keeps the task for itself, and others take over the queue. So handlers that
-    only stage cost no task each, and what a handler ties to its task never reaches another message.
+    A job that waits or fails keeps the task for itself, and others take over the queue. So handlers
+    that only stage cost no task each. And what a handler has tied to its task, such as a timeout or
+    a failed attempt's scoped session, does not reach another message.
     """
 
-    def __init__(self, runtime: Runtime, controller: FlowController, committer: Committer) -> None:
+    def __init__(
+        self, runtime: Runtime, controller: FlowController, committer: Committer, advance: Advance
+    ) -> None:
         self._runtime = runtime
         self._limiter = runtime.limiter
         self._controller = controller
         self._handler = controller.handler
         self._committer = committer
+        self._advance = advance
         self._queue: deque[Job] = deque()
         self._alive = 0
         self._free = 0
@@ -47,8 +51,7 @@ class Runners:
     def put(self, job: Job) -> None:
         assert job.claim
         if job.claim.crashes >= CRASHED:
-            job.error = Crashed()
-            self._committer.finish(job)
+            self._advance(job, Attempt(error=Crashed()))
         elif job.claim.crashes >= SUSPECT:
             self._runtime.spawn(self._run_alone(job))
         else:
@@ -59,9 +62,7 @@ class Runners:
     def _start(self, most: int = 1) -> None:
         """Start runners, until `most` are free."""
         while self._limiter.stopping and self._queue:
-            job = self._queue.popleft()
-            job.error = Released()
-            self._committer.finish(job)
+            self._advance(self._queue.popleft(), Attempt(error=Released()))
         if self._limiter.suspects:
             return
         wanted = min(most, len(self._queue)) - self._free
@@ -76,16 +77,18 @@ class Runners:
         pause_at = time.monotonic() + _SLICE
         while queue and not (limiter.suspects or limiter.stopping):
             job = queue.popleft()
-            attempt = self._attempt(job, turn_taken=False)
+            running = self._attempt(job, turn_taken=False)
             try:
-                awaited = job.context.run(attempt.send, None)
-            except StopIteration:
-                self._committer.finish(job)
+                awaited = job.context.run(running.send, None)
+            except StopIteration as ended:
+                self._advance(job, ended.value)
+                if ended.value.error:
+                    self._free -= 1
+                    break
             else:
                 self._free -= 1
                 self._start(len(queue))  # the next jobs are likely to wait too
-                await _go_on(attempt, awaited, job.context)
-                self._committer.finish(job)
+                self._advance(job, await _go_on(running, awaited, job.context))
                 break
             if time.monotonic() > pause_at:
                 await asyncio.sleep(0)
@@ -100,14 +103,15 @@ class Runners:
         """For a suspected poison message: the next crash is then surely its own."""
         await self._controller.wait_for_turn()  # first, as others must not wait for that
         async with self._limiter.alone():
-            await asyncio.create_task(self._attempt(job, turn_taken=True), context=job.context)
+            running = self._attempt(job, turn_taken=True)
+            attempt = await asyncio.create_task(running, context=job.context)
             ended = job.turn_ended()
-            self._committer.finish(job)
-            if not isinstance(job.error, Released):
+            self._advance(job, attempt)
+            if not isinstance(attempt.error, Released):
                 await ended  # or it could be blamed for the next one's crash
 
-    async def _attempt(self, job: Job, *, turn_taken: bool) -> None:
-        """Run the handler once, and leave the job with what to commit, or with its error."""
+    async def _attempt(self, job: Job, *, turn_taken: bool) -> Attempt:
+        """Run the handler once."""
         runtime, handler, claim = self._runtime, self._handler, job.claim
         assert claim
         try:
@@ -116,13 +120,10 @@ class Runners:
             if not self._is_clear(claim):
                 await self._check_in(claim)
             # The limits may have changed since a stored message came, so this can raise too.
-            decoded, job.decoded = (
-                job.decoded or DecodedMessage(handler, job.envelope, runtime.limits),
-                None,
-            )
+            decoded = job.decoded or DecodedMessage(handler, job.envelope, runtime.limits)
         except Exception as error:
-            job.error = error
-            return
+            return Attempt(error=error)
+        job.decoded = None  # a later attempt must not see what this one does to the payload
         decoded.message.id = claim.message_id or ""
         work = UnitOfWork(runtime, claim, decoded.message, job.ref)
         work.deadline = deadline = Deadline(self._limiter.deadlines, handler.timeout, work.give_up)
@@ -135,13 +136,12 @@ class Runners:
             work.check_open()  # it may have swallowed its cancellation
             await work.end()
             emit("handled", job.ref, work.outgoing)
-            await self._committer.commit(job, work)
+            return await self._committer.end_work(job, work)
         except BaseException as error:
             deadline.stop()
             emit("raised", job.ref, error)
-            job.error = await self._undo(
-                work, self._late(error, began) if deadline.expired else error
-            )
+            cause = self._late(error, began) if deadline.expired else error
+            return Attempt(error=await self._undo(work, cause))
         finally:
             deadline.stop()
             handling.reset(inside)
@@ -190,8 +190,8 @@ class Runners:
 
 @types.coroutine
 def _go_on(
-    begun: Coroutine[Any, Any, None], awaited: Any, context: Context
-) -> Generator[Any, Any, None]:
+    begun: Coroutine[Any, Any, Attempt], awaited: Any, context: Context
+) -> Generator[Any, Any, Attempt]:
     """Await a coroutine that has already begun to wait, with each of its steps in `context`."""
     while True:
         step: Any
@@ -201,5 +201,5 @@ def _go_on(
             step, value = begun.throw, error
         try:
             awaited = context.run(step, value)
-        except StopIteration:
-            return
+        except StopIteration as ended:
+            return cast(Attempt, ended.value)

@@ -145,11 +145,10 @@ class StorePoller:
         self._controllers = controllers
         self._sleeper = sleeper
         self._last_look = self._next_poll = 0.0
-        self._sources = {
-            name: _StoreSource(runtime, pipeline)
-            for pipeline in pipelines
-            for name in pipeline.queue.names_in_store
-        }
+        by_name = {name: one for one in pipelines for name in one.queue.names_in_store}
+        # A foreign queue may be named like a handler, whose records they then are.
+        by_name |= {handler.name: one for one in pipelines for handler in one.queue.handlers}
+        self._sources = {name: _StoreSource(runtime, one) for name, one in by_name.items()}
         for controller in controllers.values():
             controller.watchers.append(sleeper.wake)
 

@@ -111,6 +111,9 @@ class PostgresEffects:
             except Exception as error:
                 suspect = places.get(pipeline.completed)
                 self._learn_from(error, of_a_write=suspect is not None)
+                if isinstance(error, TimeoutError) and not is_lost(connection):
+                    drop(connection)  # the statements' times add up, so a part may yet be in time
+                    return Unavailable(f"{self._db.name} took too long for staged writes."), None
                 failure = cause_of(error, connection, session)
                 if kind_of(failure) is Kind.LIMIT:
                     if sqlstate(failure) in _IDLE:

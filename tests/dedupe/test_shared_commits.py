@@ -8,6 +8,7 @@ import asyncpg
 import pytest
 
 from semel.dedupe.model import Commit
+from semel.dedupe.postgres import database
 from semel.dedupe.postgres.pipeline import Pipeline
 from semel.errors import Unavailable
 from tests.dedupe.cast import HOUR, fetch
@@ -121,3 +122,12 @@ async def test_deferred_key_fails_only_its_message_though_a_later_one_would_hide
     assert failures(answers) == {150: asyncpg.ForeignKeyViolationError}
     assert len(await ledger.balances()) == 299
     assert len(round_trips) < 40
+
+
+async def test_statements_whose_times_add_up_past_the_deadline_go_in_parts(
+    connect, worker, ledger, monkeypatch
+):
+    monkeypatch.setitem(database._DEADLINES, "commits", 1)
+    slow, claims = ("select pg_sleep(0.15)", ()), await worker.claim_many(8)
+    assert not any(await commit_all(connect(), claims, lambda n: [slow, ledger.add("a")]))
+    assert await ledger.balances() == {"a": 8}

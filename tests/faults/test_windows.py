@@ -65,7 +65,7 @@ async def test_backlog_of_large_bodies_fits_in_little_memory(
     assert await peak_megabytes(trial, processes, tmp_path, urls, batches) < 300
 
 
-@pytest.mark.parametrize(("mebibytes", "letters"), [(17, 40), (12, 0)])
+@pytest.mark.parametrize(("mebibytes", "dead_letters"), [(17, 40), (12, 0)])
 async def test_bodies_that_inflate_are_never_all_in_memory(
     _embedded_broker_url, sqlite_url, make_trial, processes, tmp_path, mebibytes, dead_letters
 ):
@@ -76,3 +76,19 @@ async def test_bodies_that_inflate_are_never_all_in_memory(
     assert [dead_letter.reason for dead_letter in await trial.dead_letters()] == [
         "too-large"
     ] * dead_letters
+
+
+async def test_full_window_on_rabbitmq_does_not_block_acknowledgements(
+    make_trial, rabbitmq_url, monkeypatch, caplog
+):
+    monkeypatch.setattr("semel.brokers.rabbitmq.inbox.MOST_BYTES_HELD", 2**22)
+    trial = make_trial(rabbitmq_url)
+
+    @trial.app.handler("t")
+    async def book(body: bytes):
+        await asyncio.sleep(1.2)  # long enough for the unread socket to look quiet
+
+    await trial.services.publish([RawMessage("t", bytes(2**20), f"m-{n}") for n in range(8)])
+    await trial.drain()
+    assert trial.tally() == {"done": 8}
+    assert "unavailable" not in caplog.text

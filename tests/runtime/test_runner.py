@@ -86,3 +86,38 @@ async def test_dead_letter_has_the_headers_that_came_whatever_its_handler_did(ma
     await trial.app.publish("t", 1, id="m-1", headers={"route": ["a"]})
     await trial.drain()
     assert (await trial.app.dead_letters.show("m-1")).headers == {"route": ["a"]}
+
+
+async def test_what_a_failed_handler_tied_to_its_task_reaches_no_other_message(make_trial):
+    """As with SQLAlchemy's async_scoped_session(scopefunc=current_task)."""
+    trial, scoped = make_trial(), {}
+
+    @trial.app.handler("t")
+    async def book(n: int, ctx):
+        pending = scoped.setdefault(asyncio.current_task(), [])
+        pending.append(str(n))
+        if n == 0:
+            raise Reject("no")
+        while pending:
+            trial.book(ctx, pending.pop())
+
+    await send(trial, 3)
+    await trial.drain()
+    assert await trial.ledger() == ["1", "2"]
+
+
+async def test_on_dead_sees_the_context_of_its_message(make_trial):
+    trial, seen = make_trial(), []
+
+    @trial.app.handler("t")
+    async def book(n: int):
+        mark.set("the message's")
+        raise Reject("no")
+
+    @trial.app.on_dead
+    async def tell(dead_letter):
+        seen.append(mark.get())
+
+    await send(trial, 1)
+    await trial.drain()
+    assert seen == ["the message's"]
