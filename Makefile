@@ -19,6 +19,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python \
 CONDA := micromamba create --yes --quiet --override-channels --channel conda-forge
 NEWEST_RABBITMQ := .servers/rabbitmq-4.2.5
 NEWEST_VALKEY := .servers/valkey-9.1.0
+NEWEST_POSTGRES := .servers/postgresql-18.6
 
 .PHONY: help demo lint test pytest test-slow test-newest-servers chaos bench constraints clean FORCE
 .NOTPARALLEL:
@@ -49,10 +50,11 @@ pytest: .venv/development ## The tests of `make test`, without the lint
 test-slow: ## The tests that `make test` leaves out: purging a million records
 	$(MAKE) pytest ARGS='-m slow $(ARGS)'
 
-test-newest-servers: ## Test brokers and stores on RabbitMQ 4.2 and Valkey; needs micromamba
-	$(MAKE) $(NEWEST_RABBITMQ) $(NEWEST_VALKEY)
+test-newest-servers: ## Test brokers and stores on RabbitMQ 4.2, Valkey and PostgreSQL 18; needs micromamba
+	$(MAKE) $(NEWEST_RABBITMQ) $(NEWEST_VALKEY) $(NEWEST_POSTGRES)
 	$(MAKE) pytest ARGS='tests/brokers tests/dedupe tests/faults/test_deploys.py $(ARGS)' \
-		SEMEL_TEST_RABBITMQ_BIN=$(NEWEST_RABBITMQ)/bin SEMEL_TEST_REDIS_BIN=$(NEWEST_VALKEY)/bin
+		SEMEL_TEST_RABBITMQ_BIN=$(NEWEST_RABBITMQ)/bin SEMEL_TEST_REDIS_BIN=$(NEWEST_VALKEY)/bin \
+		SEMEL_TEST_POSTGRES_BIN=$(NEWEST_POSTGRES)/bin
 
 chaos: .venv/development ## Crash workers and servers under load, then check the books
 	$(BIN)/python -m tests.servers
@@ -97,4 +99,4 @@ $(BIN)/uv:
 	@command -v micromamba >/dev/null || { \
 		echo "micromamba is missing, and these servers come from conda-forge. Install it," \
 			"or use your own: make test RABBITMQ_BIN=folder REDIS_BIN=folder" >&2; exit 1; }
-	$(CONDA) --prefix "$(CURDIR)/$@" $(subst -,-server=,$*) || { rm -rf $@; exit 1; }
+	$(CONDA) --prefix "$(CURDIR)/$@" $(subst postgresql-server,postgresql,$(subst -,-server=,$*)) || { rm -rf $@; exit 1; }

@@ -6,33 +6,38 @@ import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 import asyncpg
 
 from semel.dedupe.model import StoreOptions
-from semel.dedupe.postgres import driver
+from semel.dedupe.postgres import watchdog
 from semel.dedupe.postgres.driver import Connection as Connection
-from semel.dedupe.postgres.driver import Session, Unpooled, drop, is_lost, session_of
-from semel.dedupe.postgres.faults import Kind, kind_of, login_fault, own_fault
+from semel.dedupe.postgres.driver import Driver, Session, drop, is_at_rest, is_lost, session_of
+from semel.dedupe.postgres.faults import Kind, NoPrimary, kind_of, login_fault, own_fault
+from semel.dedupe.postgres.hosts import Hosts
+from semel.dedupe.postgres.pools import Pools, Use
 from semel.dedupe.postgres.url import address_of
 from semel.drivers.scripts import sql_beside
 from semel.drivers.urls import redacted
 from semel.errors import SemelError, Unavailable, UsageError
 
-Use: TypeAlias = Literal["control", "commits", "live", "setup"]
-
-_DEADLINES: dict[Use, float] = {"control": 60, "commits": 120, "live": 60, "setup": 3600}
+_DEADLINES: dict[Use, float] = {"control": 60, "commits": 120, "setup": 3600}
 """Seconds to wait for a connection, and for a statement. A handler's has the handler's timeout."""
 PROMPTLY = 10
 """Seconds to wait for a statement that needs no lock and does no work."""
 _REFUSALS_PASS = 10.0
 """For how many seconds a login that has worked may be refused, as by a pooler that restarts."""
+_ROLLBACK_DEADLINE = 5
+"""It may first wait for a statement to be cancelled."""
+_SETTINGS: dict[Use, str] = {
+    # At a stricter default, workers' statements would often fail each other.
+    "control": "set default_transaction_isolation = 'read committed'",
+    "live": "set default_transaction_read_only = on",
+}
 
 
 class Database:
-    """A pool for each use, so that neither handlers nor their locks hold up claims or steps."""
-
     def __init__(self, url: str, options: StoreOptions) -> None:
         self.name = f"store {redacted(url)}"
         self.options = options
@@ -41,8 +46,13 @@ class Database:
         self.behind_pooler = False
         self._address = address_of(self.name, url)
         self.session_name = session_name(options.process)
-        self._pools: dict[Use, asyncpg.Pool[asyncpg.Record]] = {}
-        self._opening = asyncio.Lock()
+        sizes: dict[Use, int] = {"control": 4, "commits": 4, "live": options.pool_size, "setup": 1}
+        self.pools = Pools(self.name, sizes, self._connect_for)
+        self._hosts = Hosts(self._address, options.lease)
+        self._watchdog = watchdog.Watchdog(
+            self._hosts, self._find_primary, sql_beside(watchdog.__file__), options.lease
+        )
+        self._has_worked = False
         self._refused_since = self._refused_at = float("-inf")
         self._halted = ""
         # A worker that stalls inside one of semel's own transactions loses it after a lease.
@@ -57,7 +67,7 @@ class Database:
 
         Behind a pooler the setting would reach other clients.
         """
-        return "" if self.behind_pooler else "set default_transaction_read_only = on"
+        return "" if self.behind_pooler else _SETTINGS["live"]
 
     def scripts(self, module_file: str) -> dict[str, str]:
         """The SQL that stands beside a module."""
@@ -89,9 +99,6 @@ class Database:
             raise
         except Exception as error:
             cause = cause_of(error, connection, session)
-            is_taken = isinstance(cause, asyncpg.UniqueViolationError) and use == "control"
-            if is_taken and connection.is_in_transaction():
-                raise  # another worker was first with a key, which `enqueue` takes as an answer
             drop(connection)
             raise self.fault(cause) from error
         finally:
@@ -101,8 +108,8 @@ class Database:
         if self._halted:
             raise UsageError(self._halted)
         try:
-            async with asyncio.timeout(_DEADLINES[use]):
-                return await (self._pools or await self._open())[use].acquire()
+            async with asyncio.timeout(_DEADLINES.get(use)):
+                return await self.pools.acquire(use)
         except SemelError:
             raise
         except Exception as error:
@@ -111,24 +118,53 @@ class Database:
     async def release(self, use: Use, connection: Connection) -> None:
         """Give a connection back. If its transaction cannot be rolled back, it is dropped."""
         try:
-            if connection.is_in_transaction():
-                async with asyncio.timeout(5):  # it may first wait for a cancellation
+            if not is_at_rest(connection):
+                async with asyncio.timeout(_ROLLBACK_DEADLINE):
                     await connection.execute("rollback")
-            await self._pools[use].release(connection, timeout=5)
+            self.pools.release(use, connection)
         except BaseException as error:
+            if isinstance(error, TimeoutError):
+                session_of(connection).cut_for = "no answer to a rollback in time"
             drop(connection)
             if not isinstance(error, Exception):
                 raise
 
-    async def connect(self, *_: object, **options: Any) -> Unpooled:
+    async def connect(self, **options: Any) -> Driver:
         """A connection outside the pools. They open theirs here too, with their own `options`."""
+        try:
+            connection = await self._find_primary(**options)
+        except NoPrimary as failure:
+            raise self._login_fault(failure) from failure.errors[self._hosts.current]
+        self._has_worked, self._refused_at = True, float("-inf")
+        self.behind_pooler |= connection.session.backend.pid is None
+        self._watchdog.watch(connection)
+        return connection
+
+    async def _find_primary(self, **options: Any) -> Driver:
         settings = {"application_name": self.session_name}
         defaults = {"statement_cache_size": 0, "server_settings": settings}
+        connection = await self._hosts.connect(**defaults | options)
+        if connection.is_writable:
+            self._watchdog.found(connection)
+        return connection
+
+    async def _connect_for(self, use: Use) -> Driver:
+        is_direct = not self.behind_pooler
+        connection = await self.connect(
+            command_timeout=_DEADLINES.get(use),
+            statement_cache_size=100 if is_direct else 0,
+            # A plan made while a table was small must not outlive the next burst's first moments.
+            max_cached_statement_lifetime=2,
+        )
+        if is_direct and self.behind_pooler:  # as has turned out only now
+            connection.terminate()
+            return await self._connect_for(use)
         try:
-            connection = await driver.connect(self._address, **defaults | options)
-        except Exception as error:
-            raise self._login_fault(error) from error
-        self._refused_at = float("-inf")
+            if is_direct and use in _SETTINGS:
+                await connection.execute(_SETTINGS[use], timeout=PROMPTLY)
+        except BaseException:
+            connection.terminate()
+            raise
         return connection
 
     def fault(self, error: Exception) -> SemelError:
@@ -138,12 +174,10 @@ class Database:
         """Refuse all further requests, so that the worker ends before it counts an attempt."""
         self._halted = str(error)
 
-    def _login_fault(self, error: Exception) -> SemelError:
-        address = self._address
-        fault = login_fault(
-            self.name, error, None if address.is_unix_socket else address.tls_remedy
-        )
-        if not (self._pools and isinstance(fault, UsageError)):
+    def _login_fault(self, failure: NoPrimary) -> SemelError:
+        tls_remedy = None if self._address.is_unix_socket else self._address.tls_remedy
+        fault = login_fault(self.name, failure, tls_remedy, has_worked=self._has_worked)
+        if not (self._has_worked and isinstance(fault, UsageError)):
             return fault
         now = time.monotonic()
         if now > self._refused_at + _REFUSALS_PASS:
@@ -154,56 +188,8 @@ class Database:
         return Unavailable(f"{fault} This login has worked before.")
 
     async def close(self) -> None:
-        for pool in self._pools.values():
-            pool.terminate()
-
-    async def _open(self) -> "dict[Use, asyncpg.Pool[asyncpg.Record]]":
-        async with self._opening:
-            if not self._pools:
-                self.behind_pooler = await self._finds_pooler()
-                size = self.options.pool_size
-                self._pools = {
-                    "control": await self._pool(4, _DEADLINES["control"], self._read_committed),
-                    "commits": await self._pool(4, _DEADLINES["commits"]),
-                    "live": await self._pool(size, None, self._keep_read_only),
-                    "setup": await self._pool(1, _DEADLINES["setup"]),
-                }
-        return self._pools
-
-    async def _finds_pooler(self) -> bool:
-        """A pooler such as PgBouncer makes up the process id that it greets a client with."""
-        connection = await self.connect()
-        try:
-            pid = await connection.fetchval("select pg_backend_pid()", timeout=PROMPTLY)
-            return bool(pid != connection.get_server_pid())
-        except Exception as error:  # a pooler may log in to the server only now
-            raise self._login_fault(session_of(connection).last_words or error) from error
-        finally:
-            connection.terminate()
-
-    async def _read_committed(self, connection: Unpooled) -> None:
-        """At a stricter default, workers' statements would often fail each other."""
-        if not self.behind_pooler:
-            await connection.execute("set default_transaction_isolation = 'read committed'")
-
-    async def _keep_read_only(self, connection: Unpooled) -> None:
-        if self.read_only:
-            await connection.execute(self.read_only)
-
-    async def _pool(
-        self, size: int, timeout: float | None, init: Any = None
-    ) -> "asyncpg.Pool[asyncpg.Record]":
-        return await asyncpg.create_pool(
-            connect=self.connect,
-            min_size=0,
-            max_size=size,
-            init=init,
-            reset=_no_reset,
-            command_timeout=timeout,
-            statement_cache_size=0 if self.behind_pooler else 100,
-            # A plan made while a table was small must not outlive the next burst's first moments.
-            max_cached_statement_lifetime=2,
-        )
+        self._watchdog.close()
+        self.pools.close()
 
 
 def session_name(process: str) -> str:
@@ -234,7 +220,3 @@ def cause_of(error: Exception, connection: Connection, session: Session) -> Exce
     if kind_of(cause) in (Kind.OUTAGE, Kind.LIMIT):
         return cause
     return ConnectionError(session.last_words or "the connection was lost")
-
-
-async def _no_reset(connection: object) -> None:
-    """Resetting costs a round trip, so only a transaction that may have set something does it."""

@@ -1,5 +1,6 @@
 """The kind of each error of PostgreSQL and its driver, and what semel raises for it. No I/O."""
 
+import errno
 import re
 import ssl
 from enum import Enum, auto
@@ -15,6 +16,24 @@ class Kind(Enum):
     MESSAGE = auto()
     LIMIT = auto()
     """The message's if its handler exceeds it, and an outage if a statement of semel does."""
+
+
+class ReadOnly(Exception):
+    """One of several hosts takes no writes."""
+
+
+class PoolerBusy(Exception):
+    """A login was accepted, but its first statement not answered, as when a pooler is full."""
+
+
+class NoPrimary(Exception):
+    def __init__(self, errors: dict[str, Exception]) -> None:
+        self.errors = errors
+        """By host."""
+
+
+class TooManyConnections(Unavailable):
+    remedy = ""
 
 
 # The SQLSTATEs of semel's own functions.
@@ -58,6 +77,8 @@ _BY_SQLSTATE = {
 _BY_CLASS = {
     # The most specific class decides, and before any SQLSTATE.
     OSError: Kind.OUTAGE,  # timeouts too
+    ReadOnly: Kind.OUTAGE,
+    PoolerBusy: Kind.OUTAGE,
     asyncpg.InvalidCachedStatementError: Kind.OUTAGE,  # a plan made stale by DDL
     asyncpg.OutdatedSchemaCacheError: Kind.OUTAGE,
     asyncpg.ProtocolError: Kind.OUTAGE,
@@ -110,9 +131,33 @@ def own_fault(store: str, error: Exception) -> SemelError:
     )
 
 
-def login_fault(store: str, error: Exception, tls_remedy: str | None) -> SemelError:
+def is_unreachable(error: Exception) -> bool:
+    """Whether a login has failed with no sign of life from the server."""
+    return isinstance(error, OSError) and not _scarcity(error)
+
+
+def login_fault(
+    store: str, failure: NoPrimary, tls_remedy: str | None, *, has_worked: bool
+) -> SemelError:
     """What to raise for a connection that did not open. A Unix socket has no `tls_remedy`."""
+    faults = [_host_fault(store, error, tls_remedy) for error in failure.errors.values()]
+    refusals = [fault for fault in faults if isinstance(fault, UsageError)]
+    # A standby that refuses the login must not end a worker while the primary is away.
+    if refusals and (len(refusals) == len(faults) or not has_worked):
+        return refusals[0]
+    for fault in faults:
+        if len(faults) == 1 or isinstance(fault, TooManyConnections):
+            return fault
+    each = "; ".join(f"{host}: {_words(error)}" for host, error in sorted(failure.errors.items()))
+    return own_fault(store, ConnectionError(each))
+
+
+def _host_fault(store: str, error: Exception, tls_remedy: str | None) -> SemelError:
     words, code = _words(error), sqlstate(error)
+    if remedy := _scarcity(error):
+        fault = TooManyConnections(f"{store} is unavailable ({words}). {remedy}")
+        fault.remedy = remedy
+        return fault
     if tls_remedy and _is_of_tls(error):
         return UsageError(f"{store}: {words}. {tls_remedy}")
     if (
@@ -133,6 +178,20 @@ def exceeded(error: Exception) -> str:
     return (
         f"{_words(error)}. Keep the handler within the server's {setting}, or raise that setting."
     )
+
+
+def _scarcity(error: Exception) -> str | None:
+    """The limit that has refused a connection, and the remedy."""
+    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+        return "This process has reached its limit of open files. Raise `ulimit -n`."
+    if sqlstate(error) == "53300":
+        return (
+            "The server has reached max_connections, or the connection limit of this role or "
+            "database. Raise that, lower App(pool_size=), or use PgBouncer."
+        )
+    if sqlstate(error) == _POOLER and "no more connections allowed" in _words(error):
+        return "The pooler has reached max_client_conn. Raise that, or lower App(pool_size=)."
+    return None
 
 
 def _is_of_tls(error: Exception) -> bool:

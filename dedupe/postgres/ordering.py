@@ -27,16 +27,16 @@ class PostgresOrdering:
     async def enqueue(self, requests: Sequence[ClaimRequest]) -> list[ClaimRefusal | None]:
         if not requests:
             return []
-        try:
-            async with self._db.transaction() as connection:
-                await self.lock_to_append(connection, [requests[0].handler])
-                seen = await self._judge(connection, {each.key: each for each in requests})
+        async with self._db.transaction() as connection:
+            await self.lock_to_append(connection, [requests[0].handler])
+            seen = await self._judge(connection, {each.key: each for each in requests})
+            try:
                 await self.append(connection, [each for each in requests if each.key not in seen])
-        except asyncpg.UniqueViolationError:
-            if len({each.key for each in requests}) < len(requests):
-                raise
-            return await self.enqueue(requests)  # a claim or a letter has taken one of the keys
-        return [seen.get(each.key) for each in requests]
+                return [seen.get(each.key) for each in requests]
+            except asyncpg.UniqueViolationError:  # the transaction is aborted
+                if len({each.key for each in requests}) < len(requests):
+                    raise
+        return await self.enqueue(requests)  # a claim or a letter has taken one of the keys
 
     async def _judge(
         self, connection: Connection, requests: dict[bytes, ClaimRequest]

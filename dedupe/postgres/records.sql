@@ -6,6 +6,9 @@
 
 -- name: create
 -- Creates the absent records, and returns the rest as this statement's snapshot shows them.
+-- A commit shows before the synchronous standby has it, if its wait was cancelled or the server has
+-- restarted. A duplicate of it may be acknowledged only after a later write has been confirmed, so
+-- a batch that inserts nothing takes a row lock, which is one. Other answers all lock their rows.
 with asked as (
     select * from unnest($4::bytea[], $5::text[], $6::bytea[], $7::bytea[])
         as asked (key, handler, message_id, content)
@@ -14,11 +17,17 @@ with asked as (
     select key, $1, handler, message_id, content, $3, 'running', $2, $3 from asked order by key
     on conflict (key) do nothing
     returning key
+), replicated as (
+    select from semel.records
+    where current_setting('synchronous_standby_names') <> '' and not exists (select from created)
+        and key = any($4::bytea[]) and state <> 'running'
+    limit 1
+    for key share
 )
 select asked.key, r.state, r.content
 from asked
 left join semel.records r on r.key = asked.key and coalesce(r.expires_at > now(), true)
-where asked.key not in (select key from created)
+where asked.key not in (select key from created) and (select count(*) from replicated) >= 0
 
 -- name: lock
 select key from semel.records where key = any($1::bytea[]) order by key for update

@@ -91,20 +91,20 @@ class PostgresDeadLetters(sql_roles.SqlDeadLetters[PostgresTables]):
         note: Note | None,
     ) -> Move:
         sql, span = self._tables.sql, span_of(ttl)
-        try:
-            async with self._tables.db.transaction() as connection:
-                # The ordering lock also makes the writers of a handler's notes take turns.
-                await self._ordering.lock_to_append(connection, {one.handler for one in requests})
-                if refusal := await self._refusal(connection, dead_letter, requests, note):
-                    return refusal
+        async with self._tables.db.transaction() as connection:
+            # The ordering lock also makes the writers of a handler's notes take turns.
+            await self._ordering.lock_to_append(connection, {one.handler for one in requests})
+            if refusal := await self._refusal(connection, dead_letter, requests, note):
+                return refusal
+            try:
                 for request in requests:
                     await self._ordering.append(connection, [request])
                 await connection.execute(sql["mark_moved"], dead_letter.key, span)
                 if note:
                     row = note.key, self._app, note.handler, id_bytes(note.message_id)
                     await connection.execute(sql["write_note"], *row, note.after, span)
-        except asyncpg.UniqueViolationError:  # a claim has just taken the key
-            return Move.TAKEN
+            except asyncpg.UniqueViolationError:  # the transaction is aborted
+                return Move.TAKEN  # by a claim, just now
         return Move.DONE
 
     async def _refusal(

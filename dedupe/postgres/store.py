@@ -1,5 +1,6 @@
 """The store as a whole: its roles, its format and its settings."""
 
+from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from semel.drivers.creation import never_set_up
 from semel.errors import UsageError
 
 _MIGRATIONS = Path(__file__).parent / "migrations"
+_LOCAL = ("off", "local")
 
 
 class PostgresStore:
@@ -78,11 +80,14 @@ class PostgresStore:
 
     async def diagnose(self) -> list[str]:
         [(encoding,)] = await self._db.fetch(self._sql["encoding"])
-        return self._wrong_encoding(encoding) + [
-            f"{self._db.name}: {name} is off, so a crash of the server can undo commits whose "
-            f"messages were acknowledged. Set {name} = on."
+        [replication] = await self._db.fetch(self._sql["replication"])
+        findings = [
+            f"{name} is off, so a crash of the server can undo commits whose messages were "
+            f"acknowledged. Set {name} = on."
             for (name,) in await self._db.fetch(self._sql["switched_off"])
         ]
+        findings += _replication_findings(*replication)
+        return self._wrong_encoding(encoding) + [f"{self._db.name}: {one}" for one in findings]
 
     async def now(self) -> datetime:
         [row] = await self._db.fetch(self._sql["now"])
@@ -95,3 +100,27 @@ class PostgresStore:
     async def close(self) -> None:
         self.outbox.close()
         await self._db.close()
+
+
+def _replication_findings(
+    is_standby: bool, names: str, level: str, standbys: int, synchronous: int
+) -> Iterator[str]:
+    if is_standby:
+        yield "this server is a standby, which takes no writes. List the primary in the URL too."
+        return
+    loss = "a failover can lose commits whose messages were acknowledged"
+    if standbys and not names:
+        yield (
+            f"the standbys are asynchronous, so {loss}. Name them in the primary's "
+            "synchronous_standby_names, as in 'ANY 1 (*)'."
+        )
+    if names and not synchronous and level not in _LOCAL:
+        yield (
+            f"no standby in synchronous_standby_names, {names!r}, is connected, so every commit "
+            "waits. Start one, or correct that setting."
+        )
+    if (standbys or names) and level in _LOCAL:
+        yield (
+            f"synchronous_commit is {level} for semel's sessions, which waits for no standby, so "
+            f"{loss}. Add ?synchronous_commit=on to the URL, or set it with `alter role`."
+        )

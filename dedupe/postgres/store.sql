@@ -14,6 +14,14 @@ select name from pg_settings
 where name in ('fsync', 'synchronous_commit', 'full_page_writes') and setting = 'off'
 order by name
 
+-- name: replication
+-- Without pg_monitor a role sees that there are standbys, but not in which state.
+select pg_is_in_recovery(), current_setting('synchronous_standby_names'),
+    current_setting('synchronous_commit'),
+    count(*) filter (where datname is null),  -- logical replication is connected to a database
+    count(*) filter (where sync_state is distinct from 'async')
+from pg_stat_replication left join pg_stat_activity using (pid)
+
 -- name: now
 select now()
 

@@ -131,6 +131,8 @@ class PostgresTransaction:
             if self._fault:
                 drop(self._connection)  # with whatever was set outside the transaction
             await self._release()
+            if self._session.cut_for:  # so the handler's timeout may have been the server's fault
+                self._fault = self._fault or self._db.fault(ConnectionError(self._session.cut_for))
         if self._fault:
             raise self._fault
 

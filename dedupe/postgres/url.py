@@ -17,10 +17,10 @@ log = logging.getLogger("semel")
 
 _URL = re.compile(
     r"\w+://(?:(?P<user>[^:/]*?)(?::(?P<password>[^/]*))?@)?"
-    r"(?:\[(?P<ipv6>[^]]*)]|(?P<host>[^:/?]*))(?::(?P<port>\d*))?"
-    r"(?:/(?P<dbname>[^?]*))?(?:\?(?P<query>.*))?",
+    r"(?P<hosts>[^/?]*)(?:/(?P<dbname>[^?]*))?(?:\?(?P<query>.*))?",
     re.DOTALL,
 )
+_HOST = re.compile(r"(?:\[(?P<ipv6>[^]]*)]|(?P<name>[^:]*))(?::(?P<port>\d*))?")
 _IPV6 = re.compile(r"[0-9a-fA-F]*:[0-9a-fA-F]*:[^,]*")
 _ENVIRONMENT = {
     "host": "PGHOST",
@@ -60,14 +60,14 @@ _TCP = {
     "keepalives_count": "TCP_KEEPCNT",
     "tcp_user_timeout": "TCP_USER_TIMEOUT",
 }
-_CONNECT_TIMEOUT = 10
 
 
 @dataclass(frozen=True, slots=True)
 class Address:
-    dsn: str
-    """For the driver, which sends the options that it does not know to the server as settings."""
+    dsns: dict[str, str]
+    """For each host. The driver sends the options that it does not know as server settings."""
     timeout: int
+    """Zero if the URL gives none."""
     socket_options: list[tuple[int, int, int]]
     is_unix_socket: bool
     tls_remedy: str
@@ -82,14 +82,17 @@ def address_of(name: str, url: str) -> Address:
 
 
 def _options(url: str) -> dict[str, str]:
-    if not (parts := _URL.fullmatch(url)):
+    parts = _URL.fullmatch(url)
+    found = [_HOST.fullmatch(one) for one in parts["hosts"].split(",")] if parts else []
+    if not (parts and all(found)):
         raise ValueError("its host or port is not valid. Correct the URL.")
-    given = {key: unquote(value) for key, value in parts.groupdict().items() if value}
-    given.pop("query", None)
-    if "ipv6" in given:
-        given["host"] = given.pop("ipv6")
-    if "," in given.get("host", "") and "port" in given:  # the last host's alone
-        given["host"] += f":{given.pop('port')}"
+    hosts = list(filter(None, found))
+    listed = {
+        "host": ",".join(one["ipv6"] or one["name"] or "" for one in hosts),
+        "port": ",".join(one["port"] or "" for one in hosts),
+        **{key: parts[key] or "" for key in ("user", "password", "dbname")},
+    }
+    given = {key: unquote(value) for key, value in listed.items() if value}
     for pair in filter(None, (parts["query"] or "").split("&")):
         key, equals, value = pair.partition("=")
         if not equals:  # not quoted, since it may be the rest of a password
@@ -135,21 +138,32 @@ def _address(name: str, options: dict[str, str]) -> Address:
             _trust_system(options)
     if host and "hostaddr" in options and options.get("sslmode") == "verify-full":
         raise ValueError("the driver cannot verify a host's name at a hostaddr. Remove hostaddr.")
-    if host := options.pop("hostaddr", host):
-        options["host"] = f"[{host}]" if _IPV6.fullmatch(host) else host
+    hosts = _hosts(options.pop("hostaddr", host), options.pop("port", ""))
     for key, values in _ONLY.items():
         if key in options and options.pop(key) not in values:
             remedy = f"Remove it, or set it to {values[0]}." if values else "Remove it."
             raise ValueError(f"semel's driver, asyncpg, cannot honour the option {key}. {remedy}")
     for key in _WITHOUT_EFFECT:
         options.pop(key, None)
-    timeout = _number(options, "connect_timeout") or _CONNECT_TIMEOUT
+    timeout = _number(options, "connect_timeout")
     socket_options = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, _number(options, "keepalives", 1))]
     for key, constant in _TCP.items():
         if (value := _number(options, key)) and hasattr(socket, constant):
             socket_options.append((socket.IPPROTO_TCP, getattr(socket, constant), value))
-    dsn = f"postgresql://?{urlencode(options)}"
-    return Address(dsn, timeout, socket_options, is_unix_socket, tls_remedy)
+    dsns = {":".join(one.values()): f"postgresql://?{urlencode(options | one)}" for one in hosts}
+    return Address(dsns, timeout, socket_options, is_unix_socket, tls_remedy)
+
+
+def _hosts(host: str, port: str) -> list[dict[str, str]]:
+    """The options that name each host of the list. A lone port is that of all."""
+    names = [f"[{one}]" if _IPV6.fullmatch(one) else one for one in host.split(",")]
+    ports = port.split(",") if "," in port else [port] * len(names)
+    if len(ports) != len(names):
+        raise ValueError(f"it lists {len(ports)} ports for {len(names)} hosts. Give each one.")
+    return [
+        {key: value for key, value in (("host", name), ("port", number)) if value}
+        for name, number in zip(names, ports, strict=True)
+    ]
 
 
 def _verify_instead_of_binding(name: str, options: dict[str, str]) -> None:

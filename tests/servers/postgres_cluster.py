@@ -47,14 +47,23 @@ class PostgresCluster:
 
     def fail_over(self, name):
         """After "planned", the old primary is back at once, as a read-only standby."""
-        old, new = self.primary, self.standby
+        old = self.primary
         {"kill": old.kill, "silence": self._freeze, "planned": old.stop}[name]()
+        self._promote()
+        if name == "planned":
+            old.start_as_standby(self.primary)
+
+    def demote(self):
+        """The old primary stays up, with its connections, but read-only. Kill it before `heal`."""
+        self.primary.set("default_transaction_read_only", "on")
+        self._promote()
+
+    def _promote(self):
+        old, new = self.primary, self.standby
         new.set("synchronous_standby_names", "")
         new.execute("select pg_promote(wait => false)")
         _until(lambda: not new.execute("select pg_is_in_recovery()"))
         self.primary, self.standby = new, old
-        if name == "planned":
-            old.start_as_standby(new)
 
     def lag(self):
         """The standby receives nothing more, until `heal`. A failover loses what it has missed."""
