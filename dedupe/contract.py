@@ -183,6 +183,8 @@ class DeadLetters(Protocol):
 
         All of this happens or nothing does: the requests are stored as by `Ordering.enqueue`, the
         dead letter becomes `done` for `ttl`, as MOVED, and the note is written to last as long.
+        Only a conflict leads a copy to the note, so the record of `note.rival` must last as long
+        too: it is prolonged if it is `done`, and made anew if it has expired.
         """
 
     async def discard(self, dead_letters: Sequence[Record], ttl: float | None) -> int:

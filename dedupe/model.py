@@ -253,6 +253,8 @@ class Note(Struct, frozen=True):
     before: bytes | None
     """What it held when it was read; None if there was no such record."""
     after: bytes
+    rival: ClaimRequest | None = None
+    """The message under its old id, if that id belongs to another message."""
 
 
 class Move(Enum):

@@ -38,6 +38,15 @@ values ($1, $2, $3, $4, $5, 0, 'done', 'replayed', {now}, {now} + $6 * {microsec
 on conflict (key) do update
 set history = excluded.history, changed_at = excluded.changed_at, expires_at = excluded.expires_at
 
+-- name: keep_rival
+insert into semel.records as r (
+    key, app, handler, message_id, content, life, state, changed_at, expires_at
+)
+values ($1, $2, $3, $4, $5, 0, 'done', {now}, {now} + $6 * {microsecond})
+on conflict (key) do update
+set expires_at = excluded.expires_at
+where r.expires_at < coalesce(excluded.expires_at, r.expires_at + 1 * {microsecond})
+
 -- name: add_step
 insert into semel.steps (record, life, name, input, key, token, began_at, ended_at, result)
 values ($1, $2, $3, $4, $5, $6, $7, $8, $9)

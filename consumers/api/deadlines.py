@@ -52,7 +52,7 @@ class Deadline:
 
     def __init__(self, deadlines: Deadlines, seconds: float, give_up: Callable[[], None]) -> None:
         """`give_up` is called if the task outlasts two cancellations."""
-        self._give_up = give_up
+        self._give_up: Callable[[], None] | None = give_up
         self._all = deadlines
         self.task = asyncio.current_task()
         self.due = time.monotonic() + seconds
@@ -65,7 +65,7 @@ class Deadline:
             self.task.cancel()
             self._cancellations += 1
             self.due, self.expired = time.monotonic() + _AGAIN, True
-            if self._cancellations == 3:
+            if self._cancellations == 3 and self._give_up:
                 self._give_up()
 
     def stop(self) -> None:
@@ -73,7 +73,7 @@ class Deadline:
         if self.task:
             for _ in range(self._cancellations):
                 self.task.uncancel()
-        self.task = None
+        self.task = self._give_up = None  # or the run would wait for the garbage collector
 
     @contextmanager
     def paused(self) -> Iterator[None]:

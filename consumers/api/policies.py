@@ -118,7 +118,8 @@ def _decisive(error: BaseException) -> BaseException:
         for one in map(_decisive, error.exceptions):
             if len(error.exceptions) == 1 or isinstance(one, Reject | RetryLater | Unavailable):
                 return one
-    return error
+    wrapped = getattr(error, "orig", None)  # SQLAlchemy wraps what strikes before a statement
+    return wrapped if isinstance(wrapped, Unavailable) else error
 
 
 def trips_breaker(outcome: Waiting | Dead) -> bool:

@@ -153,7 +153,7 @@ class _Replay:
                 self.skipped[CONFLICT] += 1
             elif envelope.original and not record and request.message_id != old_id:
                 # Its edit has given it another id.
-                self._count(await self._reassign(dead_letter, envelope, request, old_id))
+                self._count(await self._reassign(dead_letter, envelope, request, request))
             else:
                 ready.append(dead_letter)
         await self._release(ready)
@@ -204,14 +204,18 @@ class _Replay:
         )
         if id != dead_letter.message_id and namesakes:
             return TAKEN
-        return await self._reassign(
-            dead_letter, envelope, request, _old_id(dead_letter, envelope, own)
-        )
+        return await self._reassign(dead_letter, envelope, request, own)
 
     async def _reassign(
-        self, dead_letter: Record, envelope: Envelope, request: ClaimRequest, old_id: str
+        self,
+        dead_letter: Record,
+        envelope: Envelope,
+        request: ClaimRequest,
+        own: ClaimRequest | None,
     ) -> str | None:
         """Take the new id, and note it for the old one, in the step that ends the dead letter."""
+        old_id = _old_id(dead_letter, envelope, own)
+        is_rival = dead_letter.reason == "conflict" and own and own.message_id == old_id
         content = delivered_content(self._app, dead_letter.handler, envelope)
         alias = Alias(request.message_id, sorted({content, request.content or b""} - {b""}))
         key = note_key(self._app.name, request.handler, old_id)
@@ -223,9 +227,8 @@ class _Replay:
             if self._dry_run:
                 return TAKEN if await self._store.records.find([request.key]) else None
             before = notes[0].history if notes else None
-            note = Note(
-                key, request.handler, old_id, before, encode_envelope([*aliases_in(notes), alias])
-            )
+            after = encode_envelope([*aliases_in(notes), alias])
+            note = Note(key, request.handler, old_id, before, after, own if is_rival else None)
             answer = await self._store.dead_letters.move(dead_letter, [request], ttl, note)
             if answer is not Move.STALE:
                 return TAKEN if answer is Move.TAKEN else None

@@ -1,6 +1,7 @@
 """Running a handler's jobs, at most `concurrency` at a time."""
 
 import asyncio
+import gc
 import time
 import types
 from collections import deque
@@ -20,6 +21,7 @@ from semel.runtime.committer import Committer, Crashed, Released
 from semel.runtime.decoding import DecodedMessage
 from semel.runtime.flow_control import FlowController
 from semel.runtime.job import Advance, Attempt, Job, Runtime
+from semel.runtime.window import BUDGET
 
 _SLICE = 0.005
 """Seconds for which a runner takes job after job, before commits and other handlers get a turn."""
@@ -46,6 +48,7 @@ class Runners:
         self._alive = 0
         self._free = 0
         """How many of the runners have not been kept by a job."""
+        self._uncollected = 0
         self._limiter.watchers.append(self._start)
 
     def put(self, job: Job) -> None:
@@ -124,6 +127,7 @@ class Runners:
         except Exception as error:
             return Attempt(error=error)
         job.decoded = None  # a later attempt must not see what this one does to the payload
+        self._collect_garbage(len(decoded.message.body))
         decoded.message.id = claim.message_id or ""
         work = UnitOfWork(runtime, claim, decoded.message, job.ref)
         work.deadline = deadline = Deadline(self._limiter.deadlines, handler.timeout, work.give_up)
@@ -145,6 +149,13 @@ class Runners:
         finally:
             deadline.stop()
             handling.reset(inside)
+
+    def _collect_garbage(self, size: int) -> None:
+        """Python counts objects, not bytes, so a few cycles can hold any number of large bodies."""
+        self._uncollected += size
+        if self._uncollected > BUDGET:
+            self._uncollected = 0
+            gc.collect()
 
     def _is_clear(self, claim: Claim) -> bool:
         """Whether `_check_in` would neither wait nor object."""

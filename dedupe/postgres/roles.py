@@ -103,6 +103,9 @@ class PostgresDeadLetters(sql_roles.SqlDeadLetters[PostgresTables]):
                 if note:
                     row = note.key, self._app, note.handler, id_bytes(note.message_id)
                     await connection.execute(sql["write_note"], *row, note.after, span)
+                    if rival := note.rival:
+                        kept = rival.key, *row[1:], rival.content, span
+                        await connection.execute(sql["keep_rival"], *kept)
             except asyncpg.UniqueViolationError:  # the transaction is aborted
                 return Move.TAKEN  # by a claim, just now
         return Move.DONE

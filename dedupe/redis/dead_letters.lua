@@ -123,6 +123,19 @@ if note then
   call('HSET', body(note), 'history', note.after)
   save(note)
 end
+if request.rival then
+  local rival = load(request.rival.key)
+  if not rival then
+    rival = request.rival
+    begin(rival, 'done')
+    rival.expires_at, rival.ordering_key = now, nil
+  end
+  if rival.expires_at and rival.expires_at < (note.expires_at or math.huge) then
+    rival.expires_at = note.expires_at
+    call('PERSIST', body(rival))
+    save(rival)
+  end
+end
 return 'done'
 
 -- name: discard

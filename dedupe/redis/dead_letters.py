@@ -70,7 +70,8 @@ class RedisDeadLetters:
             before=dead_letter.envelope,
             requests=list(map(request_row, requests)),
             ttl=span_of(ttl),
-            note=note and row_of(note, key=note.key.hex()),
+            note=note and row_of(note, key=note.key.hex(), rival=None),
+            rival=note and note.rival and request_row(note.rival),
         )
         return Move(answer.decode())
 

@@ -120,6 +120,8 @@ class SqliteDeadLetters(sql_roles.SqlDeadLetters[BothFiles]):
             if note:
                 row = note.key, self._app, note.handler, id_bytes(note.message_id)
                 self._run(main, "write_note", *row, note.after, span, now=at)
+                if rival := note.rival:
+                    self._run(main, "keep_rival", rival.key, *row[1:], rival.content, span, now=at)
             return Move.DONE
 
         return await self._db.main.write(move)

@@ -18,7 +18,7 @@ app = App("shop")
 
 @app.handler("t")
 async def book(order: dict):
-    pass
+    order["itself"] = order  # as an exception's traceback does, this outlives the last reference
 """
 
 

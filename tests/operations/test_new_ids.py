@@ -173,3 +173,18 @@ async def test_conflict_with_an_abandoned_claim_is_replayed(shop):
     await store.dead_letters.add([dead_letter(order("a", b"2"), reason="conflict")])
     assert (await shop.dead_letters.replay(all=True)).count == 1
     assert (await shop.fix(), await shop.dead()) == (["a"], [])
+
+
+@pytest.mark.parametrize("days_before_replay", [6.9, 8])
+async def test_resend_is_a_duplicate_after_the_old_id_would_have_expired(shop, days_before_replay):
+    [second] = await conflicts(shop, b"2")
+    await shop.trial.store.advance(days_before_replay * 86400)
+    assert await replayed(shop, (second, "b")) == 1
+    await shop.trial.drain()
+    await shop.trial.store.advance(6 * 86400)
+    await shop.send_raw_messages(order("a", b"2"))
+    assert (await shop.trial.ledger(), await shop.trial.dead_letters()) == (["a", "b"], [])
+
+    await shop.trial.store.advance(2 * 86400)
+    await shop.send_raw_messages(order("a", b"3"))
+    assert await shop.trial.dead_letters() == []
