@@ -20,8 +20,10 @@ CONDA := micromamba create --yes --quiet --override-channels --channel conda-for
 NEWEST_RABBITMQ := .servers/rabbitmq-4.2.5
 NEWEST_VALKEY := .servers/valkey-9.1.0
 NEWEST_POSTGRES := .servers/postgresql-18.6
+QUICK := tests/messages tests/api tests/runtime tests/brokers tests/dedupe tests/operations \
+	tests/test_app.py
 
-.PHONY: help demo lint test pytest test-slow test-newest-servers chaos bench constraints clean FORCE
+.PHONY: help demo lint quick test pytest test-slow test-newest-servers chaos bench constraints clean FORCE
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -42,6 +44,11 @@ lint: .venv/development ## Check style, formatting, types and imports
 	$(BIN)/lint-imports
 
 test: lint pytest ## Lint, then test on throwaway servers; as root, installs those that are missing
+
+quick: .venv/development ## The quick loop: ruff, and the core's tests with no server
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pytest -n $(WORKERS) --no-servers -q -rfE $(QUICK) $(ARGS)
 
 pytest: .venv/development ## The tests of `make test`, without the lint
 	$(BIN)/python -m tests.servers

@@ -12,8 +12,16 @@ from tests.processes import Processes
 from tests.servers import PgBouncer, Postgres, Proxy, RabbitMQ, Redis, Unavailable
 from tests.trial import Trial
 
+_NO_SERVERS = "SEMEL_TEST_NO_SERVERS"
 
-def pytest_configure():
+
+def pytest_addoption(parser):
+    parser.addoption("--no-servers", action="store_true", help="skip the tests that need a server")
+
+
+def pytest_configure(config):
+    if config.getoption("--no-servers"):
+        os.environ[_NO_SERVERS] = "1"
     # A shell starts a background job with SIGINT ignored, which every child would inherit.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -40,6 +48,8 @@ def _shared_servers():
 
 @contextmanager
 def _running(server):
+    if os.environ.get(_NO_SERVERS):
+        pytest.skip("--no-servers")
     with ExitStack() as stack:
         try:
             stack.enter_context(server)
