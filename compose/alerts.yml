@@ -56,6 +56,23 @@ groups:
           summary: "{{ $labels.app }}: a worker cannot reach the {{ $labels.server }}."
           description: Workers wait, and go on by themselves once it is back. Their log has the error.
 
+      - alert: SemelWorkerStalled
+        # The server answers a probe, so it is read-only, full, or short of replicas.
+        expr: max by (app, server) (semel_stalled and semel_reachable == 1) == 1
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.app }}: a worker makes no progress, as it waits for the {{ $labels.server }}."
+          description: Run `semel status` or read the worker's log, which have the server's error.
+
+      - alert: SemelOrphanedClaims
+        expr: max by (app, handler) (semel_orphaned_claims) > 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.app }}: {{ $value }} messages of {{ $labels.handler }} were claimed and are gone."
+          description: The store may have lost commits in a failover. Run `semel orphans`, and follow the runbook.
+
       - alert: SemelBreakerOpen
         expr: max by (app, handler) (semel_breaker_open) == 1
         for: 1m

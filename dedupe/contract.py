@@ -191,6 +191,27 @@ class DeadLetters(Protocol):
         """Make them `done` for `ttl`, as DISCARDED, without envelope. Says how many."""
 
 
+class Orphans(Protocol):
+    """Orphaned claims: `running` records with no envelope, whose owner is not among the workers.
+
+    After a worker's crash, the broker brings their messages back. After the store has lost commits
+    it does not, since those messages were acknowledged. One that a worker or an operator has given
+    up has the owner "disowned" or "dismissed", which is no worker's id.
+    """
+
+    async def disown(self, claimant: Claimant) -> None:
+        """Orphan the claimant's own abandoned records that have no envelope. No crash counts."""
+
+    async def of(self, handler: str) -> list[Record]:
+        """All that have not been dismissed, oldest first, without history and steps."""
+
+    async def dismiss(self, orphans: Sequence[Record]) -> int:
+        """Stop counting those that still have the owner that was read, and say how many.
+
+        The records stay, so a message that does return runs as ever, with its logged steps.
+        """
+
+
 class Ordering(Protocol):
     """The records of one handler and ordering key queue up, and only the first of them is due.
 
@@ -315,6 +336,8 @@ class Store(Protocol):
     def effects(self) -> Effects: ...
     @property
     def dead_letters(self) -> DeadLetters: ...
+    @property
+    def orphans(self) -> Orphans: ...
     @property
     def ordering(self) -> Ordering: ...
     @property

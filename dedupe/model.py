@@ -346,11 +346,13 @@ class Registration(Struct, frozen=True):
 
 class Counts(Struct, frozen=True):
     running: int = 0
-    """Claims that have a known owner or an envelope. The broker brings back any other."""
+    """Claims that have a known owner or an envelope. Any other is orphaned."""
     waiting: int = 0
     dead: int = 0
     behind: int = 0
     """Those of the waiting that stand behind the first of an ordering key."""
+    orphaned: int = 0
+    """Claims that only another delivery can finish. Those that were dismissed are left out."""
 
 
 class Fenced(SemelError):

@@ -88,6 +88,12 @@ class SqlDeadLetters(_Role[T]):
         )
 
 
+class SqlOrphans(_Role[T]):
+    async def dismiss(self, orphans: Sequence[Record]) -> int:
+        in_lock_order = sorted((one.key, one.owner) for one in orphans)
+        return await self._tables.change_each("dismiss", in_lock_order)
+
+
 class SqlSteps(_Role[T]):
     async def finish(self, claim: Claim, step: Step, result: bytes) -> bytes:
         intent = step.name, step.input, step.key, claim.token, step.began_at

@@ -47,6 +47,11 @@ on conflict (key) do update
 set expires_at = excluded.expires_at
 where r.expires_at < coalesce(excluded.expires_at, r.expires_at + 1 * {microsecond})
 
+-- name: dismiss
+update semel.records set owner = 'dismissed'
+where key = $1 and owner = $2 and envelope is null
+returning 1
+
 -- name: add_step
 insert into semel.steps (record, life, name, input, key, token, began_at, ended_at, result)
 values ($1, $2, $3, $4, $5, $6, $7, $8, $9)

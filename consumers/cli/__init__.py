@@ -12,7 +12,7 @@ import typer
 from semel.cli.crashtest import crashtest
 from semel.cli.demo import demo
 from semel.cli.dlq import dlq
-from semel.cli.handlers import pause, resume, retire, unbind
+from semel.cli.handlers import orphans, pause, resume, retire, unbind
 from semel.cli.options import AppOption, BrokerOption, StoreOption, Target
 from semel.cli.outbox import outbox
 from semel.cli.publish import publish
@@ -33,7 +33,7 @@ cli = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _BUILDING = demo, setup, run, publish, crashtest
-_OPERATING = status, inspect, ui, doctor, pause, resume, retire, unbind
+_OPERATING = status, inspect, ui, doctor, pause, resume, orphans, retire, unbind
 for command in (*_BUILDING, *_OPERATING):
     cli.command()(command)
 for name, group in {"dlq": dlq, "steps": steps, "outbox": outbox}.items():

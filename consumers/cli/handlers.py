@@ -1,11 +1,11 @@
-"""The commands that act on a handler: `semel pause`, `resume`, `retire` and `unbind`."""
+"""The commands that act on a handler: `semel pause`, `resume`, `orphans`, `retire` and `unbind`."""
 
 from typing import Annotated
 
 import typer
 
-from semel.cli.options import HandlerArgument, connected
-from semel.cli.output import say
+from semel.cli.options import HandlerArgument, JsonOption, connected
+from semel.cli.output import local_time, print_json, say, table
 from semel.drivers.text import counted
 from semel.operations import handlers
 from semel.runtime.services import Services
@@ -27,6 +27,28 @@ async def resume(services: Services, handler: HandlerArgument) -> None:
         say(f"Resumed {handler}.")
     else:
         say(f"{handler} was not paused.")
+
+
+@connected
+async def orphans(
+    services: Services,
+    handler: HandlerArgument,
+    dismiss: Annotated[
+        bool, typer.Option("--dismiss", help="Stop reporting them. They have taken no effect.")
+    ] = False,
+    json: JsonOption = False,
+) -> None:
+    """List the claims that no worker has, and whose message is not in the store."""
+    found = await handlers.orphans(services, handler, dismiss=dismiss)
+    if json:
+        print_json(found)
+    elif found:
+        rows = ((one.message_id, one.claimed_at and local_time(one.claimed_at)) for one in found)
+        table(["message", "claimed"], rows)
+        remedy = "Dismissed." if dismiss else "Have these messages sent again, or pass --dismiss."
+        say(f"{counted(len(found), 'orphaned claim')}. {remedy}")
+    else:
+        say("No orphaned claims.")
 
 
 @connected

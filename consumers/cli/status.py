@@ -46,6 +46,7 @@ from semel.operations.status import (
 from semel.operations.status import status as status_of
 from semel.processes.program import cancel_on_sigterm
 from semel.processes.serving import address_of, listening, require_extra
+from semel.runtime.drain import describe_orphans
 from semel.runtime.services import Services
 
 WatchOption = Annotated[
@@ -126,6 +127,8 @@ def _print_status(report: Status, throughput: Throughput | None = None) -> None:
     for handler in report.handlers:
         if controls := _flow_control(handler, report.time):
             paragraph("; ".join(controls) + ".", f"{handler.name}: ")
+        if handler.orphaned:
+            paragraph(describe_orphans(handler.name, handler.orphaned), "Warning: ")
     if report.held_keys:
         say()
         rows = (_blocked_row(held, report.time) for held in report.held_keys)
@@ -144,6 +147,10 @@ def _print_status(report: Status, throughput: Throughput | None = None) -> None:
         table(["worker", "host", "pid", "heartbeat", "handlers"], map(_worker_row, report.workers))
     else:
         say("No workers.")
+    for worker in report.workers:
+        for role, stall in worker.score.stalls.items():
+            waited = f"worker {worker.id} has waited {stall.seconds:.0f} s for the {role}"
+            paragraph(f"{waited}: {stall.error}", "Warning: ")
 
 
 def _handler_row(one: HandlerStatus, throughput: Throughput | None) -> tuple[object, ...]:

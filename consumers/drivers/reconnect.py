@@ -7,7 +7,7 @@ import random
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from semel.drivers.text import describe
 from semel.errors import SemelError, Unavailable, UnknownError
@@ -21,6 +21,14 @@ _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 2.0
 _FIRST_PATIENCE = 2.0
 _LONGEST_PATIENCE = 300.0
+_TICK = 0.25
+_CALM = 1.0
+
+
+class Outage(NamedTuple):
+    since: float
+    """By `time.monotonic`."""
+    error: str
 
 
 class Reconnector:
@@ -28,18 +36,53 @@ class Reconnector:
 
     def __init__(self, role: str) -> None:
         self._role = role
-        self._stalled = 0
-        self._down_since = 0.0
+        self._retrying = 0
+        self._unanswered: dict[object, float] = {}
+        """For how many seconds, by request. Only `watch` counts them."""
+        self._answered_at = float("-inf")
+        """When a request last got through that had failed or had been slow."""
         self._logged = ""
         self.last_fault = float("-inf")
         """When a request last failed, by `time.monotonic`."""
+        self.outage: Outage | None = None
+        """Only `watch` ends one. Any thread may read it."""
+
+    async def watch(self, lease: float) -> None:
+        """Take a request that has no answer for a lease as an outage, and notice the end of any.
+
+        An outage has ended only after a calm, since connections fail and return one by one, and a
+        read-only server answers some requests. Ticks measure the time, so that a blocked event loop
+        is not blamed on the server.
+        """
+        calm = 0.0
+        while True:
+            before = time.monotonic()
+            await asyncio.sleep(_TICK)
+            for request in self._unanswered:
+                self._unanswered[request] += _TICK
+            longest = max(self._unanswered.values(), default=0)
+            if longest > max(lease, _LONGEST_PAUSE) and not self._retrying:
+                self._begin(f"the {self._role} has not answered a request for {longest:.0f} s.")
+            is_troubled = self._retrying or self.last_fault > before or longest > _CALM
+            calm = 0 if is_troubled else calm + _TICK
+            if self.outage and calm > _CALM:
+                # Otherwise the requests were cancelled, and nothing is known of the server.
+                if self._answered_at >= (since := self.outage.since):
+                    log.info("the %s is back after %.1f s", self._role, self._answered_at - since)
+                self.outage = None
 
     async def call(self, request: Callable[[], Awaitable[T]], patience: float = math.inf) -> T:
         """Repeat the request through any outage, and through unknown errors for `patience` s."""
+        self._unanswered[ticket := object()] = 0
         try:
-            return await self.once(request)
+            result = await self.once(request)
         except Unavailable as fault:
             return await self._outlast(fault, request, patience=patience)
+        finally:
+            waited = self._unanswered.pop(ticket)
+        if waited > _CALM:
+            self._answered_at = time.monotonic()
+        return result
 
     async def wait(self, request: Callable[[], Awaitable[T]], probe: Callable[[], Any]) -> T:
         """As `call`, for a request that may rightly take long. `probe` shows an outage's end."""
@@ -74,10 +117,8 @@ class Reconnector:
     ) -> T:
         if not patience and isinstance(fault, UnknownError):
             raise fault
-        if not self._stalled:
-            self._down_since = time.monotonic()
-            log.warning("%s Waiting for it.", fault)
-        self._stalled += 1
+        self._begin(str(fault))
+        self._retrying += 1
         give_up = time.monotonic() + patience
         try:
             while True:
@@ -93,10 +134,14 @@ class Reconnector:
                 except Unavailable:
                     give_up = time.monotonic() + patience
         finally:
-            self._stalled -= 1
-        if not self._stalled:
-            log.info("the %s is back after %.1f s", self._role, time.monotonic() - self._down_since)
+            self._retrying -= 1
+        self._answered_at = time.monotonic()
         return result
+
+    def _begin(self, error: str) -> None:
+        if not self.outage:
+            log.warning("%s Waiting for it.", error)
+        self.outage = Outage(self.outage.since if self.outage else time.monotonic(), error)
 
 
 class BatchRequest(Generic[Item, T]):

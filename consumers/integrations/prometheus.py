@@ -3,7 +3,7 @@
 A label holds the name of an app or a handler, or a word from a closed set; never a message's text.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import get_args
@@ -33,6 +33,7 @@ _HANDLER_GAUGES: list[tuple[str, str, Callable[[HandlerStatus], float | None]]] 
     ("running_messages", "Messages that a worker has claimed.", lambda one: one.running),
     ("waiting_messages", "Messages that wait in the store for a run.", lambda one: one.waiting),
     ("dead_letters", "Dead letters in the store.", lambda one: one.dead),
+    ("orphaned_claims", "Claims whose message is gone.", lambda one: one.orphaned),
     ("workers", "Live workers that run the handler.", lambda one: one.workers),
     ("paused", "1 while the handler is paused.", lambda one: one.paused),
     ("breaker_open", "1 while its breaker is open.", lambda one: bool(one.breaker_open_until)),
@@ -48,11 +49,16 @@ class _Scrape:
 
 
 def exposition(
-    app: Definition, totals: Totals, reachable: Mapping[str, bool], status: Status | None
+    app: Definition,
+    totals: Totals,
+    reachable: Mapping[str, bool],
+    stalls: Collection[str],
+    status: Status | None,
 ) -> bytes:
     """What is not known is left out, since a zero would say that all is well."""
     # Zeros from the start, or `increase` would miss the first of each.
     handlers = {name: HandlerTotals() for name in app.handlers} | totals.handlers
+    stalled = {role: role in stalls for role in reachable}
     metrics = [
         _messages(handlers),
         _histogram(
@@ -67,6 +73,7 @@ def exposition(
         ),
         _relayed(totals),
         _gauge("reachable", "1 if this server answers.", "server", reachable),
+        _gauge("stalled", "1 while a worker is waiting for this server.", "server", stalled),
         *(_store_wide(status) if status else ()),
     ]
     for metric in metrics:

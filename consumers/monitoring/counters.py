@@ -70,6 +70,13 @@ class Totals(Struct):
                 ours.outcomes[outcome] = ours.outcomes.get(outcome, 0) + sign * count
 
 
+class Stall(Struct, frozen=True):
+    """A worker's wait for a server. A stored format, as `Stats` is."""
+
+    seconds: float
+    error: str
+
+
 class Stats(Struct, frozen=True):
     """What a heartbeat says of a worker's totals.
 
@@ -80,6 +87,8 @@ class Stats(Struct, frozen=True):
     """For how long the worker has been counting, by its own clock."""
     outcomes: dict[str, dict[str, int]] = {}
     """By handler, then by one of OUTCOMES."""
+    stalls: dict[str, Stall] = {}
+    """By "store" or "broker". Empty while the worker can make progress."""
 
 
 def stats_in(packed: bytes) -> Stats:
@@ -115,9 +124,9 @@ class Counters:
         self._taken = deepcopy(self.totals)
         return new
 
-    def packed(self) -> bytes:
+    def packed(self, stalls: dict[str, Stall]) -> bytes:
         outcomes = {name: one.by_outcome() for name, one in self._handlers.items()}
-        return msgspec.msgpack.encode(Stats(time.monotonic() - self._since, outcomes))
+        return msgspec.msgpack.encode(Stats(time.monotonic() - self._since, outcomes, stalls))
 
     def summary(self) -> str:
         counts = [one.by_outcome() for one in self._handlers.values()]

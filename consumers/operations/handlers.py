@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import count, groupby
 from operator import itemgetter
 
@@ -15,7 +16,7 @@ from semel.dedupe.model import Claim, Claimant, Counts, FlowControl, Reschedule
 from semel.drivers.text import counted, one_line
 from semel.errors import SemelError, UsageError
 from semel.messages.envelope import decode_envelope
-from semel.operations.status import registrations, subscription_of, workers
+from semel.operations.status import check_handler, registrations, subscription_of, workers
 from semel.runtime.deploys import Binding, Deploy, details_of, with_details
 from semel.runtime.flow_control import change_flow_control
 from semel.runtime.services import Services
@@ -67,6 +68,21 @@ class Retirement:
     """The backlog that went with the queue."""
     dead: int
     """The dead letters that the handler leaves."""
+
+
+@dataclass(frozen=True)
+class Orphan:
+    message_id: str | None
+    claimed_at: datetime | None
+
+
+async def orphans(services: Services, name: str, *, dismiss: bool = False) -> list[Orphan]:
+    await check_handler(services, name)
+    store = await services.migrated_store()
+    found = await store.orphans.of(name)
+    if dismiss:
+        await store.orphans.dismiss(found)
+    return [Orphan(one.message_id, one.changed_at) for one in found]
 
 
 async def retire(services: Services, name: str, *, force: bool = False) -> Retirement:

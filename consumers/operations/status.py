@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import TypeAlias, TypeVar
 
@@ -27,6 +27,7 @@ Throughput: TypeAlias = Mapping[str, Rates | None]
 INTERVAL = LONGEST_INTERVAL
 """Seconds between looks. Stats are no fresher than heartbeats."""
 _SILENT = 2 * LONGEST_INTERVAL
+_IN_TRANSIT = 0.5
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,9 @@ class HandlerStatus:
     breaker_open_until: datetime | None
     """Set while the breaker is open: when the next message may try."""
     failures_in_a_row: int
+    orphaned: int | None
+    """Claims that no worker has, if they outnumber what the broker could deliver again. None if
+    there are some, and no word from the broker."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +105,20 @@ class Status:
 
 
 async def status(services: Services) -> Status:
+    report = await _look(services)
+    if not any(one.orphaned for one in report.handlers):
+        return report
+    # Just after a crash, a message can be on its way from the broker to its new worker.
+    await asyncio.sleep(_IN_TRANSIT)
+    suspects, report = {one.name for one in report.handlers if one.orphaned}, await _look(services)
+    rows = [
+        one if one.name in suspects or not one.orphaned else replace(one, orphaned=0)
+        for one in report.handlers
+    ]
+    return replace(report, handlers=rows)
+
+
+async def _look(services: Services) -> Status:
     store = await services.migrated_store()
     known = await registrations(services)
     try:
@@ -130,9 +148,11 @@ async def status(services: Services) -> Status:
             rate=handler.rate if handler else None,
             breaker_open_until=control.open_until if handler and handler.breaker else None,
             failures_in_a_row=control.failures,
+            orphaned=_orphaned(count.orphaned, backlog, broker_error) if one else 0,
         )
 
-    others = [name for name in sorted(counts) if name not in known and counts[name] != Counts()]
+    left = (name for name, one in counts.items() if one.running or one.waiting or one.dead)
+    others = sorted(name for name in left if name not in known)
     rows = [row(name) for name in (*known, *others)]
     outbox = await store.outbox.counts()
     held = [
@@ -142,6 +162,13 @@ async def status(services: Services) -> Status:
         for hold in await store.ordering.blocked(BLOCKED_KEYS)
     ]
     return Status(services.definition.name, now, rows, held, outbox, team, broker_error)
+
+
+def _orphaned(claims: int, backlog: Backlog | None, broker_error: str | None) -> int | None:
+    if claims and broker_error:
+        return None
+    to_come = (backlog.ready or 0) + (backlog.unacknowledged or 0) if backlog else 0
+    return claims if claims > to_come else 0
 
 
 def holder_of(first: Record) -> Holder:

@@ -64,6 +64,7 @@ class Pulse(msgspec.Struct, frozen=True, tag=True):
     is_ready: bool
     totals: Totals
     """Only what is new, so that the sum over all children, dead or alive, never falls."""
+    stalls: list[str]
 
 
 _decode_lines = msgspec.json.Decoder(Report | Pulse).decode_lines
@@ -83,6 +84,7 @@ class Child:
         self.pid = self._process.pid
         self.reports: list[Report] = []
         self.is_ready = False
+        self.stalls: list[str] = []
         self.pulsed_at: float | None = None
         self._totals = totals
         self._unread = b""
@@ -116,6 +118,7 @@ class Child:
                 self.reports.append(message)
             else:
                 self.is_ready, self.pulsed_at = message.is_ready, time.monotonic()
+                self.stalls = message.stalls
                 self._totals.add(message.totals)
 
 
@@ -148,7 +151,8 @@ class _ReportingWorker(Worker):
         channel = select.poll()
         channel.register(self.channel, select.POLLOUT)
         if self.pulses and channel.poll(0):
-            _send(self.channel, Pulse(not self.why_unready(), self.counters.take()))
+            pulse = Pulse(not self.why_unready(), self.counters.take(), list(self.stalls()))
+            _send(self.channel, pulse)
 
 
 def _obey(orders: Iterable[bytes], process: Process) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import aclosing
 from functools import partial
 from typing import Generic, Protocol, TypeVar
@@ -107,6 +107,9 @@ class Watched(Program, Protocol):
 
     def why_unready(self) -> list[str]: ...
 
+    def stalls(self) -> Collection[str]:
+        """Which of "store" and "broker" a worker is waiting for."""
+
 
 class Monitored:
     """The program, with the endpoints up from before its start until its end.
@@ -141,9 +144,10 @@ class Monitored:
         if faults := self._program.why_unready():
             return _verdict(faults)
         reachable = await self._health_probe.reachable()
-        return _verdict(
-            [f"the {role} is not reachable" for role, up in reachable.items() if not up]
-        )
+        faults = [f"the {role} is not reachable" for role, up in reachable.items() if not up]
+        # A server may answer the probe, yet be read-only, or silent on the worker's connections.
+        stalls = [f"a worker is waiting for the {role}" for role in sorted(self._program.stalls())]
+        return _verdict(faults + stalls)
 
     async def _metrics(self, request: web.Request) -> web.Response:
         reachable: dict[str, bool] = {}
@@ -153,7 +157,7 @@ class Monitored:
             reachable, status = await asyncio.gather(
                 health_probe.reachable(), health_probe.status()
             )
-        body = exposition(self._app, self._totals, reachable, status)
+        body = exposition(self._app, self._totals, reachable, self._program.stalls(), status)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})
 
 

@@ -56,7 +56,6 @@ class Supervisor:
         self._processes = processes
         self._reload = reload
         self._services = Services(app, assignment.options.lease)
-        self._store = Reconnector("store")
         self._children: set[Child] = set()
         self._chores = Tasks(self._wind_down)
         self._failure: SemelError | None = None
@@ -104,6 +103,9 @@ class Supervisor:
         if (ready := sum(child.is_ready for child in self._children)) < self._processes:
             return [f"{ready} of {self._processes} worker processes are ready"]
         return self.why_unhealthy()
+
+    def stalls(self) -> set[str]:
+        return {role for child in self._children for role in child.stalls}
 
     def _wind_down(self) -> None:
         self._stopping = True
@@ -190,7 +192,8 @@ class Supervisor:
         """Free a dead child's claims now. Failing that, its lease will."""
         deregister = partial(self._services.store.workers.deregister, process)
         with suppress(SemelError, TimeoutError):
-            await asyncio.wait_for(self._store.call(deregister), self._assignment.options.lease)
+            outlasting = Reconnector("store").call(deregister)
+            await asyncio.wait_for(outlasting, self._assignment.options.lease)
         deregistered.set()
 
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from semel.dedupe.contract import Records
+from semel.dedupe.contract import Orphans, Records
 from semel.dedupe.model import Claim, Claimant, ClaimRefusal, ClaimRequest, Reschedule
 from semel.drivers.reconnect import BatchRequest, Reconnector
 from semel.errors import UnknownError
@@ -73,10 +73,18 @@ class Claims:
     def let_go(self, claim: Claim) -> None:
         del self._held[id(claim)]
 
+    async def disown_the_rest(self, orphans: Orphans) -> None:
+        """Give up whatever the store has in this worker's name, and the worker does not hold."""
+        claimant = self._claimant(await self._heartbeat.identity())
+        await self._reconnector.call(partial(orphans.disown, claimant))
+
+    def _claimant(self, worker: str) -> Claimant:
+        held = self._asking | {claim.token for claim, _ in self._held.values()}
+        return Claimant(worker, next(self._tokens), list(held))
+
     async def _ask(self, request: Callable[[Claimant], Awaitable[Answers]]) -> Answers:
         worker = await self._heartbeat.identity()
-        held = self._asking | {claim.token for claim, _ in self._held.values()}
-        claimant = Claimant(worker, next(self._tokens), list(held))
+        claimant = self._claimant(worker)
         # If the reply is lost, the token ends up not held, which frees what it was granted.
         self._asking.add(claimant.token)
         try:

@@ -1,6 +1,7 @@
 """Knowing when nothing is left to do."""
 
 import asyncio
+import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -12,6 +13,8 @@ from semel.errors import SemelError
 from semel.runtime.services import Services
 
 _PAUSE = 0.1
+_TO_REDELIVER = 3.0
+"""The least seconds for a broker to notice that a dead worker's connection is silent."""
 
 
 class Stuck(SemelError):
@@ -37,6 +40,8 @@ class Drain:
         self._store = store
         self._broker = broker
         self._progress = progress
+        self._orphaned: dict[str, tuple[int, float]] = {}
+        """By handler, how many claims are orphaned, and since when it has been that many."""
 
     async def wait(self) -> None:
         """Return once nothing is left, or raise `Stuck` once nothing that is left can move."""
@@ -56,11 +61,11 @@ class Drain:
         brakes, _ = await self._store.call(store.flow_control.read)
         paused = {name for name, brake in brakes.items() if brake.paused}
         try:
-            stuck = [
-                text for queue in self._queues for text in await self._in_broker(queue, paused)
-            ]
-            stuck += self._in_store(await self._store.call(store.handlers.counts), paused)
+            held = [(queue, await self._in_broker(queue, paused)) for queue in self._queues]
+            counts = await self._store.call(store.handlers.counts)
+            stuck = [text for _, texts in held for text in texts] + self._in_store(counts, paused)
             stuck += await self._in_outbox()
+            stuck += self._orphans(counts, [queue for queue, texts in held if not texts])
         except _Moving:
             return None
         return (progress, list(dict.fromkeys(stuck))) if progress == self._progress() else None
@@ -90,6 +95,19 @@ class Drain:
                 )
         return stuck
 
+    def _orphans(self, counts: Mapping[str, Counts], empty: list[Queue]) -> list[str]:
+        """A broker may hide what a silent worker holds, so it gets time to deliver that again."""
+        now, stuck = time.monotonic(), []
+        for name in (name for queue in empty for name in queue.names_in_store):
+            if not (count := counts.get(name, Counts()).orphaned):
+                continue
+            if self._orphaned.get(name, (0, 0))[0] != count:
+                self._orphaned[name] = count, now
+            if now < self._orphaned[name][1] + max(self._services.lease / 2, _TO_REDELIVER):
+                raise _Moving
+            stuck.append(describe_orphans(name, count))
+        return stuck
+
     async def _in_outbox(self) -> list[str]:
         outbox = self._services.store.outbox
         counts = await self._store.call(outbox.counts)
@@ -103,6 +121,14 @@ class Drain:
             f"the outbox holds messages for {topics} that the broker does not take: "
             f"{refused[0].error} See `semel outbox list`."
         ]
+
+
+def describe_orphans(handler: str, count: int) -> str:
+    return (
+        f"handler {handler!r} has {counted(count, 'orphaned claim')}: no worker has the message, "
+        "and the broker does not deliver it again. A failover of the store may have lost commits. "
+        f"Run `semel orphans {handler}`."
+    )
 
 
 def _is_paused(handler: str) -> str:

@@ -6,7 +6,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -16,7 +16,6 @@ from semel.dedupe.contract import Workers
 from semel.dedupe.model import Member
 from semel.drivers.reconnect import Reconnector
 from semel.errors import Unavailable
-from semel.monitoring.counters import Counters
 from semel.runtime.services import Services
 
 log = logging.getLogger("semel")
@@ -28,10 +27,12 @@ LONGEST_INTERVAL = 2.0
 class Heartbeat:
     """Beats on a thread and a connection of its own, so a blocked event loop kills no worker."""
 
-    def __init__(self, services: Services, handlers: tuple[str, ...], counters: Counters) -> None:
+    def __init__(
+        self, services: Services, handlers: tuple[str, ...], stats: Callable[[], bytes]
+    ) -> None:
         self._services = services
         self._handlers = handlers
-        self._counters = counters
+        self._stats = stats
         self._lease = services.lease
         self._interval = min(self._lease / 3, LONGEST_INTERVAL)
         self._ids = (f"{services.process}-{life}" for life in count(1))
@@ -92,7 +93,7 @@ class Heartbeat:
 
     async def _beat(self, workers: Workers) -> None:
         worker, live_until = self._proof
-        sent, score = time.monotonic(), self._counters.packed()
+        sent, score = time.monotonic(), self._stats()
         if not worker or not await workers.beat(worker, score):
             if worker:
                 log.warning("this worker was silent for over its lease, and lost its claims")

@@ -14,7 +14,7 @@ from semel.api.definition import Definition
 from semel.api.events import Events
 from semel.api.handler import Queue
 from semel.drivers.reconnect import Reconnector
-from semel.monitoring.counters import Counters
+from semel.monitoring.counters import Counters, Stall
 from semel.monitoring.logs import log_events
 from semel.monitoring.tracing import trace_events
 from semel.runtime.claims import Claims
@@ -95,6 +95,12 @@ class Worker:
             return ["stopping"]
         return [] if self.started.is_set() else ["starting"]
 
+    def stalls(self) -> dict[str, Stall]:
+        """The servers that it is waiting for. Safe from any thread."""
+        outages = {"store": self._store.outage, "broker": self._broker.outage}
+        now = time.monotonic()
+        return {role: Stall(now - one.since, one.error) for role, one in outages.items() if one}
+
     def wake(self) -> None:
         """Look in the store now, not at the next poll."""
         self._poll_sleeper.wake()
@@ -124,7 +130,7 @@ class Worker:
             trace_events(self.events, self._app)  # only now: the lifespan may set the provider
             names = tuple(handler.name for handler in self._handlers)
             self.counters.start_clock()
-            heartbeat = Heartbeat(services, names, self.counters)
+            heartbeat = Heartbeat(services, names, lambda: self.counters.packed(self.stalls()))
             failure = None
             try:
                 async with heartbeat.beating():
@@ -162,6 +168,9 @@ class Worker:
             chores.spawn(heartbeat.watch())
             chores.spawn(follow_flow_controls(runtime, controllers.values()))
             chores.spawn(self._purge())
+            chores.spawn(self._disown(runtime.claims))
+            for reconnector in (self._store, self._broker):
+                chores.spawn(reconnector.watch(self._options.lease))
 
             log.info("app %s is running %s", self._app.name, ", ".join(controllers) or "its outbox")
             self.started.set()
@@ -197,6 +206,12 @@ class Worker:
             # Resting as long as it worked leaves handlers at least half of the store's time.
             worked = time.monotonic() - began
             await asyncio.sleep(min(worked, _PURGE_INTERVAL) if more else _PURGE_INTERVAL)
+
+    async def _disown(self, claims: Claims) -> None:
+        """A store that has lost commits shows them as claims of this worker, which never end."""
+        while True:
+            await asyncio.sleep(self._options.lease)
+            await claims.disown_the_rest(self.services.store.orphans)
 
     async def _stop_when_drained(self, relay: Relay) -> None:
         def progress() -> int | None:

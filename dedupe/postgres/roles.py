@@ -11,6 +11,7 @@ from semel.dedupe import sql_roles
 from semel.dedupe.formats import id_bytes, id_text, span_of, storable
 from semel.dedupe.model import (
     Claim,
+    Claimant,
     ClaimRequest,
     Counts,
     Fenced,
@@ -41,6 +42,11 @@ class PostgresTables:
         return list(map(_fields, await self.db.fetch(self.sql[name], *args)))
 
     change = read
+
+    async def by_index(self, name: str, *args: Any) -> list[asyncpg.Record]:
+        """Run a statement that must stay away from the done records."""
+        async with self.db.transaction(setup=self.sql["by_index"]) as connection:
+            return list(await connection.fetch(self.sql[name], *args))
 
     async def change_each(self, name: str, rows: Sequence[Sequence[Any]]) -> int:
         if not rows:
@@ -138,6 +144,16 @@ class PostgresDeadLetters(sql_roles.SqlDeadLetters[PostgresTables]):
         return len(await self._ordering.leave(dead_letters, sql, *in_lock_order, span_of(ttl)))
 
 
+class PostgresOrphans(sql_roles.SqlOrphans[PostgresTables]):
+    async def disown(self, claimant: Claimant) -> None:
+        tokens = claimant.token, claimant.held
+        await self._tables.by_index("disown", self._app, claimant.worker, *tokens)
+
+    async def of(self, handler: str) -> list[Record]:
+        rows = await self._tables.by_index("orphans", self._app, handler)
+        return [Record(**_fields(row)) for row in rows]
+
+
 class PostgresSteps(sql_roles.SqlSteps[PostgresTables]):
     async def open(self, claim: Claim, name: str, input: bytes, key: str) -> tuple[Step, datetime]:
         rows = await self._tables.change("open_step", claim.key, claim.token, name, input, key)
@@ -221,7 +237,5 @@ class PostgresHandlers(sql_roles.SqlHandlers[PostgresTables]):
         await self._tables.change("forget", self._app, name)
 
     async def counts(self) -> dict[str, Counts]:
-        sql = self._tables.sql
-        async with self._tables.db.transaction(setup=sql["by_index"]) as connection:
-            rows = await connection.fetch(sql["record_counts"], self._app)
+        rows = await self._tables.by_index("record_counts", self._app)
         return {handler: Counts(*counts) for handler, *counts in rows}

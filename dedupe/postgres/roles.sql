@@ -164,16 +164,34 @@ set local enable_bitmapscan = off;
 set local enable_seqscan = off;
 set local jit = off
 
+-- name: is_orphan
+envelope is null and owner not in (select id from semel.workers)
+
+-- name: disown
+update semel.records set owner = 'disowned', exposed = false
+where key = any(array(
+    select key from semel.records
+    where app = $1 and owner = $2 and envelope is null and token < $3 and token <> all($4::bigint[])
+    for update skip locked
+))
+
+-- name: orphans
+select key, handler, message_id, content, life, state, changed_at, owner
+from semel.records
+where app = $1 and handler = $2 and owner <> 'dismissed' and {is_orphan}
+order by changed_at, key
+
 -- name: record_counts
 select handler,
     count(*) filter (where state = 'running'),
     count(*) filter (where state = 'waiting'),
     count(*) filter (where state = 'dead'),
-    count(*) filter (where state = 'waiting' and due_at is null)
+    count(*) filter (where state = 'waiting' and due_at is null),
+    count(*) filter (where state = 'orphaned')
 from (
-    select handler, state, due_at from semel.records
-    where app = $1 and owner is not null
-        and (envelope is not null or owner in (select id from semel.workers))
+    select handler, case when {is_orphan} then 'orphaned' else state end as state, due_at
+    from semel.records
+    where app = $1 and owner is not null and (owner <> 'dismissed' or envelope is not null)
     union all
     select handler, state, due_at from semel.records where app = $1 and state = 'waiting'
     union all

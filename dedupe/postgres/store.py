@@ -13,6 +13,7 @@ from semel.dedupe.postgres.records import PostgresRecords
 from semel.dedupe.postgres.roles import (
     PostgresDeadLetters,
     PostgresHandlers,
+    PostgresOrphans,
     PostgresOutbox,
     PostgresSteps,
     PostgresTables,
@@ -39,6 +40,7 @@ class PostgresStore:
         self.steps = PostgresSteps(tables)
         self.outbox = PostgresOutbox(tables)
         self.workers = PostgresWorkers(tables)
+        self.orphans = PostgresOrphans(tables)
         self.handlers = PostgresHandlers(tables)
         self._may_create = True
 

@@ -62,13 +62,18 @@ call('HDEL', prefix .. 'brakes', request.name)
 
 -- name: counts
 -- flags: no-writes
-local function running(handler)
-  local count = 0
+local function claims(handler)
+  local running, orphaned = 0, 0
   for _, owner in ipairs(call('SMEMBERS', prefix .. 'owners:' .. handler)) do
-    local claimed = is_live(owner) and call('SCARD', index_of('claimed', handler, owner)) or 0
-    count = count + claimed + call('ZCARD', index_of('handed', handler, owner))
+    local claimed = call('SCARD', index_of('claimed', handler, owner))
+    if is_live(owner) then
+      running = running + claimed
+    elseif owner ~= 'dismissed' then
+      orphaned = orphaned + claimed
+    end
+    running = running + call('ZCARD', index_of('handed', handler, owner))
   end
-  return count
+  return running, orphaned
 end
 
 local counts = {}
@@ -76,7 +81,8 @@ for i, handler in ipairs(call('SMEMBERS', prefix .. 'indexed')) do
   local behind = call('SCARD', prefix .. 'behind:' .. handler)
   local waiting = call('ZCARD', prefix .. 'waiting:' .. handler) + behind
   local dead = call('ZCARD', prefix .. 'dead:' .. handler)
-  counts[i] = { handler, running(handler), waiting, dead, behind }
+  local running, orphaned = claims(handler)
+  counts[i] = { handler, running, waiting, dead, behind, orphaned }
 end
 return counts
 

@@ -26,6 +26,22 @@ local function own(record)
   }
 end
 
+-- The owner's records that have no envelope. Clears away any that someone has deleted by hand.
+local function claimed_by(handler, owner)
+  local index, records = index_of('claimed', handler, owner), {}
+  for _, key in ipairs(call('SMEMBERS', index)) do
+    local record = listed(index, key)
+    if record then records[#records + 1] = record else call('SREM', index, key) end
+  end
+  return records
+end
+
+local function change_owner(record, owner)
+  unlist(record)
+  record.owner = owner
+  save(record)
+end
+
 local claim = request.claim
 
 local function logged(record, name)
@@ -88,10 +104,8 @@ local function abandoned(handler, room)
   local entries = {}
   for _, owner in ipairs(call('SMEMBERS', prefix .. 'owners:' .. handler)) do
     local handed = index_of('handed', handler, owner)
-    if not is_live(owner) and call('EXISTS', handed) == 0 then
-      -- What else it ran, the broker brings back.
+    if not is_live(owner) and call('EXISTS', handed, index_of('claimed', handler, owner)) == 0 then
       call('SREM', prefix .. 'owners:' .. handler, owner)
-      call('UNLINK', index_of('claimed', handler, owner))
     elseif owner == claimant.worker then
       add_entries(entries, handed, lost_replies(handed))
     elseif not is_live(owner) then
@@ -178,6 +192,38 @@ return each(function(key)
   record.history = read_field(body(record), 'history')
   record.steps = steps_of(record)
   return record
+end)
+
+-- name: disown
+-- flags: allow-oom
+for _, handler in ipairs(call('SMEMBERS', prefix .. 'indexed')) do
+  for _, record in ipairs(claimed_by(handler, claimant.worker)) do
+    if record.token < claimant.token and not held[record.token] then
+      record.crash_counts = false
+      change_owner(record, 'disowned')
+    end
+  end
+end
+
+-- name: orphans
+-- flags: allow-oom
+local orphans = {}
+for _, owner in ipairs(call('SMEMBERS', prefix .. 'owners:' .. request.handler)) do
+  if owner ~= 'dismissed' and not is_live(owner) then
+    for _, record in ipairs(claimed_by(request.handler, owner)) do
+      orphans[#orphans + 1] = record
+    end
+  end
+end
+return orphans
+
+-- name: dismiss
+-- flags: allow-oom
+return each(function(orphan)
+  local record = load(orphan.key)
+  if not record or record.owner ~= orphan.owner or record.size then return false end
+  change_owner(record, 'dismissed')
+  return true
 end)
 
 -- name: enqueue

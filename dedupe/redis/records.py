@@ -93,6 +93,22 @@ def _answer(answer: bytes | list[Any]) -> Claim | ClaimRefusal:
     return ClaimRefusal(answer.decode()) if isinstance(answer, bytes) else claim_of(answer)
 
 
+class RedisOrphans:
+    def __init__(self, database: Database) -> None:
+        self._lua = database.scripts(__file__)
+
+    async def disown(self, claimant: Claimant) -> None:
+        await self._lua.run("disown", claimant=_claimant(claimant))
+
+    async def of(self, handler: str) -> list[Record]:
+        orphans = map(record_of, await self._lua.run("orphans", handler=handler))
+        return sorted(orphans, key=lambda one: (one.changed_at, one.key))
+
+    async def dismiss(self, orphans: Sequence[Record]) -> int:
+        rows = ({"key": one.key.hex(), "owner": one.owner} for one in orphans)
+        return sum(await self._lua.each("dismiss", rows))
+
+
 class RedisOrdering:
     """Each ordering key is a list of records, which `leave_ordering_key` in the prelude pops."""
 

@@ -14,7 +14,7 @@ from semel.dedupe.redis.database import Database
 from semel.dedupe.redis.dead_letters import RedisDeadLetters
 from semel.dedupe.redis.effects import RedisEffects
 from semel.dedupe.redis.outbox import RedisOutbox
-from semel.dedupe.redis.records import RedisOrdering, RedisRecords, RedisSteps
+from semel.dedupe.redis.records import RedisOrdering, RedisOrphans, RedisRecords, RedisSteps
 from semel.dedupe.redis.settings import risks, unfitness
 from semel.drivers.creation import never_set_up
 from semel.drivers.redis_replication import failover_risks
@@ -36,6 +36,7 @@ class RedisStore:
         self.steps = RedisSteps(database)
         self.outbox = RedisOutbox(database)
         self.workers = RedisWorkers(database)
+        self.orphans = RedisOrphans(database)
         self.handlers = RedisHandlers(database)
         self._may_create = True
 

@@ -12,6 +12,7 @@ from semel.dedupe import sql_roles
 from semel.dedupe.formats import id_bytes, instant_of, span_of
 from semel.dedupe.model import (
     Claim,
+    Claimant,
     ClaimRequest,
     Counts,
     Fenced,
@@ -152,6 +153,22 @@ class SqliteDeadLetters(sql_roles.SqlDeadLetters[BothFiles]):
             return count
 
         return await self._db.main.write(discard) if dead_letters else 0
+
+
+class SqliteOrphans(sql_roles.SqlOrphans[SqliteTables]):
+    def __init__(self, main: SqliteTables, side: SqliteTables) -> None:
+        super().__init__(main)
+        self._side = side
+
+    async def disown(self, claimant: Claimant) -> None:
+        args = self._app, claimant.worker, claimant.token, claimant.held
+        if await self._tables.read("unheld", *args):  # a read waits for no transaction
+            await self._tables.change("disown", *args)
+
+    async def of(self, handler: str) -> list[Record]:
+        [workers] = await self._side.read("worker_ids")
+        rows = await self._tables.read("orphans", self._app, workers["ids"], handler)
+        return [Record(**row) for row in rows]
 
 
 class SqliteSteps(sql_roles.SqlSteps[SqliteTables]):

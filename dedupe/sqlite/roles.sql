@@ -131,13 +131,31 @@ delete from semel_brakes where app = $1 and handler = $2
 -- name: worker_ids
 select json_group_array(id) as ids from semel_workers
 
+-- name: is_orphan
+envelope is null and owner not in (select value from json_each($2))
+
+-- name: unheld
+select key from semel_records indexed by semel_records_running
+where app = $1 and owner = $2 and envelope is null
+    and token < $3 and token not in (select value from json_each($4))
+
+-- name: disown
+update semel_records set owner = 'disowned', exposed = false where key in ({unheld})
+
+-- name: orphans
+select key, handler, message_id, content, life, state, changed_at, owner
+from semel_records indexed by semel_records_running
+where app = $1 and handler = $3 and owner is not null and owner <> 'dismissed' and {is_orphan}
+order by changed_at, key
+
 -- name: record_counts
 select handler, sum(kind = 'running') as running, sum(kind in ('waiting', 'behind')) as waiting,
-    sum(kind = 'dead') as dead, sum(kind = 'behind') as behind
+    sum(kind = 'dead') as dead, sum(kind = 'behind') as behind,
+    sum(kind = 'orphaned') as orphaned
 from (
-    select handler, 'running' as kind from semel_records indexed by semel_records_running
-    where app = $1 and owner is not null
-        and (envelope is not null or owner in (select value from json_each($2)))
+    select handler, iif({is_orphan}, 'orphaned', 'running') as kind
+    from semel_records indexed by semel_records_running
+    where app = $1 and owner is not null and (owner <> 'dismissed' or envelope is not null)
     union all
     select handler, iif(due_at is null, 'behind', 'waiting')
     from semel_records indexed by semel_records_waiting

@@ -16,6 +16,7 @@ from semel.dedupe.sqlite.roles import (
     BothFiles,
     SqliteDeadLetters,
     SqliteHandlers,
+    SqliteOrphans,
     SqliteOutbox,
     SqliteSteps,
     SqliteTables,
@@ -39,6 +40,7 @@ class SqliteStore:
         self.steps = SqliteSteps(side)
         self.outbox = SqliteOutbox(main)
         self.workers = SqliteWorkers(side)
+        self.orphans = SqliteOrphans(main, side)
         self.handlers = SqliteHandlers(main, side)
 
     def forbid_creation(self) -> None:

@@ -194,9 +194,12 @@ class StoreModel:
 
     def counts(self):
         states = Counter(
-            (entry.handler, entry.state)
+            (
+                entry.handler,
+                entry.state if entry.envelope or entry.owner in self.workers else "orphaned",
+            )
             for entry in self.records.values()
-            if entry.state != "done" and (entry.envelope or entry.owner in self.workers)
+            if entry.state != "done"
         )
         for (handler, _), line in self.ordering.items():
             states.update((handler, "behind") for _ in line[1:])

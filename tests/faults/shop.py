@@ -80,6 +80,9 @@ class Shop:
         """`semel run`."""
         return self._start("semel", "run", "tests.faults.app:app", "--lease", LEASE, *options)
 
+    def command(self, *arguments):
+        return self._start("semel", "--app", "tests.faults.app:app", *arguments)
+
     def spawn(self, *options, lease=LEASE):
         """A worker in a process of its own, whose events go to the journal."""
         name = next(self._names)

@@ -1,5 +1,6 @@
 """`semel run --http`, asked as a probe and as Prometheus would."""
 
+import asyncio
 import os
 import re
 import signal
@@ -7,13 +8,17 @@ import socket
 from collections import Counter
 
 import aiohttp
+import asyncpg
 import pytest
+import redis
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from semel import App, Breaker, Reject, Retry
 from tests.cli.errands import REFERENCE, Errands, began, workers_of
 from tests.processes import ROOT
+from tests.servers import Redis
+from tests.servers.ports import reserved_port
 from tests.waiting import eventually
 
 HTTP = "--http", "127.0.0.1:0"
@@ -182,6 +187,57 @@ async def test_outage_of_an_idle_worker_fails_readiness_alone_and_keeps_the_coun
         ways[role].up()
     await site.says("/readyz", 200)
     await site.shows(counted | {"backlog_messages errand": 0, "reachable store": 1})
+
+
+async def stalls_of(processes, urls):
+    options = [word for role, url in urls.items() for word in (f"--{role}", url)]
+    status = processes.semel("status", "--app", REFERENCE, *options)
+    assert await status.exited() == 0
+    return re.findall(r"has waited \d+ s for the (\w+)", " ".join(status.output.split()))
+
+
+@pytest.mark.parametrize(
+    ("role", "options"), [("broker", ()), ("store", ("--processes", "1"))], ids=["broker", "store"]
+)
+async def test_worker_on_a_redis_that_answers_but_takes_no_writes_does_not_look_healthy(
+    processes, tmp_path, private_server, role, options
+):
+    urls = {each: f"sqlite:///{tmp_path}/{each}.db" for each in ("broker", "store")}
+    urls[role] = private_server(Redis()).url
+    errands = Errands(processes, tmp_path, *urls.values())
+    worker = errands.run(*HTTP, "--lease", "2", *options)
+    site = await Site.of(worker)
+    await site.says("/readyz", 200)
+    with redis.Redis.from_url(urls[role]) as client, reserved_port() as nobody:
+        client.replicaof("127.0.0.1", nobody)
+        await site.says("/readyz", 503, f"a worker is waiting for the {role}")
+        await site.shows({f"stalled {role}": 1, f"reachable {role}": 1})
+        await asyncio.sleep(2.5)  # long enough for an outage to seem over, and begin again
+        if role == "broker":  # a store that takes no heartbeat shows the worker as overdue
+            assert await stalls_of(processes, urls) == [role]
+        client.replicaof("NO", "ONE")
+    await site.says("/readyz", 200)
+    await site.shows({f"stalled {role}": 0})
+    assert (worker.log.count("Waiting for it"), worker.log.count("is back after")) == (1, 1)
+
+
+async def test_worker_whose_requests_hang_does_not_look_healthy_though_its_heartbeat_works(
+    processes, tmp_path, postgres_url
+):
+    urls = {"broker": f"sqlite:///{tmp_path}/broker.db", "store": postgres_url}
+    errands = Errands(processes, tmp_path, *urls.values())
+    worker = errands.run(*HTTP, "--lease", "2")
+    site = await Site.of(worker)
+    await site.says("/readyz", 200)
+    connection = await asyncpg.connect(postgres_url)
+    async with connection.transaction():
+        await connection.execute("lock semel.records in exclusive mode")
+        await site.says("/readyz", 503, "a worker is waiting for the store")
+        await eventually(lambda: stalls_of(processes, urls), 60)
+    await connection.close()
+    await site.says("/readyz", 200)
+    assert (worker.log.count("Waiting for it"), worker.log.count("is back after")) == (1, 1)
+    assert "lost its claims" not in worker.log
 
 
 async def test_supervisor_adds_children_up_and_forgets_nothing_when_they_die(errands):

@@ -95,8 +95,13 @@ function drawFrame() {
   for (const [name, count] of Object.entries(counts ?? {})) {
     element(`${name}-count`).textContent = count ? number(count) : "";
   }
+  const [stall] = status?.workers.flatMap((one) => Object.entries(one.score.stalls)) ?? [];
+  const orphaned = status?.handlers.find((one) => one.orphaned);
   if (store_error) banner("The store is down, so figures are out of date.", store_error);
   else if (status.broker_error) banner("Backlogs are unknown.", status.broker_error);
+  else if (stall) banner(`A worker is waiting for the ${stall[0]}.`, stall[1].error);
+  else if (orphaned)
+    banner("The store may have lost commits.", `Run semel orphans ${orphaned.name}.`);
   else if (age > STALE_SECONDS)
     banner("The store or the broker is slow.", `No word for ${span(age)}.`);
   else banner(null);
