@@ -18,12 +18,14 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python \
 	--constraints constraints.txt --build-constraints constraints.txt --reinstall-package semel
 CONDA := micromamba create --yes --quiet --override-channels --channel conda-forge
 NEWEST_RABBITMQ := .servers/rabbitmq-4.2.5
+NEWEST_REDIS := .servers/redis-8.8.0
 NEWEST_VALKEY := .servers/valkey-9.1.0
 NEWEST_POSTGRES := .servers/postgresql-18.6
 QUICK := tests/messages tests/api tests/runtime tests/brokers tests/dedupe tests/operations \
 	tests/test_app.py
 
-.PHONY: help demo lint quick test pytest test-slow test-newest-servers chaos bench constraints clean FORCE
+.PHONY: help demo lint quick test pytest test-slow test-newest-servers chaos chaos-clusters bench \
+	constraints clean FORCE
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -57,15 +59,21 @@ pytest: .venv/development ## The tests of `make test`, without the lint
 test-slow: ## The tests that `make test` leaves out: purging a million records
 	$(MAKE) pytest ARGS='-m slow $(ARGS)'
 
-test-newest-servers: ## Test brokers and stores on RabbitMQ 4.2, Valkey and PostgreSQL 18; needs micromamba
-	$(MAKE) $(NEWEST_RABBITMQ) $(NEWEST_VALKEY) $(NEWEST_POSTGRES)
+test-newest-servers: ## Test brokers and stores on the newest servers; needs micromamba
+	$(MAKE) $(NEWEST_RABBITMQ) $(NEWEST_REDIS) $(NEWEST_VALKEY) $(NEWEST_POSTGRES)
 	$(MAKE) pytest ARGS='tests/brokers tests/dedupe tests/faults/test_deploys.py $(ARGS)' \
 		SEMEL_TEST_RABBITMQ_BIN=$(NEWEST_RABBITMQ)/bin SEMEL_TEST_REDIS_BIN=$(NEWEST_VALKEY)/bin \
 		SEMEL_TEST_POSTGRES_BIN=$(NEWEST_POSTGRES)/bin
+	$(MAKE) pytest ARGS='tests/brokers tests/dedupe -k redis $(ARGS)' \
+		SEMEL_TEST_REDIS_BIN=$(NEWEST_REDIS)/bin
 
 chaos: .venv/development ## Crash workers and servers under load, then check the books
 	$(BIN)/python -m tests.servers
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+chaos-clusters: .venv/development ## Fail real clusters over under load, then check the books
+	$(BIN)/python -m tests.servers
+	$(BIN)/python -m tests.chaos.clusters $(ARGS)
 
 bench: .venv/development ## Measure speed beside FastStream, Dramatiq and Celery; wants a quiet machine
 	$(BIN)/python -m tests.servers

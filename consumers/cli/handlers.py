@@ -38,7 +38,7 @@ async def orphans(
     ] = False,
     json: JsonOption = False,
 ) -> None:
-    """List the claims that no worker has, and whose message is not in the store."""
+    """List the messages that were claimed, and that no worker has."""
     found = await handlers.orphans(services, handler, dismiss=dismiss)
     if json:
         print_json(found)

@@ -1,5 +1,6 @@
 """What is sent, what should come of it, and how the end state differs. No I/O."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass, field, fields
 
@@ -59,6 +60,12 @@ def unplanned_failures(log):
     """The ledger cannot show a lost attempt of an order that was to fail anyway. A log does."""
     failures = (line for line in log.splitlines() if "failed, next try" in line)
     return [line for line in failures if "RuntimeError: as ordered" not in line]
+
+
+def set_apart(lost, gone):
+    """What is lost, without and with the effects of the orders that a server itself has lost."""
+    theirs = [one for one in lost if re.search(r"o-\d+", one)[0] in gone]
+    return [one for one in lost if one not in theirs], theirs
 
 
 def audit(orders, rows, charges, letters, sequences):

@@ -72,3 +72,8 @@ def test_audit_names_each_kind_of_wrong_end_state():
         false_dead_letters=["late crashed: why"],
         miscounted_attempts=[Row("late", 2, 7)],
     )
+
+
+def test_what_a_server_has_lost_is_set_apart():
+    lost = ["row o-1", "row o-12", "row o-1/receipt", "charge o-2"]
+    assert books.set_apart(lost, {"o-1"}) == (lost[1::2], lost[::2])

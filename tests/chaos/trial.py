@@ -34,10 +34,11 @@ class Plan:
     kinds: list[str]
     sabotage: str | None
     seconds: float
+    lease: float = LEASE
 
 
 class NoNetwork:
-    """Stands where a proxy would, before a SQLite file."""
+    """Stands where a proxy would, before a SQLite file or a cluster."""
 
     def __init__(self, url):
         self.url = url
@@ -81,10 +82,7 @@ class Trial:
     async def _open(self, stack):
         self._processes = stack.enter_context(Processes(self._folder))
         await stack.enter_async_context(self.receiver.serving())
-        broker, store = self._servers.values()
-        self._broker_url = broker.fresh_url()
-        self._store_url = store.fresh_url() if store else f"sqlite:///{self._folder}/store.db"
-        stack.callback(broker.drop, self._broker_url)
+        self._broker_url, self._store_url = self._urls(stack)
         self._ledger = Ledger(self._store_url)
         app = build(self._broker_url, self._store_url, self.receiver.port)
         self._app = await stack.enter_async_context(app)
@@ -92,6 +90,14 @@ class Trial:
             await set_up(services)
         await self._ledger.create(app)
         await Sequences(self._store_url).create(app)
+
+    def _urls(self, stack):
+        broker, store = self._servers.values()
+        stack.callback(broker.drop, url := broker.fresh_url())
+        return url, store.fresh_url() if store else f"sqlite:///{self._folder}/store.db"
+
+    def _books_url(self):
+        return self._store_url
 
     def _post(self, stack):
         broker = stack.enter_context(Proxy(self._broker_url))
@@ -101,7 +107,8 @@ class Trial:
 
     def _start_worker(self, broker_url, store_url, release, *options):
         return self._processes.python(
-            *("-m", "tests.chaos.worker", "run", "tests.chaos.app:app", "--lease", LEASE, *options),
+            *("-m", "tests.chaos.worker", "run", "tests.chaos.app:app"),
+            *("--lease", self._plan.lease, *options),
             SEMEL_BROKER=broker_url,
             SEMEL_STORE=store_url,
             RECEIVER=self.receiver.port,
@@ -154,27 +161,32 @@ class Trial:
         orders = self._deliveries[self._sent : self._sent + count]
         self._sent += len(orders)
         self._rows_due |= books.rows_due(orders)
-
-        def publish(batch):
-            sends = (self._app.publish(f"orders.{one.way}", one, id=one.id) for one in batch)
-            return asyncio.gather(*sends)
-
         # One batch at a time, so that a later one cannot overtake one that must be sent again.
         for start in range(0, len(orders), _BATCH):
-            await Reconnector("broker").call(partial(publish, orders[start : start + _BATCH]))
+            await self._publish(orders[start : start + _BATCH])
+
+    async def _publish(self, orders):
+        def publish():
+            sends = (self._app.publish(f"orders.{one.way}", one, id=one.id) for one in orders)
+            return asyncio.gather(*sends)
+
+        await Reconnector("broker").call(publish)
 
     async def _drain(self):
         worker = self._start_worker(self._broker_url, self._store_url, 0, "--drain")
         status = await worker.exited(timeout=float("inf"))
         return [f"run --drain ended with status {status}"] if status else []
 
-    async def _audit(self):
+    def _revive(self):
         for server in filter(None, self._servers.values()):
-            await asyncio.to_thread(server.start)
-        self.rows = await self._ledger.rows()
+            server.start()
+
+    async def _audit(self):
+        await asyncio.to_thread(self._revive)
+        self.rows = await Ledger(self._books_url()).rows()
         async with Services(definition_of(self._app)) as services:
             letters = await services.store.dead_letters.page(Filter(), None, self._plan.messages)
-        sent, sequences = self._deliveries[: self._sent], Sequences(self._store_url)
+        sent, sequences = self._deliveries[: self._sent], Sequences(self._books_url())
         return books.audit(
             sent, self.rows, self.receiver.keys, letters, await sequences.read(ACCOUNTS)
         )
