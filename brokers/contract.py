@@ -71,8 +71,9 @@ class Refusal(Struct, frozen=True):
 
 
 class Backlog(Struct, frozen=True):
-    ready: int
-    """Not yet delivered. Exact when zero; a large figure may be an estimate."""
+    ready: int | None
+    """Not yet delivered. Exact when zero; a large figure may be an estimate. None for a foreign
+    queue that the user may read but not count."""
     unacknowledged: int | None
     """Delivered and not acknowledged; None where the broker does not tell."""
 

@@ -18,18 +18,18 @@ from semel.brokers.open_consumers import OpenConsumers
 from semel.brokers.rabbitmq.connection import AmqpConnection
 from semel.brokers.rabbitmq.consumer import Importer, QueueConsumer
 from semel.brokers.rabbitmq.faults import faults
+from semel.brokers.rabbitmq.nodes import Nodes
 from semel.brokers.rabbitmq.publisher import Publisher
 from semel.brokers.rabbitmq.topology import Topology, queue_of
 
 
 def create(url: str, options: BrokerOptions) -> Broker:
-    return RabbitBroker(Topology(url, options.exchange), options.lease)
+    return RabbitBroker(Topology(Nodes(url, options.lease), options.exchange))
 
 
 class RabbitBroker:
-    def __init__(self, topology: Topology, lease: float) -> None:
+    def __init__(self, topology: Topology) -> None:
         self._topology = topology
-        self._lease = lease
         self._publisher = Publisher(topology)
         self._consumers = OpenConsumers()
         self._connection: AmqpConnection | None = None
@@ -44,7 +44,7 @@ class RabbitBroker:
 
     def consumer(self, subscription: Subscription, name: str, prefetch: int) -> Consumer:
         # The name plays no part: a queue puts what any reader left back at its front.
-        consumer = QueueConsumer(self._topology, subscription, prefetch, self._lease)
+        consumer = QueueConsumer(self._topology, subscription, prefetch)
         return self._consumers.add(consumer)
 
     async def publish(self, raw_messages: Sequence[RawMessage]) -> list[Refusal | None]:
@@ -52,8 +52,7 @@ class RabbitBroker:
 
     async def backlog(self, subscription: Subscription) -> Backlog | None:
         async with self._connected() as connection:
-            ready = await self._topology.ready(connection, subscription)
-        return None if ready is None else Backlog(ready, None)
+            return await self._topology.backlog(connection, subscription)
 
     async def remove(self, subscription: Subscription) -> None:
         if not subscription.foreign:
@@ -93,11 +92,13 @@ class RabbitBroker:
             with faults(self._topology.name):
                 if not self._connection or self._connection.fault:
                     await self._disconnect()
-                    self._connection = await AmqpConnection.open(self._topology.url)
+                    self._connection = await self._topology.nodes.connect()
                 try:
                     yield self._connection
                 except asyncio.CancelledError:
                     # A refusal may be on its way, and would be taken for the next caller's.
+                    if self._connection:
+                        self._connection.abandon("the request was cancelled")
                     await self._disconnect()
                     raise
 

@@ -5,25 +5,28 @@ A robust connection would reconnect by itself, and with that hide that its deliv
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+import time
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from functools import partial
-from typing import Any, Self, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import aio_pika
 import aiormq
-from aiormq import TransportFactory
+from aiormq.connection import TCPTransportFactory, TLSTransportFactory
 from yarl import URL
 
 from semel.brokers.rabbitmq import tolerance
-from semel.brokers.rabbitmq.faults import Closed, closed_by
+from semel.brokers.rabbitmq.faults import Closed, Kind, closed_by
+from semel.brokers.rabbitmq.frames import CHUNK, FrameFilter, Receiver
 
 T = TypeVar("T")
 
-REPLY_TIMEOUT = 30.0
 CLOSE_TIMEOUT = 3.0
 _CONNECT_TIMEOUT = 10.0
+_SILENT_CHECKS = 5
+"""Two are made in each heartbeat period, and a live server sends something in every period."""
 
 tolerance.install()
 
@@ -40,24 +43,33 @@ class AmqpConnection:
     channel: aiormq.Channel
     """Of aiormq, the layer under aio-pika, which spares each message a wrapper and a task."""
 
-    def __init__(self, url: URL, confirms: bool, transport: TransportFactory | None) -> None:
+    def __init__(
+        self,
+        url: URL,
+        heartbeat: int,
+        reply_timeout: float,
+        on_outage: Callable[[], None],
+        confirms: bool,
+        receiver: Receiver | None,
+    ) -> None:
+        self.reply_timeout = reply_timeout
+        self._check_interval = heartbeat / 2
+        self._next_check: asyncio.TimerHandle | None = None
+        self._on_outage = on_outage
         self._confirms = confirms
-        self._client = aio_pika.Connection(url)
-        self._client.kwargs["transport_factory"] = transport
+        self._socket = _Socket(receiver)
+        self._client = aio_pika.Connection(url.update_query(heartbeat=heartbeat))
+        self._client.kwargs["transport_factory"] = self._socket
         self._tasks: set[asyncio.Task[Any]] = set()
         self.ended: asyncio.Future[Closed] = asyncio.get_running_loop().create_future()
 
-    @classmethod
-    async def open(
-        cls, url: URL, *, confirms: bool = False, transport: TransportFactory | None = None
-    ) -> Self:
-        connection = cls(url, confirms, transport)
+    async def open(self) -> None:
         try:
-            await connection.call(connection._connect(), _CONNECT_TIMEOUT)
+            await self.call(self._connect(), _CONNECT_TIMEOUT)
         except BaseException:
-            await connection.close()
+            await self.close()
             raise
-        return connection
+        self._check_silence(0, time.monotonic())
 
     @property
     def fault(self) -> Closed | None:
@@ -76,6 +88,11 @@ class AmqpConnection:
         _end(self.ended, fault)
         return self.ended.result()
 
+    def abandon(self, reason: str) -> Closed:
+        """As `fail`, and drop the socket: a silent server would not answer a goodbye either."""
+        self._socket.abort()
+        return self.fail(Closed(reason))
+
     def spawn(self, request: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Start a request that only `close` cancels: aiormq closes a cancelled one's channel."""
         context = copy_context()
@@ -85,12 +102,12 @@ class AmqpConnection:
         task.add_done_callback(self._forget)
         return task
 
-    async def call(self, request: Coroutine[Any, Any, T], timeout: float = REPLY_TIMEOUT) -> T:
+    async def call(self, request: Coroutine[Any, Any, T], timeout: float = 0) -> T:
         """Await a request. However it fails, that ends the channel and raises `Closed`."""
-        task = self.spawn(request)
+        task, timeout = self.spawn(request), timeout or self.reply_timeout
         await self.watch(task, timeout)
         if not task.done():
-            raise self.fail(Closed(f"no answer in {timeout:g} s"))
+            raise self.fault or self.abandon(f"no answer in {timeout:g} s")
         if task.cancelled() or task.exception():
             raise self.fail(_outcome(task))
         return task.result()
@@ -116,6 +133,10 @@ class AmqpConnection:
 
     async def close(self) -> None:
         """Never raises. Unacknowledged deliveries go back to their queue."""
+        if self._next_check:
+            self._next_check.cancel()
+        if self.fault and self.fault.kind in (Kind.OUTAGE, Kind.UNKNOWN):
+            self._on_outage()
         try:
             if hasattr(self, "channel") and not self.fault:
                 # Its reply shows that the acknowledgements before it were read.
@@ -126,6 +147,23 @@ class AmqpConnection:
                 task.cancel()
             self.spawn(self._client.close())
             await asyncio.wait(self._tasks, timeout=CLOSE_TIMEOUT)
+            self._socket.abort()
+
+    def _check_silence(self, silent_checks: int, last_check: float) -> None:
+        """aiormq's own check takes up to twice as long, and blames the server for a busy loop."""
+        now, patience = time.monotonic(), _SILENT_CHECKS * self._check_interval
+        silent_checks = 0 if self._socket.was_heard else silent_checks + 1
+        self._socket.was_heard = False
+        if silent_checks == _SILENT_CHECKS:
+            self.abandon(f"the server has been silent for {patience:g} s")
+        elif now - last_check > patience + self._check_interval:
+            # The server has given up on it by now, and the next request should not be the one
+            # to find that out.
+            self.abandon(f"this process sent no heartbeat for {now - last_check:.0f} s")
+        else:
+            self._next_check = asyncio.get_running_loop().call_later(
+                self._check_interval, self._check_silence, silent_checks, now
+            )
 
     async def _connect(self) -> None:
         try:
@@ -147,6 +185,37 @@ class AmqpConnection:
         self._tasks.discard(task)
         if not task.cancelled():
             task.exception()  # Its caller may have left, and asyncio would then log it.
+
+
+class _Socket(aiormq.TransportFactory):
+    """Opens the socket for aiormq, and stands in for its reader to see when the server speaks."""
+
+    _reader: asyncio.StreamReader | FrameFilter
+
+    def __init__(self, receiver: Receiver | None) -> None:
+        self.was_heard = False
+        self._receiver = receiver
+        self._writer: asyncio.StreamWriter | None = None
+
+    async def create(
+        self, url: URL, **options: Any
+    ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        usual = TLSTransportFactory() if url.scheme == "amqps" else TCPTransportFactory()
+        reader, self._writer = await usual.create(url, limit=CHUNK, **options)
+        self._reader = FrameFilter(reader, self._receiver) if self._receiver else reader
+        return cast(asyncio.StreamReader, self), self._writer
+
+    def at_eof(self) -> bool:
+        return self._reader.at_eof()
+
+    async def readexactly(self, size: int) -> bytes:
+        data = await self._reader.readexactly(size)
+        self.was_heard = True
+        return data
+
+    def abort(self) -> None:
+        if self._writer:
+            self._writer.transport.abort()
 
 
 def _outcome(future: asyncio.Future[Any]) -> Closed:

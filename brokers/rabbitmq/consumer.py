@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from semel.brokers.contract import Delivery, RawMessage, Subscription
 from semel.brokers.rabbitmq.connection import CLOSE_TIMEOUT
-from semel.brokers.rabbitmq.faults import Closed, closed_by, faults
+from semel.brokers.rabbitmq.faults import Closed, faults
 from semel.brokers.rabbitmq.inbox import Inbox
 from semel.brokers.rabbitmq.messages import raw_message_of
 from semel.brokers.rabbitmq.topology import Topology, queue_of
@@ -17,9 +17,11 @@ from semel.brokers.rabbitmq.topology import Topology, queue_of
 _LARGEST_PREFETCH = 65535
 # A quorum queue puts returned messages behind those returned earlier, so a reader that took only
 # some of its predecessor's would shuffle them. Prefetch differs between workers, between deploys
-# and under a brake, so every reader of an ordered queue fetches this many instead.
+# and under flow control, so every reader of an ordered queue fetches this many instead.
 _ORDERED_WINDOW = 256
 _QUIET = 0.5
+_WORTH_A_DIP = 200
+"""A prefetch that grows by this many, or doubles, repays the moment of taking less."""
 _IMPORT_PAGE = 100
 _CANCELLED = "the consumer was cancelled: its queue was deleted, or a delivery timed out"
 
@@ -27,10 +29,10 @@ _CANCELLED = "the consumer was cancelled: its queue was deleted, or a delivery t
 class _QueueReader:
     """What both kinds of consumer do: connect, hand out deliveries and acknowledge them."""
 
-    def __init__(self, topology: Topology, subscription: Subscription, heartbeat: int) -> None:
+    def __init__(self, topology: Topology, subscription: Subscription, heartbeat: int = 0) -> None:
         self._topology = topology
         self._subscription = subscription
-        self._url = topology.url.update_query(heartbeat=heartbeat)
+        self._heartbeat = heartbeat
         self._inbox: Inbox | None = None
         self._opening: asyncio.Task[None] | None = None
 
@@ -77,8 +79,9 @@ class _QueueReader:
         return self._inbox
 
     async def _open(self) -> None:
-        inbox = await Inbox.open(self._url)
-        connection = inbox.connection
+        inbox = Inbox()
+        connection = await self._topology.nodes.connect(receiver=inbox, heartbeat=self._heartbeat)
+        inbox.connection = connection
         try:
             await self._topology.declare(connection, self._subscription)
             connection.ended.add_done_callback(inbox.wake)
@@ -95,14 +98,12 @@ class _QueueReader:
 
 
 class QueueConsumer(_QueueReader):
-    def __init__(
-        self, topology: Topology, subscription: Subscription, prefetch: int, lease: float
-    ) -> None:
-        # RabbitMQ gives up on a silent connection after two to three heartbeat periods.
-        super().__init__(topology, subscription, heartbeat=max(1, round(lease / 2.5)))
-        self._prefetch = min(prefetch, _LARGEST_PREFETCH)
+    def __init__(self, topology: Topology, subscription: Subscription, prefetch: int) -> None:
+        super().__init__(topology, subscription)
+        self._prefetch = self._most = min(prefetch, _LARGEST_PREFETCH)
+        """The server never counts more unacknowledged than `_most`, the largest prefetch so far."""
         self._granted = 0
-        """The prefetch that the server has."""
+        """The prefetch that the server has; 0 while there is no consumer."""
         self._granted_after = 0
         """The last delivery tag before it got that one."""
         self._serial = 0
@@ -110,6 +111,7 @@ class QueueConsumer(_QueueReader):
 
     def resize(self, prefetch: int) -> None:
         self._prefetch = min(prefetch, _LARGEST_PREFETCH)
+        self._most = max(self._most, self._prefetch)
         if self._inbox:
             self._inbox.wake()
         self._follow_prefetch()
@@ -117,6 +119,8 @@ class QueueConsumer(_QueueReader):
     async def ack(self, deliveries: Sequence[Delivery]) -> None:
         self._follow_prefetch()  # the server has sent all that it may just before these
         await super().ack(deliveries)
+        if not self._granted:
+            self._follow_prefetch()
 
     async def close(self) -> None:
         try:
@@ -147,7 +151,7 @@ class QueueConsumer(_QueueReader):
 
     def _follow_prefetch(self) -> None:
         is_busy = self._regranting and not self._regranting.done()
-        if (inbox := self._inbox) and not is_busy and self._next_grant(inbox):
+        if (inbox := self._inbox) and not is_busy and self._next_grant(inbox) is not None:
             self._regranting = inbox.connection.spawn(self._regrant(inbox))
 
     def _next_grant(self, inbox: Inbox) -> int | None:
@@ -160,24 +164,27 @@ class QueueConsumer(_QueueReader):
         is_near = granted / 2 <= wanted <= granted * 1.25
         if is_near or self._subscription.ordered or inbox.connection.fault or inbox.is_full:
             return None
+        if inbox.is_full:
+            return None  # no reply is read until something has been acknowledged
         is_quiet = time.monotonic() > inbox.last_arrival + _QUIET
         if not is_quiet and inbox.held(after=self._granted_after) < granted:
             return None
-        if inbox.held() < wanted:
-            return wanted
-        return 1 if granted > 1 else None  # it would come on top of what is held
+        return _grant(granted, wanted, inbox.held(), self._most, self._subscription.foreign)
 
     async def _regrant(self, inbox: Inbox) -> None:
         """A running consumer's prefetch is fixed, so another replaces it. Its deliveries stay."""
         async with inbox.acknowledging:  # each acknowledgement would set a delivery on its way
-            if not (prefetch := self._next_grant(inbox)):
-                return
-            replaced = self._tag
-            try:
-                await self._consume(inbox, prefetch)  # first: a queue may go with its last consumer
-                await inbox.connection.channel.basic_cancel(replaced)
-            except Exception as error:
-                inbox.connection.fail(closed_by(error))
+            if (prefetch := self._next_grant(inbox)) is not None:
+                with suppress(Closed):  # `receive` reports it
+                    await inbox.connection.call(self._replace(inbox, prefetch))
+
+    async def _replace(self, inbox: Inbox, prefetch: int) -> None:
+        replaced = self._granted and self._tag
+        self._granted = 0
+        if prefetch:
+            await self._consume(inbox, prefetch)  # first: a queue may go with its last consumer
+        if replaced:
+            await inbox.connection.channel.basic_cancel(replaced)
 
     async def _take(self, inbox: Inbox) -> list[Delivery]:
         while not inbox.has_some(self._prefetch):
@@ -203,6 +210,7 @@ class Importer(_QueueReader):
     """Asks for one message at a time, since only that tells when a queue is empty."""
 
     def __init__(self, topology: Topology, queue: str) -> None:
+        # It only ever waits for replies, which have a deadline, and nobody waits for its messages.
         super().__init__(topology, Subscription(queue, (), foreign=True), heartbeat=60)
         self._queue = queue_of(self._subscription)
 
@@ -226,6 +234,24 @@ class Importer(_QueueReader):
                 return
             raw = raw_message_of(message.routing_key or "", message.header.properties, message.body)
             inbox.put(message.delivery_tag, bool(message.redelivered), raw)
+
+
+def _grant(granted: int, wanted: int, held: int, most: int, is_foreign: bool) -> int | None:
+    """The prefetch of the next consumer, whose deliveries come on top of those `held`.
+
+    None keeps the present consumer, and 0 cancels it with no successor.
+    """
+    room = most - held
+    if held < wanted:
+        if room >= 0.85 * wanted:
+            return min(wanted, room)
+        if granted < wanted < granted + min(granted, _WORTH_A_DIP):
+            return None
+    # Take only a few, until enough of what is held has been acknowledged.
+    few = min(room, max(1, wanted // 8) if held < wanted else 1)
+    if not few and is_foreign:
+        return None  # it may be deleted with its last consumer
+    return few if few < granted or few > granted == 0 else None
 
 
 async def _unused(message: object) -> None:

@@ -72,6 +72,7 @@ REPLIES: dict[int, dict[str, Verdict]] = {
         ),
         "queue limit": _configuration("Delete other queues, or raise that limit."),
         "timed out": _OUTAGE,  # consumer_timeout
+        "due to a timeout": _OUTAGE,  # most nodes of the cluster are down
         "unknown delivery tag": _UNKNOWN,
         "": _REJECTED,
     },
@@ -116,6 +117,11 @@ class Closed(Exception):
         self.kind, self.remedy = verdict
         self.code = code
         super().__init__(self.reason)
+
+    def reworded(self, reason: str) -> "Closed":
+        closed = Closed(reason, Verdict(self.kind, self.remedy), self.code)
+        closed.__cause__ = self.__cause__
+        return closed
 
 
 def closed_by(error: BaseException | None, *, connecting: bool = False) -> Closed:

@@ -9,13 +9,10 @@ import asyncio
 import struct
 from collections.abc import Awaitable
 from functools import lru_cache
-from typing import Any, Protocol, cast
+from typing import Protocol
 
-from aiormq import TransportFactory
-from aiormq.connection import TCPTransportFactory, TLSTransportFactory
 from pamqp.commands import Basic
 from pamqp.header import ContentHeader
-from yarl import URL
 
 from semel.brokers.contract import RawMessage
 from semel.brokers.rabbitmq.messages import raw_message_of
@@ -24,7 +21,7 @@ from semel.brokers.raw_messages import text
 _METHOD, _HEADER, _BODY, _ = _KINDS = 1, 2, 3, 8
 _DELIVER = struct.pack(">I", Basic.Deliver.index)
 _HEARTBEAT = b"\x08\x00\x00\x00\x00\x00\x00\xce"
-_CHUNK = 2**20
+CHUNK = 2**20
 _frame_start = struct.Struct(">BxxI").unpack_from
 _tag_and_flag = struct.Struct(">Q?").unpack_from
 _size_and_flags = struct.Struct(">4xQH").unpack_from
@@ -40,18 +37,6 @@ class Receiver(Protocol):
 
     def has_room(self) -> Awaitable[bool]:
         """Wait a moment for room, if there is none. Meanwhile the server's deliveries wait."""
-
-
-class DeliveryTransport(TransportFactory):
-    def __init__(self, receiver: Receiver) -> None:
-        self._receiver = receiver
-
-    async def create(
-        self, url: URL, **options: Any
-    ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        usual = TLSTransportFactory() if url.scheme == "amqps" else TCPTransportFactory()
-        reader, writer = await usual.create(url, limit=_CHUNK, **options)
-        return cast(asyncio.StreamReader, FrameFilter(reader, self._receiver)), writer
 
 
 class FrameFilter:
@@ -75,10 +60,10 @@ class FrameFilter:
     async def readexactly(self, size: int) -> bytes:
         while len(self._passed) < size:
             if await self._receiver.has_room():
-                if not (chunk := await self._reader.read(_CHUNK)):
+                if not (chunk := await self._reader.read(CHUNK)):
                     raise asyncio.IncompleteReadError(bytes(self._passed), size)
                 self._split(self._unparsed + chunk)
-            if self._has_delivered and not self._passed:
+            if (self._has_delivered or self._delivery) and not self._passed:
                 # A busy server sends no heartbeats, and aiormq would take it for a silent one.
                 self._passed += _HEARTBEAT
         taken = bytes(self._passed[:size])

@@ -6,13 +6,9 @@ import time
 from bisect import bisect
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Self
-
-from yarl import URL
 
 from semel.brokers.contract import MOST_BYTES_HELD, Delivery, RawMessage
 from semel.brokers.rabbitmq.connection import AmqpConnection
-from semel.brokers.rabbitmq.frames import DeliveryTransport
 
 
 class Inbox:
@@ -28,12 +24,6 @@ class Inbox:
         self._bytes = 0
         self._news, self._settled = asyncio.Event(), asyncio.Event()
         self.acknowledging = asyncio.Lock()
-
-    @classmethod
-    async def open(cls, url: URL) -> Self:
-        inbox = cls()
-        inbox.connection = await AmqpConnection.open(url, transport=DeliveryTransport(inbox))
-        return inbox
 
     @property
     def is_full(self) -> bool:

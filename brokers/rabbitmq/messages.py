@@ -1,4 +1,4 @@
-"""Parcels as AMQP messages, and back."""
+"""Raw messages as AMQP messages, and back."""
 
 import math
 from datetime import datetime
@@ -21,7 +21,7 @@ _FRAME_OVERHEAD = 8
 
 
 class Unsendable(Exception):
-    """The parcel would not arrive as it is. The text names the cause and the remedy."""
+    """The message would not arrive as it is. The text names the cause and the remedy."""
 
 
 def raw_message_of(topic: str, given: Basic.Properties, body: bytes) -> RawMessage:

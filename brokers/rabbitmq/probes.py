@@ -9,24 +9,28 @@ from semel.brokers.rabbitmq.faults import Closed
 
 SINGLE = "x-single-active-consumer"
 
+_TYPE = re.compile(r"of queue type rabbit_(\w+)_queue")
 _MISMATCH = re.compile(
     r"inequivalent arg '(?P<name>[\w-]+)' .* but current is "
     r"(?:none|(?:the value )?'(?P<value>.*?)'(?: of type '(?P<type>\w+)')?)$"
 )
 
 
-async def is_stream(connection: AmqpConnection, queue: str) -> bool:
-    """Takes no message, and needs only the right to read. The channel must have no prefetch.
+async def queue_type(connection: AmqpConnection, queue: str) -> str:
+    """One of classic, quorum and stream, or empty if the server does not say.
 
-    A stream refuses a consumer that has none, and every other queue refuses an offset.
+    This takes no message, and needs only the right to read. The channel must have no prefetch:
+    a stream refuses a consumer that has none, and every other queue refuses an offset.
     """
     consume = connection.channel.basic_consume(
         queue, _ignore, arguments={"x-stream-offset": "next"}
     )
     if refusal := await _refusal(connection, consume):
-        return "prefetch count is not set" in refusal
+        if named := _TYPE.search(refusal):
+            return named[1]
+        return "stream" if "prefetch count is not set" in refusal else ""
     await connection.reopen()  # A server that ignores the offset takes back what it has delivered.
-    return False
+    return ""
 
 
 async def exchange_type(connection: AmqpConnection, exchange: str) -> str | None:

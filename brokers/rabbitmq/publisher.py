@@ -1,6 +1,7 @@
 """Confirmed publishing, on a connection of its own: an alarm stalls all else on that connection."""
 
 import asyncio
+import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 from aiormq.exceptions import DeliveryError, PublishError
 
 from semel.brokers.contract import RawMessage, Refusal
-from semel.brokers.rabbitmq.connection import REPLY_TIMEOUT, AmqpConnection
+from semel.brokers.rabbitmq.connection import AmqpConnection
 from semel.brokers.rabbitmq.faults import Closed, Kind, closed_by, faults
 from semel.brokers.rabbitmq.messages import Unsendable, properties_of
 from semel.brokers.rabbitmq.topology import Topology
@@ -16,8 +17,12 @@ from semel.brokers.raw_messages import flaw, unrouted
 from semel.errors import Unavailable
 
 _ALARM_POLL = 0.25
-_RUN_RAW_MESSAGES = 1000
+_RUN_MESSAGES = 1000
 _RUN_BYTES = 2**20
+_ELECTION = 5.0
+"""Seconds that a queue gets to elect a leader, once its node knows that the old one is gone."""
+_CALM = 120.0
+"""Longer than the relay waits between tries, so that a full queue holds up the rest only once."""
 _NACKED = Refusal(
     "RabbitMQ did not take the message: a queue is full or has lost its quorum. "
     "Check the queues bound to this topic."
@@ -43,6 +48,7 @@ class Publisher:
         self._flight: asyncio.Task[None] | None = None
         self._waiting: list[tuple[list[_Outgoing], asyncio.Future[None]]] = []
         self._sending: asyncio.Task[None] | None = None
+        self._first_doubt = self._last_doubt = -math.inf
 
     async def publish(self, raw_messages: Sequence[RawMessage]) -> list[Refusal | None]:
         batch = [_Outgoing(raw) for raw in raw_messages]
@@ -68,9 +74,15 @@ class Publisher:
         while calls := len(self._waiting):
             wanted = [each for batch, sent in self._waiting if not sent.done() for each in batch]
             try:
+                if not self._connection or self._connection.fault:
+                    # A queue with no leader may nack a channel's first message and take the next,
+                    # which would then have overtaken it.
+                    for run in _runs(wanted[:1]):
+                        await self._send_or_single_out(run)
                 for run in _runs(wanted):
                     await self._send_or_single_out(run)
             except Exception as error:
+                self._last_doubt = -math.inf  # an election may follow
                 self._end_calls(calls, error)
             else:
                 self._end_calls(calls, None)
@@ -88,12 +100,28 @@ class Publisher:
 
     async def _send_or_single_out(self, run: list[_Outgoing]) -> None:
         """RabbitMQ rejects a message by closing the channel, and does not say which it was."""
-        if await self._send(run) is None:
-            return
+        await self._send(run)
         for each in run:
-            if not each.answered and (rejection := await self._send([each])):
-                remedy = "Change the message, or the server's limit or permission."
-                each.answer(Refusal(f"RabbitMQ rejected the message ({rejection}). {remedy}"))
+            pause = 0.1
+            while not each.answered:
+                rejection = await self._send([each])
+                if rejection and not (rejection.kind is Kind.UNKNOWN and self._may_be_election()):
+                    remedy = "Change the message, or the server's limit or permission."
+                    each.answer(Refusal(f"RabbitMQ rejected the message ({rejection}). {remedy}"))
+                elif not each.answered:
+                    await asyncio.sleep(pause := min(2 * pause, 1))
+
+    def _may_be_election(self) -> bool:
+        """Whether to send a message again, after a nack or a crash of the channel.
+
+        A queue between two leaders causes both. So do a full queue and some bad messages, and
+        only time tells them apart.
+        """
+        now = time.monotonic()
+        if now > self._last_doubt + _CALM:
+            self._first_doubt = now
+        self._last_doubt = now
+        return now < self._first_doubt + _ELECTION
 
     async def _send(self, run: list[_Outgoing]) -> Closed | None:
         """Send and await the confirms. Returns the rejection, if one of the run met with one."""
@@ -132,13 +160,14 @@ class Publisher:
         except PublishError:
             outgoing.answer(unrouted(raw))
         except DeliveryError:
-            outgoing.answer(_NACKED)
+            if not self._may_be_election():
+                outgoing.answer(_NACKED)
         else:
             outgoing.answer(None)
 
     async def _land(self, connection: AmqpConnection) -> None:
         """Wait until nothing is in flight."""
-        deadline = time.monotonic() + REPLY_TIMEOUT
+        deadline = time.monotonic() + connection.reply_timeout
         while not connection.fault:
             # The connection stays: each new one would leave more copies waiting in the server.
             if await connection.is_blocked():
@@ -149,7 +178,7 @@ class Publisher:
             if not self._flight or self._flight.done():
                 return
             if time.monotonic() > deadline:
-                connection.fail(Closed(f"no answer in {REPLY_TIMEOUT:g} s"))
+                connection.abandon(f"no answer in {connection.reply_timeout:g} s")
             await connection.watch(self._flight, _ALARM_POLL)
         raise connection.fault
 
@@ -157,7 +186,7 @@ class Publisher:
         if self._connection and not self._connection.fault:
             return self._connection
         await self._disconnect()
-        connection = await AmqpConnection.open(self._topology.url, confirms=True)
+        connection = await self._topology.nodes.connect(confirms=True)
         try:
             await self._topology.declare_exchange(connection)
         except BaseException:
@@ -185,7 +214,7 @@ def _runs(batch: list[_Outgoing]) -> Iterator[list[_Outgoing]]:
             continue
         message_id, body = each.raw.message_id or "", each.raw.body
         if run and (
-            message_id in run or len(run) == _RUN_RAW_MESSAGES or size + len(body) > _RUN_BYTES
+            message_id in run or len(run) == _RUN_MESSAGES or size + len(body) > _RUN_BYTES
         ):
             yield list(run.values())
             run, size = {}, 0

@@ -1,54 +1,47 @@
 """The exchange, the queues and the bindings between them."""
 
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from pamqp import constants
 from pamqp.commands import Queue
 from pamqp.common import FieldTable
-from yarl import URL
 
-from semel.brokers.contract import Subscription
+from semel.brokers.contract import Backlog, Subscription
 from semel.brokers.rabbitmq.connection import AmqpConnection
 from semel.brokers.rabbitmq.faults import Closed, Kind
-from semel.brokers.rabbitmq.losses import lossy_settings, unread_delay_queue
-from semel.brokers.rabbitmq.probes import SINGLE, exchange_type, is_stream, queue_settings
+from semel.brokers.rabbitmq.nodes import Nodes
+from semel.brokers.rabbitmq.probes import SINGLE, exchange_type, queue_settings, queue_type
 from semel.brokers.topics import has_wildcard
-from semel.drivers.urls import redacted
+from semel.drivers.text import counted
 from semel.errors import UsageError
 
 T = TypeVar("T")
 
 # 4.x drops a message after 20 returns unless told otherwise, and 3.10 reads its "-1" as "at once".
 _QUEUE_ARGUMENTS: FieldTable = {"x-queue-type": "quorum", "x-delivery-limit": 2**31 - 1}
-# The client ignores any other in silence, also a misspelt one that was meant to secure it.
-_URL_OPTIONS = (
-    *("auth", "cadata", "cafile", "capath", "certfile", "happy_eyeballs_delay", "heartbeat"),
-    *("interleave", "keyfile", "name", "no_verify_ssl", "timeout"),
-)
+_ACCESS_REFUSED = 403
+"""On RabbitMQ 4.2.6 and 4.3.0, even a passive declare needs the `configure` permission."""
+_DEAD_LETTERING = "or with x-dead-letter-exchange"
 
 
 class Topology:
-    def __init__(self, url: str, exchange: str) -> None:
-        self.name = f"broker {redacted(url)}"
+    def __init__(self, nodes: Nodes, exchange: str) -> None:
+        self.nodes = nodes
+        self.name = nodes.name
         self.exchange = _checked("exchange", exchange, 127, "Pass another to App(exchange=).")
-        try:
-            self.url = URL(url)
-        except ValueError:
-            raise UsageError(f"{self.name}: the URL is malformed. Correct it.") from None
-        if not self.url.host:
-            raise UsageError(f"{self.name}: the URL has no host. Write amqp://user:password@host/.")
-        for option in self.url.query:
-            if option not in _URL_OPTIONS:
-                raise UsageError(
-                    f"{self.name}: the URL has the unknown option {option!r}. "
-                    f"Remove it, or use one of {', '.join(_URL_OPTIONS)}."
-                )
         self._declared: set[str] = set()
 
     async def declare_exchange(self, connection: AmqpConnection) -> None:
-        look = connection.channel.exchange_declare(self.exchange, passive=True)
-        if await _found(connection, look) is None:
+        look = connection.call(connection.channel.exchange_declare(self.exchange, passive=True))
+        try:
+            is_missing = await _found(connection, look) is None
+        except Closed as error:
+            if error.code != _ACCESS_REFUSED:
+                raise
+            await connection.reopen()  # Publishing or binding will show whether it is there.
+            return
+        if is_missing:
             await connection.call(
                 connection.channel.exchange_declare(
                     self.exchange, exchange_type="topic", durable=True
@@ -80,18 +73,30 @@ class Topology:
         for topic in subscription.topics:
             await connection.call(connection.channel.queue_unbind(name, self.exchange, topic))
 
-    async def ready(self, connection: AmqpConnection, subscription: Subscription) -> int | None:
-        """How many messages await delivery; None if there is no such queue."""
-        reply = await _look(connection, queue_of(subscription))
-        return None if reply is None else reply.message_count
+    async def backlog(
+        self, connection: AmqpConnection, subscription: Subscription
+    ) -> Backlog | None:
+        try:
+            reply = await _look(connection, queue_of(subscription))
+        except Closed as error:
+            if error.code != _ACCESS_REFUSED or not subscription.foreign:
+                raise
+            return Backlog(None, None)
+        return None if reply is None else Backlog(reply.message_count, None)
 
     async def warnings(self, connection: AmqpConnection, subscription: Subscription) -> list[str]:
         try:
-            await self._check_foreign(connection, subscription)
+            kind = await self._check_foreign(connection, subscription)
         except UsageError as refusal:  # `doctor` declares nothing, so it learns of this here
             return [str(refusal)]
         name = subscription.queue
-        found = list(lossy_settings(name, await queue_settings(connection, name)))
+        found = list(_lossy_settings(name, await queue_settings(connection, name)))
+        if kind == "classic" and self.nodes.is_cluster:
+            found.append(
+                f"queue {name!r} is a classic queue, which lives on one node of the cluster: it "
+                "stops while that node is down, and its messages are lost with that node's disk. "
+                "Have its owner declare it with x-queue-type=quorum."
+            )
         delayed = f"{name}.DQ"
         if len(delayed) <= 255 and delayed not in self._declared:
             try:
@@ -101,7 +106,7 @@ class Topology:
                     raise
                 return found  # The app does not need that queue, so may lack the right to see it.
             if reply is not None and not reply.consumer_count:
-                found.append(unread_delay_queue(delayed, reply.message_count or 0))
+                found.append(_unread_delay_queue(delayed, reply.message_count or 0))
         return found
 
     async def _declare_queue(self, connection: AmqpConnection, name: str, single: bool) -> None:
@@ -119,19 +124,22 @@ class Topology:
             await connection.reopen()
             await self._declare_queue(connection, name, single=True)
 
-    async def _check_foreign(self, connection: AmqpConnection, subscription: Subscription) -> None:
-        name = subscription.queue
-        if await self.ready(connection, subscription) is None:
+    async def _check_foreign(self, connection: AmqpConnection, subscription: Subscription) -> str:
+        """Returns the queue's type."""
+        name = queue_of(subscription)
+        kind = await _found(connection, queue_type(connection, name))
+        if kind is None:
             raise UsageError(
                 f"{self.name} has no queue {name!r}. Correct the name, or declare it first."
             )
-        if await is_stream(connection, name):
+        if kind == "stream":
             raise UsageError(
                 f"{self.name}: queue {name!r} is a stream, where acknowledging neither removes a "
                 "message nor keeps a reader's place. Bind a classic or quorum queue in its stead."
             )
         if subscription.ordered and not (await queue_settings(connection, name)).get(SINGLE, True):
             raise self._unordered(name, "Have its owner declare it with that, or drop order_by.")
+        return kind
 
     def _unordered(self, queue: str, remedy: str) -> UsageError:
         return UsageError(
@@ -140,9 +148,9 @@ class Topology:
         )
 
 
-async def _found(connection: AmqpConnection, passive_declare: Coroutine[Any, Any, T]) -> T | None:
+async def _found(connection: AmqpConnection, request: Awaitable[T]) -> T | None:
     try:
-        return await connection.call(passive_declare)
+        return await request
     except Closed as error:
         # A queue whose node is down is NOT_FOUND too, in other words.
         if not error.reason.startswith("NOT_FOUND - no "):
@@ -152,7 +160,45 @@ async def _found(connection: AmqpConnection, passive_declare: Coroutine[Any, Any
 
 
 async def _look(connection: AmqpConnection, queue: str) -> Queue.DeclareOk | None:
-    return await _found(connection, connection.channel.queue_declare(queue, passive=True))
+    declare = connection.channel.queue_declare(queue, passive=True)
+    return await _found(connection, connection.call(declare))
+
+
+def _lossy_settings(queue: str, settings: Mapping[str, Any]) -> Iterator[str]:
+    def warning(loss: str, remedy: str) -> str:
+        return f"queue {queue!r} {loss}. Have its owner declare it {remedy}."
+
+    if settings.get("durable") is False:
+        yield warning("is not durable, so a restart of RabbitMQ deletes its messages", "durable")
+    if settings.get("auto_delete"):
+        yield warning(
+            "is auto-delete, so its messages are deleted when the last worker stops or pauses",
+            "without auto-delete",
+        )
+    if expires := settings.get("x-expires"):
+        yield warning(
+            f"is deleted with its messages after {expires} ms with no worker", "without x-expires"
+        )
+    if settings.get("x-dead-letter-exchange") is not None:
+        return  # What it drops goes where its owner wants it.
+    if (ttl := settings.get("x-message-ttl")) is not None:
+        yield warning(
+            f"drops messages that have waited {ttl} ms", f"without x-message-ttl, {_DEAD_LETTERING}"
+        )
+    for limit in ("x-max-length", "x-max-length-bytes"):
+        if limit in settings and settings.get("x-overflow", "drop-head") == "drop-head":
+            yield warning(
+                f"drops its oldest messages beyond {limit}={settings[limit]}",
+                f"with x-overflow=reject-publish, {_DEAD_LETTERING}",
+            )
+
+
+def _unread_delay_queue(queue: str, messages: int) -> str:
+    return (
+        f"queue {queue!r} holds {counted(messages, 'message')} and has no consumer. Dramatiq keeps "
+        "delayed messages and retries there, and only its own workers move them on. "
+        f'Run a handler with queue="{queue}", as "Delayed messages" in docs/moving.md shows.'
+    )
 
 
 def queue_of(subscription: Subscription) -> str:

@@ -97,7 +97,7 @@ class Handler:
     @property
     def window(self) -> int:
         """How many of its messages a process holds at once: enough for commits to be shared."""
-        usual = min(self.concurrency * _PREFETCH_PER_RUN, max(1024, 2 * self.concurrency))
+        usual = min(self.concurrency * _PREFETCH_PER_RUN, max(1000, 2 * self.concurrency))
         if self.interval:  # more than a second's worth would only wait here, not in the broker
             usual = min(usual, max(self.concurrency, round(1 / self.interval)))
         return min(self.prefetch or usual, _PREFETCH_LIMIT)

@@ -105,7 +105,7 @@ async def retire(services: Services, name: str, *, force: bool = False) -> Retir
     names = [name, handler.queue, unread_name(handler.queue)] if is_own else [name]
     subscription = subscription_of(handler)
     backlog = (is_own and await services.broker.backlog(subscription)) or Backlog(0, 0)
-    in_queue = backlog.ready + (backlog.unacknowledged or 0)
+    in_queue = (backlog.ready or 0) + (backlog.unacknowledged or 0)
     if not force:
         in_queue += await _left_in(services, details_of(handler).stale)
         _refuse_leftovers(name, in_queue, await _counts(store, names))
@@ -153,7 +153,7 @@ async def _left_in(services: Services, stale: list[Binding]) -> int:
         # A queue that exists apart from its topics keeps what it has.
         if not (in_use and await broker.backlog(replace(subscription, topics=()))):
             backlog = await broker.backlog(subscription) or Backlog(0, 0)
-            left += backlog.ready + (backlog.unacknowledged or 0)
+            left += (backlog.ready or 0) + (backlog.unacknowledged or 0)
     return left
 
 

@@ -74,6 +74,11 @@ class Drain:
         backlog = await self._broker.call(
             partial(self._services.broker.backlog, queue.subscription)
         )
+        if backlog and backlog.ready is None:
+            return [
+                f"the broker does not let this user count queue {queue.subscription.queue!r}, so "
+                "it may hold more. Grant the user the configure permission on it."
+            ]
         if not (backlog and (backlog.ready or backlog.unacknowledged)):
             return []
         if holding := [name for name in queue.names_in_store if name in paused]:

@@ -66,8 +66,8 @@ class BrokerSource:
             flow = self._flow()
             tasks = [asyncio.create_task(self._until_flow_leaves(flow))]
             if flow:
+                self._consumer = self._new_consumer(self._pipeline.queue.prefetch)
                 self._resize()
-                self._consumer = self._new_consumer(self._limit)
                 tasks.append(asyncio.create_task(self._receive()))
             try:
                 await next(asyncio.as_completed(tasks))

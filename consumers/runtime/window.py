@@ -33,5 +33,7 @@ class Window:
         now = time.monotonic()
         self._ended *= math.exp((self._looked_at - now) / _HORIZON)
         self._looked_at = now
-        by_bytes = max(BUDGET / self._body, 2) if self._body else _FIRST
+        # A window with no room to grow starts whole: RabbitMQ could not widen it to the last place.
+        first = _FIRST if self._least < self._most else self._most
+        by_bytes = max(BUDGET / self._body, 2) if self._body else first
         return int(min(self._least + self._ended, by_bytes, self._most))

@@ -11,10 +11,9 @@ import aio_pika
 import pika
 import pytest
 from msgspec.structs import replace
-from yarl import URL
 
 from semel.brokers.contract import RawMessage, Subscription
-from semel.brokers.rabbitmq.connection import AmqpConnection
+from semel.brokers.rabbitmq.nodes import Nodes
 from semel.brokers.rabbitmq.probes import queue_settings
 from semel.brokers.raw_messages import is_plain
 from semel.errors import Unavailable, UsageError
@@ -50,7 +49,7 @@ def channel(rabbitmq_url):
 
 @pytest.fixture
 async def arrival(broker, channel):
-    """`await arrival(**properties)` is the parcel that pika's message becomes."""
+    """`await arrival(**properties)` is the raw message that pika's message becomes."""
     await broker.declare(ORDERS)
     consumer = broker.consumer(ORDERS, "a", 10)
 
@@ -60,6 +59,11 @@ async def arrival(broker, channel):
         return delivery.raw
 
     return arrival
+
+
+@pytest.fixture
+def brief_elections(monkeypatch):
+    monkeypatch.setattr("semel.brokers.rabbitmq.publisher._ELECTION", 0.3)
 
 
 async def send_with_aio_pika(url, **properties):
@@ -209,7 +213,7 @@ async def test_a_foreign_queue_is_refused_if_it_cannot_keep_order(broker, channe
 
 async def test_asking_whether_a_queue_keeps_order_never_creates_it(broker, rabbitmq_url):
     """It can be deleted between the look and the question."""
-    connection = await AmqpConnection.open(URL(rabbitmq_url))
+    connection = await Nodes(rabbitmq_url, 15).connect()
     assert await queue_settings(connection, "absent") == {}
     await connection.close()
     assert await broker.backlog(Subscription("absent", ())) is None
@@ -260,7 +264,7 @@ async def test_what_amqp_cannot_carry_is_refused_by_name_and_harms_no_other(brok
     await assert_drained(broker)
 
 
-async def test_a_full_queue_refuses_without_saying_unrouted(broker, channel):
+async def test_a_full_queue_refuses_without_saying_unrouted(broker, channel, brief_elections):
     await broker.declare(ORDERS)
     limits = {"x-max-length": 1, "x-overflow": "reject-publish"}
     channel.queue_declare("small", durable=True, arguments=limits)
@@ -270,7 +274,7 @@ async def test_a_full_queue_refuses_without_saying_unrouted(broker, channel):
     assert "full" in refusal.error
 
 
-async def test_salvage_restores_the_first_topic(broker, channel):
+async def test_an_import_restores_the_first_topic(broker, channel):
     await broker.declare(ORDERS)
 
     def expire_into(queue):
@@ -351,7 +355,9 @@ async def test_a_server_of_another_kind_is_unavailable(connect):
             await connect(f"amqp://127.0.0.1:{server.sockets[0].getsockname()[1]}/").diagnose()
 
 
-async def test_missing_permissions_are_named(broker, connect, rabbitmq, rabbitmq_url):
+async def test_missing_permissions_are_named(
+    broker, connect, rabbitmq, rabbitmq_url, brief_elections
+):
     await broker.declare(Subscription("shop.all", ("#",)))
     user, vhost = uuid.uuid4().hex, rabbitmq_url.rpartition("/")[2]
     rabbitmq.api("PUT", f"users/{user}", json.dumps({"password": "swordfish", "tags": ""}))
@@ -390,7 +396,7 @@ async def test_a_strict_server_times_out_rejects_and_blocks_without_loss(connect
     await assert_silent(consumer)
     await consumer.close()
 
-    # A body over max_message_size closes the channel under the other parcels in flight.
+    # A body over max_message_size closes the channel under the other messages in flight.
     large, huge = (RawMessage("orders", bytes(size), "-1") for size in (100_001, 2_000_000))
     answers = await broker.publish([*numbered(3), large, *numbered(3, start=3), huge])
     assert [bool(each) for each in answers] == [0, 0, 0, 1, 0, 0, 0, 1]

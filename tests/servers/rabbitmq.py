@@ -11,7 +11,6 @@ from tests.servers.local import LocalProcess
 from tests.servers.ports import LOOPBACK
 from tests.servers.server import PASSWORD, USER, Server
 
-_NODE = "semel@localhost"
 _SETTINGS = {
     "default_user": USER,
     "default_pass": PASSWORD,
@@ -34,6 +33,9 @@ class RabbitMQ(Server):
     variable = "SEMEL_TEST_RABBITMQ_BIN"
     programs = ("rabbitmq-server",)
     folders = ("usr/lib/rabbitmq/bin",)  # the script on Debian's PATH runs the system's node
+    node = "semel@localhost"
+    plugins = "rabbitmq_management"
+    erlang_flags = _NO_BUSY_WAIT
 
     def __init__(self, config=None, advanced=None):
         self._settings = _SETTINGS | (config or {})
@@ -60,7 +62,7 @@ class RabbitMQ(Server):
 
     def ctl(self, *args):
         """Run rabbitmqctl, and return what it prints."""
-        return self._host.run(["rabbitmqctl", "--quiet", "--node", _NODE, *map(str, args)])
+        return self._host.run(["rabbitmqctl", "--quiet", "--node", self.node, *map(str, args)])
 
     def api(self, method, path, body=None):
         """Call the management API, which is much quicker than `ctl`, and return the body."""
@@ -91,7 +93,7 @@ class RabbitMQ(Server):
         return {
             "rabbitmq.conf": "".join(f"{name} = {value}\n" for name, value in settings.items()),
             "advanced.config": f"[{{rabbit, [{advanced}]}}].\n",
-            "enabled_plugins": "[rabbitmq_management].\n",
+            "enabled_plugins": f"[{self.plugins}].\n",
         }
 
     def _container(self):
@@ -100,31 +102,29 @@ class RabbitMQ(Server):
         return Container(
             self.image,
             {5672: self.port, 15672: self._api_port},
-            environment={"RABBITMQ_NODENAME": _NODE, "ERL_AFLAGS": _NO_BUSY_WAIT},
+            environment={"RABBITMQ_NODENAME": self.node, "ERL_AFLAGS": _NO_BUSY_WAIT},
             files={f"/etc/rabbitmq/{name}": text for name, text in files.items()},
         )
 
     def _local(self, program):
-        self._api_port = self._reserve_port()
         path = os.pathsep.join([str(program.parent), *os.get_exec_path()])
         epmd_port = self._start_epmd(path)
         process = self._resources.enter_context(LocalProcess("rabbitmq"))
         folder = process.folder
-        listeners = {
-            "listeners.tcp.default": f"{LOOPBACK}:{self.port}",
-            "management.tcp.ip": LOOPBACK,
-            "management.tcp.port": self._api_port,
-        }
+        listeners = {"listeners.tcp.default": f"{LOOPBACK}:{self.port}"}
+        if self.plugins:
+            self._api_port = self._reserve_port()
+            listeners |= {"management.tcp.ip": LOOPBACK, "management.tcp.port": self._api_port}
         for name, text in self._files(self._settings | listeners).items():
             (folder / name).write_text(text)
         environment = {
             "PATH": path,
             "HOME": str(folder),
             "LANG": "C.UTF-8",
-            "ERL_AFLAGS": f"{_NO_BUSY_WAIT} -kernel inet_dist_use_interface {{127,0,0,1}}",
+            "ERL_AFLAGS": f"{self.erlang_flags} -kernel inet_dist_use_interface {{127,0,0,1}}",
             "ERL_EPMD_ADDRESS": LOOPBACK,
             "ERL_EPMD_PORT": str(epmd_port),
-            "RABBITMQ_NODENAME": _NODE,
+            "RABBITMQ_NODENAME": self.node,
             "RABBITMQ_DIST_PORT": str(self._reserve_port()),
             "RABBITMQ_CONF_ENV_FILE": str(folder / "absent"),
             "RABBITMQ_CONFIG_FILE": str(folder / "rabbitmq.conf"),
