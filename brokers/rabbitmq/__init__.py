@@ -80,7 +80,7 @@ class RabbitBroker:
         numbers = [int(part) for part in re.findall(r"\d+", version)]
         if numbers and numbers < [3, 10]:
             return [f"{self._topology.name} runs RabbitMQ {version}. Upgrade to 3.10 or later."]
-        return []
+        return await self._topology.nodes.diagnose()
 
     async def close(self) -> None:
         await asyncio.gather(self._consumers.close(), self._publisher.close(), self._disconnect())
@@ -90,7 +90,7 @@ class RabbitBroker:
         """For declaring and counting, by one caller at a time: a refusal closes the channel."""
         async with self._turn:
             with faults(self._topology.name):
-                if not self._connection or self._connection.fault:
+                if not (self._connection and self._connection.is_reusable):
                     await self._disconnect()
                     self._connection = await self._topology.nodes.connect()
                 try:

@@ -5,6 +5,7 @@ A robust connection would reconnect by itself, and with that hide that its deliv
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -24,7 +25,6 @@ from semel.brokers.rabbitmq.frames import CHUNK, FrameFilter, Receiver
 T = TypeVar("T")
 
 CLOSE_TIMEOUT = 3.0
-_CONNECT_TIMEOUT = 10.0
 _SILENT_CHECKS = 5
 """Two are made in each heartbeat period, and a live server sends something in every period."""
 
@@ -55,6 +55,7 @@ class AmqpConnection:
         self.reply_timeout = reply_timeout
         self._check_interval = heartbeat / 2
         self._next_check: asyncio.TimerHandle | None = None
+        self._trusted_until = math.inf
         self._on_outage = on_outage
         self._confirms = confirms
         self._socket = _Socket(receiver)
@@ -63,17 +64,22 @@ class AmqpConnection:
         self._tasks: set[asyncio.Task[Any]] = set()
         self.ended: asyncio.Future[Closed] = asyncio.get_running_loop().create_future()
 
-    async def open(self) -> None:
+    async def open(self, timeout: float) -> None:
         try:
-            await self.call(self._connect(), _CONNECT_TIMEOUT)
+            await self.call(self._connect(), timeout)
         except BaseException:
             await self.close()
             raise
-        self._check_silence(0, time.monotonic())
+        self._check_silence(0)
 
     @property
     def fault(self) -> Closed | None:
         return self.ended.result() if self.ended.done() else None
+
+    @property
+    def is_reusable(self) -> bool:
+        """Not after the event loop stood still: the server may have missed too many heartbeats."""
+        return not self.fault and time.monotonic() < self._trusted_until
 
     @property
     def frame_max(self) -> int:
@@ -149,20 +155,20 @@ class AmqpConnection:
             await asyncio.wait(self._tasks, timeout=CLOSE_TIMEOUT)
             self._socket.abort()
 
-    def _check_silence(self, silent_checks: int, last_check: float) -> None:
+    def _check_silence(self, silent_checks: int) -> None:
         """aiormq's own check takes up to twice as long, and blames the server for a busy loop."""
-        now, patience = time.monotonic(), _SILENT_CHECKS * self._check_interval
+        if self.is_reusable:
+            self._trusted_until = time.monotonic() + 3 * self._check_interval
         silent_checks = 0 if self._socket.was_heard else silent_checks + 1
         self._socket.was_heard = False
         if silent_checks == _SILENT_CHECKS:
-            self.abandon(f"the server has been silent for {patience:g} s")
-        elif now - last_check > patience + self._check_interval:
-            # The server has given up on it by now, and the next request should not be the one
-            # to find that out.
-            self.abandon(f"this process sent no heartbeat for {now - last_check:.0f} s")
+            silence = silent_checks * self._check_interval
+            self.abandon(f"the server has been silent for {silence:g} s")
+                f"the server has been silent for {silent_checks * self._check_interval:g} s"
+            )
         else:
             self._next_check = asyncio.get_running_loop().call_later(
-                self._check_interval, self._check_silence, silent_checks, now
+                self._check_interval, self._check_silence, silent_checks
             )
 
     async def _connect(self) -> None:

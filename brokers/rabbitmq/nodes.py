@@ -11,6 +11,8 @@ from semel.brokers.rabbitmq.frames import Receiver
 from semel.drivers.urls import for_each_host, redacted
 from semel.errors import UsageError
 
+_CONNECT_TIMEOUT = 10.0
+_DOCTOR_PATIENCE = 2.0
 _HEAD_START = 0.25
 """Seconds that a node gets before the next is tried beside it."""
 _SHORTEST_REPLY_TIMEOUT = 10.0
@@ -43,15 +45,9 @@ class Nodes:
             while untried or attempts:
                 if untried:
                     url = untried.pop(0)
-                    connection = AmqpConnection(
-                        url,
-                        heartbeat or self._heartbeat,
-                        self._reply_timeout,
-                        on_outage=partial(self._move, url, len(self._urls)),
-                        confirms=confirms,
-                        receiver=receiver,
-                    )
-                    attempts[asyncio.create_task(connection.open())] = url, connection
+                    connection = self._connection(url, confirms, receiver, heartbeat)
+                    attempt = asyncio.create_task(connection.open(_CONNECT_TIMEOUT))
+                    attempts[attempt] = url, connection
                 done, _ = await asyncio.wait(
                     attempts,
                     timeout=_HEAD_START if untried else None,
@@ -72,6 +68,38 @@ class Nodes:
                 attempt.add_done_callback(lambda done: done.cancelled() or done.exception())
                 connection.abandon("another node answered")
         raise _summary(failures)
+
+    async def diagnose(self) -> list[str]:
+        """AMQP does not show a quorum queue's members, so the URL's nodes stand in for them."""
+        if not self.is_cluster:
+            return []
+        findings = list(filter(None, await asyncio.gather(*map(self._examine, self._urls))))
+        if len(self._urls) == 2:
+            findings.append(
+                f"{self.name} lists two nodes, and a quorum queue with two members stops when "
+                "either fails. Run at least three nodes, and list them all."
+            )
+        return findings
+
+    async def _examine(self, url: URL) -> str | None:
+        connection = self._connection(url)
+        try:
+            await connection.open(_DOCTOR_PATIENCE)
+        except Closed as error:
+            return (
+                f"{self.name}: node {url.host_port_subcomponent} cannot be used ({error}), so the "
+                f"queues may not survive the loss of another node. {error.remedy}"
+            )
+        await connection.close()
+        return None
+
+    def _connection(
+        self, url: URL, confirms: bool = False, receiver: Receiver | None = None, heartbeat: int = 0
+    ) -> AmqpConnection:
+        try_last = partial(self._move, url, len(self._urls))
+        return AmqpConnection(
+            url, heartbeat or self._heartbeat, self._reply_timeout, try_last, confirms, receiver
+        )
 
     def _move(self, url: URL, place: int) -> None:
         self._urls.remove(url)

@@ -74,7 +74,7 @@ class Publisher:
         while calls := len(self._waiting):
             wanted = [each for batch, sent in self._waiting if not sent.done() for each in batch]
             try:
-                if not self._connection or self._connection.fault:
+                if not (self._connection and self._connection.is_reusable):
                     # A queue with no leader may nack a channel's first message and take the next,
                     # which would then have overtaken it.
                     for run in _runs(wanted[:1]):
@@ -100,7 +100,8 @@ class Publisher:
 
     async def _send_or_single_out(self, run: list[_Outgoing]) -> None:
         """RabbitMQ rejects a message by closing the channel, and does not say which it was."""
-        await self._send(run)
+        if not await self._send(run) and run[-1].answered:
+            return
         for each in run:
             pause = 0.1
             while not each.answered:
@@ -143,6 +144,11 @@ class Publisher:
         for error in await asyncio.gather(*sends, return_exceptions=True):
             if error:
                 connection.fail(closed_by(error))
+        # Only the last ones can be sent again: any other would come after one that followed it.
+        for each in reversed(run):
+            if each.refusal is not _NACKED or not self._may_be_election():
+                break
+            each.answered = False
 
     async def _publish(self, connection: AmqpConnection, outgoing: _Outgoing) -> None:
         raw = outgoing.raw
@@ -160,8 +166,7 @@ class Publisher:
         except PublishError:
             outgoing.answer(unrouted(raw))
         except DeliveryError:
-            if not self._may_be_election():
-                outgoing.answer(_NACKED)
+            outgoing.answer(_NACKED)
         else:
             outgoing.answer(None)
 
@@ -183,7 +188,7 @@ class Publisher:
         raise connection.fault
 
     async def _connected(self) -> AmqpConnection:
-        if self._connection and not self._connection.fault:
+        if self._connection and self._connection.is_reusable:
             return self._connection
         await self._disconnect()
         connection = await self._topology.nodes.connect(confirms=True)

@@ -90,13 +90,10 @@ class Topology:
         except UsageError as refusal:  # `doctor` declares nothing, so it learns of this here
             return [str(refusal)]
         name = subscription.queue
-        found = list(_lossy_settings(name, await queue_settings(connection, name)))
-        if kind == "classic" and self.nodes.is_cluster:
-            found.append(
-                f"queue {name!r} is a classic queue, which lives on one node of the cluster: it "
-                "stops while that node is down, and its messages are lost with that node's disk. "
-                "Have its owner declare it with x-queue-type=quorum."
-            )
+        settings = await queue_settings(connection, name)
+        found = list(_lossy_settings(name, settings))
+        if self.nodes.is_cluster:
+            found += _too_few_copies(name, kind, settings)
         delayed = f"{name}.DQ"
         if len(delayed) <= 255 and delayed not in self._declared:
             try:
@@ -191,6 +188,21 @@ def _lossy_settings(queue: str, settings: Mapping[str, Any]) -> Iterator[str]:
                 f"drops its oldest messages beyond {limit}={settings[limit]}",
                 f"with x-overflow=reject-publish, {_DEAD_LETTERING}",
             )
+
+
+def _too_few_copies(queue: str, kind: str, settings: Mapping[str, Any]) -> Iterator[str]:
+    if kind == "classic":
+        yield (
+            f"queue {queue!r} is a classic queue, which lives on one node of the cluster: it "
+            "stops while that node is down, and its messages are lost with that node's disk. "
+            "Have its owner declare it with x-queue-type=quorum."
+        )
+    elif (members := settings.get("x-quorum-initial-group-size")) in (1, 2):
+        yield (
+            f"queue {queue!r} was declared with {counted(members, 'member')}, and a quorum queue "
+            "needs three to survive the loss of a node. Unless it has grown since, add members "
+            "with `rabbitmq-queues add_member`."
+        )
 
 
 def _unread_delay_queue(queue: str, messages: int) -> str:

@@ -45,7 +45,7 @@ async def test_a_dead_and_a_silent_node_are_passed_over_and_not_tried_again(
     connect, rabbitmq, rabbitmq_url, proxy, silent, monkeypatch
 ):
     (dead := proxy(rabbitmq_url)).down()
-    monkeypatch.setattr("semel.brokers.rabbitmq.connection._CONNECT_TIMEOUT", 1000)
+    monkeypatch.setattr("semel.brokers.rabbitmq.nodes._CONNECT_TIMEOUT", 1000)
     broker = connect(listing(rabbitmq_url, dead.port, silent.getsockname()[1], rabbitmq.port))
     await broker.declare(ORDERS)
     silent.accept()[0].close()
@@ -107,6 +107,22 @@ async def test_what_an_election_does_to_a_publish_refuses_and_reorders_nothing(
     assert numbers(await take(broker.consumer(ORDERS, "a", 5), 5)) == [0, 1, 2, 3, 4]
 
 
+async def test_a_nacked_message_that_was_overtaken_is_refused_and_not_sent_late(
+    connect, rabbitmq_url, monkeypatch
+):
+    await fill(broker := connect(rabbitmq_url), 1)
+    nacks, publish = [True, False, True], aiormq.Channel.basic_publish
+
+    async def electing(*arguments, **options):
+        if nacks and nacks.pop(0):
+            raise DeliveryError(None, Basic.Nack())
+        return await publish(*arguments, **options)
+
+    monkeypatch.setattr(aiormq.Channel, "basic_publish", electing)
+    assert list(map(bool, await broker.publish(numbered(3, start=1)))) == [True, False, False]
+    assert numbers(await take(broker.consumer(ORDERS, "a", 5), 3)) == [0, 2, 3]
+
+
 async def test_the_server_never_counts_more_than_the_largest_prefetch(connect, rabbitmq_url):
     await fill(broker := connect(rabbitmq_url), 1500)
     consumer, held, acknowledged, peak = broker.consumer(ORDERS, "a", 100), [], 0, 0
@@ -145,7 +161,7 @@ async def test_a_user_who_may_not_declare_passively_still_reads_and_writes(
     assert await broker.warnings(THEIRS) == []
     for name, remedy in {"absent": "has no queue", "forbidden": "Grant the user"}.items():
         with pytest.raises(UsageError, match=remedy):
-            await broker.declare(Subscription(name, (), foreign=True))
+            await broker.consumer(Subscription(name, (), foreign=True), "a", 1).receive()
 
     trial = make_trial(broker=url)
 
@@ -161,7 +177,7 @@ async def test_a_user_who_may_not_declare_passively_still_reads_and_writes(
         await trial.drain()
 
 
-async def test_a_classic_queue_is_a_finding_only_on_a_cluster(
+async def test_a_queue_with_too_few_copies_is_a_finding_only_on_a_cluster(
     connect, rabbitmq, rabbitmq_url, channel
 ):
     channel.queue_declare("theirs", durable=True)
@@ -171,3 +187,20 @@ async def test_a_classic_queue_is_a_finding_only_on_a_cluster(
     [warning] = await broker.warnings(THEIRS)
     assert "x-queue-type=quorum" in warning
     assert await broker.warnings(Subscription("safe", (), foreign=True)) == []
+    arguments = {"x-queue-type": "quorum", "x-quorum-initial-group-size": 1}
+    channel.queue_declare("lone", durable=True, arguments=arguments)
+    [warning] = await broker.warnings(Subscription("lone", (), foreign=True))
+    assert "declared with 1 member," in warning
+
+
+async def test_doctor_names_each_node_that_is_out_and_a_cluster_of_two(
+    connect, rabbitmq, rabbitmq_url, proxy, silent
+):
+    (dead := proxy(rabbitmq_url)).down()
+    live, mute = rabbitmq.port, silent.getsockname()[1]
+    first, second = await connect(listing(rabbitmq_url, live, dead.port, mute)).diagnose()
+    assert f"node 127.0.0.1:{dead.port} cannot be used" in first
+    assert f"node 127.0.0.1:{mute} cannot be used (no answer" in second
+    [finding] = await connect(listing(rabbitmq_url, live, live)).diagnose()
+    assert "lists two nodes" in finding and "swordfish" not in finding
+    assert await connect(listing(rabbitmq_url, live, live, live)).diagnose() == []
