@@ -164,8 +164,6 @@ class AmqpConnection:
         if silent_checks == _SILENT_CHECKS:
             silence = silent_checks * self._check_interval
             self.abandon(f"the server has been silent for {silence:g} s")
-                f"the server has been silent for {silent_checks * self._check_interval:g} s"
-            )
         else:
             self._next_check = asyncio.get_running_loop().call_later(
                 self._check_interval, self._check_silence, silent_checks

@@ -48,6 +48,7 @@ class Publisher:
         self._flight: asyncio.Task[None] | None = None
         self._waiting: list[tuple[list[_Outgoing], asyncio.Future[None]]] = []
         self._sending: asyncio.Task[None] | None = None
+        self._was_nacked = False
         self._first_doubt = self._last_doubt = -math.inf
 
     async def publish(self, raw_messages: Sequence[RawMessage]) -> list[Refusal | None]:
@@ -128,6 +129,10 @@ class Publisher:
         """Send and await the confirms. Returns the rejection, if one of the run met with one."""
         connection = await self._connected()
         await self._land(connection)  # A run that an alarm held up may have the same ids.
+        if self._was_nacked:
+            # A channel that first met a queue while its leader was dead keeps asking that node.
+            self._was_nacked = False
+            await connection.reopen()
         self._flight = connection.spawn(self._fly(connection, run))
         try:
             await self._land(connection)
@@ -166,6 +171,7 @@ class Publisher:
         except PublishError:
             outgoing.answer(unrouted(raw))
         except DeliveryError:
+            self._was_nacked = True
             outgoing.answer(_NACKED)
         else:
             outgoing.answer(None)

@@ -49,13 +49,13 @@ class Load:
     async def running(self):
         async with self.trial.app, self.trial.running(lease=LEASE):
             await self._sequences.create(self.trial.app)
-            producing = asyncio.create_task(self._produce())
+            self._producing = asyncio.create_task(self._produce())
             try:
                 await self.flows()
                 yield self
             finally:
                 self._is_over = True
-                await producing
+                await self._producing
             await eventually(lambda: len(self.booked) == self.sent, 90)
             await eventually(self._is_committed)
         keys = [f"k{key}" for key in range(KEYS)]
@@ -67,7 +67,8 @@ class Load:
     async def flows(self):
         """Wait until a message that is yet to be published has gone all the way."""
         number = self.sent + BATCH
-        await eventually(lambda: number in self.booked, 90)
+        await eventually(lambda: number in self.booked or self._producing.done(), 90)
+        assert not self._producing.done(), self._producing.exception()
 
     async def _is_committed(self):
         return len(await self.trial.ledger()) >= self.sent
