@@ -84,6 +84,8 @@ class Load:
                 errors = list(filter(None, await asyncio.gather(*map(_failure, sends))))
                 self.sent += 0 if errors else BATCH
                 await asyncio.sleep(0.1)
+                while len(self.booked) < self.sent - BATCH and not self._is_over:
+                    await asyncio.sleep(0.05)  # A backlog would be taken for a slow recovery.
 
 
 async def _failure(send):
