@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from aiormq.exceptions import DeliveryError, PublishError
 
@@ -19,8 +20,8 @@ from semel.errors import Unavailable
 _ALARM_POLL = 0.25
 _RUN_MESSAGES = 1000
 _RUN_BYTES = 2**20
-_ELECTION = 5.0
-"""Seconds that a queue gets to elect a leader, once its node knows that the old one is gone."""
+_ELECTION_TRIES = 8
+"""With their pauses, about 5 s. Counted, since one nack for a silent leader can take longer."""
 _CALM = 120.0
 """Longer than the relay waits between tries, so that a full queue holds up the rest only once."""
 _NACKED = Refusal(
@@ -49,7 +50,7 @@ class Publisher:
         self._waiting: list[tuple[list[_Outgoing], asyncio.Future[None]]] = []
         self._sending: asyncio.Task[None] | None = None
         self._was_nacked = False
-        self._first_doubt = self._last_doubt = -math.inf
+        self._doubts, self._last_doubt = 0, -math.inf
 
     async def publish(self, raw_messages: Sequence[RawMessage]) -> list[Refusal | None]:
         batch = [_Outgoing(raw) for raw in raw_messages]
@@ -83,7 +84,7 @@ class Publisher:
                 for run in _runs(wanted):
                     await self._send_or_single_out(run)
             except Exception as error:
-                self._last_doubt = -math.inf  # an election may follow
+                self._doubts = 0  # an election may follow
                 self._end_calls(calls, error)
             else:
                 self._end_calls(calls, None)
@@ -104,14 +105,16 @@ class Publisher:
         if not await self._send(run) and run[-1].answered:
             return
         for each in run:
-            pause = 0.1
+            pause = 0.0
             while not each.answered:
                 rejection = await self._send([each])
                 if rejection and not (rejection.kind is Kind.UNKNOWN and self._may_be_election()):
                     remedy = "Change the message, or the server's limit or permission."
                     each.answer(Refusal(f"RabbitMQ rejected the message ({rejection}). {remedy}"))
                 elif not each.answered:
-                    await asyncio.sleep(pause := min(2 * pause, 1))
+                    await asyncio.sleep(pause := min(2 * pause + 0.1, 1))
+                elif pause and not each.refusal:
+                    self._doubts = 0  # that election is over
 
     def _may_be_election(self) -> bool:
         """Whether to send a message again, after a nack or a crash of the channel.
@@ -120,10 +123,9 @@ class Publisher:
         only time tells them apart.
         """
         now = time.monotonic()
-        if now > self._last_doubt + _CALM:
-            self._first_doubt = now
+        self._doubts = 1 if now > self._last_doubt + _CALM else self._doubts + 1
         self._last_doubt = now
-        return now < self._first_doubt + _ELECTION
+        return self._doubts <= _ELECTION_TRIES
 
     async def _send(self, run: list[_Outgoing]) -> Closed | None:
         """Send and await the confirms. Returns the rejection, if one of the run met with one."""
@@ -150,10 +152,9 @@ class Publisher:
             if error:
                 connection.fail(closed_by(error))
         # Only the last ones can be sent again: any other would come after one that followed it.
-        for each in reversed(run):
-            if each.refusal is not _NACKED or not self._may_be_election():
-                break
-            each.answered = False
+        if run[-1].refusal is _NACKED and self._may_be_election():
+            for each in takewhile(lambda each: each.refusal is _NACKED, reversed(run)):
+                each.refusal, each.answered = None, False
 
     async def _publish(self, connection: AmqpConnection, outgoing: _Outgoing) -> None:
         raw = outgoing.raw

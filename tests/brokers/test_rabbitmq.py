@@ -63,7 +63,7 @@ async def arrival(broker, channel):
 
 @pytest.fixture
 def brief_elections(monkeypatch):
-    monkeypatch.setattr("semel.brokers.rabbitmq.publisher._ELECTION", 0.3)
+    monkeypatch.setattr("semel.brokers.rabbitmq.publisher._ELECTION_TRIES", 2)
 
 
 async def send_with_aio_pika(url, **properties):
