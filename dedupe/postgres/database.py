@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import re
+import secrets
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -12,8 +13,16 @@ import asyncpg
 
 from semel.dedupe.model import StoreOptions
 from semel.dedupe.postgres import watchdog
+from semel.dedupe.postgres.driver import (
+    Backend,
+    Driver,
+    Session,
+    drop,
+    is_at_rest,
+    is_lost,
+    session_of,
+)
 from semel.dedupe.postgres.driver import Connection as Connection
-from semel.dedupe.postgres.driver import Driver, Session, drop, is_at_rest, is_lost, session_of
 from semel.dedupe.postgres.faults import Kind, NoPrimary, kind_of, login_fault, own_fault
 from semel.dedupe.postgres.hosts import Hosts
 from semel.dedupe.postgres.pools import Pools, Use
@@ -56,7 +65,7 @@ class Database:
         self._refused_since = self._refused_at = float("-inf")
         self._halted = ""
         # A worker that stalls inside one of semel's own transactions loses it after a lease.
-        self.begin = (
+        self._begin = (
             "begin isolation level read committed;"
             f"set local idle_in_transaction_session_timeout = {round(options.lease * 1000)};"
         )
@@ -68,6 +77,17 @@ class Database:
         Behind a pooler the setting would reach other clients.
         """
         return "" if self.behind_pooler else _SETTINGS["live"]
+
+    def begin(self, connection: Connection) -> str:
+        """The SQL that opens one of semel's own transactions."""
+        return self._begin + self.tag(connection)
+
+    def tag(self, connection: Connection) -> str:
+        """The SQL by which the watchdog can find a transaction behind a pooler."""
+        if not self.behind_pooler:
+            return ""
+        session_of(connection).backend = Backend(tag=(tag := secrets.randbits(62)))
+        return f"select pg_advisory_xact_lock_shared({tag});"
 
     def scripts(self, module_file: str) -> dict[str, str]:
         """The SQL that stands beside a module."""
@@ -84,7 +104,7 @@ class Database:
     @asynccontextmanager
     async def transaction(self, use: Use = "control", setup: str = "") -> AsyncIterator[Connection]:
         async with self.borrow(use) as connection:
-            await connection.execute(self.begin + setup)
+            await connection.execute(self.begin(connection) + setup)
             yield connection
             await connection.execute("commit")
 
@@ -121,6 +141,8 @@ class Database:
             if not is_at_rest(connection):
                 async with asyncio.timeout(_ROLLBACK_DEADLINE):
                     await connection.execute("rollback")
+            if self.behind_pooler:
+                session_of(connection).backend = Backend()  # its tag went with the transaction
             self.pools.release(use, connection)
         except BaseException as error:
             if isinstance(error, TimeoutError):

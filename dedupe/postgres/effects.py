@@ -98,11 +98,11 @@ class PostgresEffects:
 
     async def _attempt(self, group: Group) -> tuple[Exception | None, int | None]:
         """Commit all or nothing. Returns the error, and the place whose statement met it."""
-        try:
-            statements, places = self._script(group)
-        except TransactionEnded as error:
-            return error, None
         async with self._db.borrow("commits") as connection:
+            try:
+                statements, places = self._script(group, self._db.begin(connection))
+            except TransactionEnded as error:
+                return error, None
             session = session_of(connection)
             pipeline = Pipeline(connection)
             try:
@@ -139,7 +139,7 @@ class PostgresEffects:
         elif sqlstate(error) in _STALE_CHECKS:
             self._deferred_checks = None
 
-    def _script(self, group: Group) -> tuple[list[Write], dict[int, int]]:
+    def _script(self, group: Group, begin: str) -> tuple[list[Write], dict[int, int]]:
         """A group's whole transaction, and the place that each message's statement belongs to."""
         commits, now = list(group.values()), time.monotonic()
         is_brief, left_trace = now < self._brief_waits_until, _must_be_alone(commits[0])
@@ -147,7 +147,7 @@ class PostgresEffects:
         sharing = "_shared" if now > self._turns_until else ""
         turn = f"select pg_advisory_xact_lock{sharing}({self._turn})"
         limits = self._sql["limit_waits"]
-        script = _split(f"{self._db.begin}{limits}{turn};{_BRIEF_WAIT if is_brief else ''}")
+        script = _split(f"{begin}{limits}{turn};{_BRIEF_WAIT if is_brief else ''}")
         checks = [(sql, ()) for sql in self._deferred_checks or () if len(commits) > 1]
         places: dict[int, int] = {}
         for place, commit in group.items():
@@ -173,7 +173,7 @@ class PostgresEffects:
     async def execute(self, statement: str, args: Sequence[Any]) -> None:
         # Concurrent CREATE TABLE IF NOT EXISTS fails on a unique violation, hence the lock.
         async with self._db.borrow("setup") as connection:
-            await connection.execute(self._db.begin + ddl_lock())
+            await connection.execute(self._db.begin(connection) + ddl_lock())
             try:
                 await connection.execute(statement, *args)
                 await connection.execute("commit")

@@ -1,7 +1,5 @@
 """The connections of handlers' transactions, given out with a transaction already begun."""
 
-import secrets
-
 import asyncpg
 
 from semel.dedupe.postgres.database import Connection, Database, cause_of
@@ -27,10 +25,7 @@ class LiveConnections:
         connection = await self._db.acquire("live")
         if connection.is_in_transaction():
             return connection
-        session, begin = session_of(connection), self._begin
-        if self._db.behind_pooler:
-            session.backend = session.backend._replace(tag=secrets.randbits(62))
-            begin += f"; select pg_advisory_xact_lock_shared({session.backend.tag})"
+        session, begin = session_of(connection), f"{self._begin};{self._db.tag(connection)}"
         try:
             # Behind a pooler, this waits for one of its connections to the server.
             await connection.execute(begin, timeout=_BEGIN_DEADLINE)

@@ -1,8 +1,7 @@
 -- The first three parameters are the fields of a `Backend`.
 
 -- name: is_its_own
--- A process id may have been used again. Behind a pooler, a handler's transaction holds a lock that
--- names it.
+-- A process id may have been used again. Behind a pooler, a transaction holds a lock that names it.
 (pid = $1 and backend_start <= $2 or $1::integer is null and pid in (
     select pid from pg_locks
     where locktype = 'advisory' and (classid::bigint << 32 | objid::bigint) = $3
@@ -12,8 +11,8 @@
 coalesce(wait_event in ('ClientRead', 'ClientWrite'), false)
 
 -- name: is_served
--- COPY may rightly wait for the handler's own source or sink. Behind a pooler, one of semel's own
--- statements has no known backend, so any older one of this process may be it.
+-- COPY may rightly wait for the handler's own source or sink. Behind a pooler, a statement outside
+-- a transaction has no known backend, so any older one of this process may be it.
 select exists (
     select from pg_stat_activity
     where (not {waits_for_client} or state = 'active' and query ~* '^\s*copy\M') and (

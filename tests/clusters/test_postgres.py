@@ -214,6 +214,23 @@ async def test_idle_connections_that_were_forgotten_cost_one_request(postgres_ur
     assert await fetch(store, "select 1") == [(1,)]
 
 
+@pytest.mark.parametrize("server", ["postgres", "pgbouncer"])
+async def test_a_transaction_that_goes_silent_within_a_statement_frees_its_locks(
+    server, request, proxy, connect
+):
+    """The server's limit on idle transactions does not count that as idle."""
+    url = request.getfixturevalue(f"{server}_url")
+    network = proxy(url)
+    database = connect(network.url, lease=1)._db
+    with pytest.raises(Unavailable, match="gone silent"):
+        async with database.transaction(setup="select pg_advisory_xact_lock(1)") as connection:
+            await connection.execute("set local idle_in_transaction_session_timeout = 0")
+            network.silence()
+            await connection.execute("select")
+    async with connected(url) as other:
+        await other.execute("select pg_advisory_xact_lock(1)", timeout=5)
+
+
 async def test_a_timeout_on_a_silent_connection_spends_no_attempt(postgres_url, proxy, make_trial):
     network, attempts = proxy(postgres_url), []
     trial = make_trial(store=network.url)
