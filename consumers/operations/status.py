@@ -165,7 +165,7 @@ async def _look(services: Services) -> Status:
 
 
 def _orphaned(claims: int, backlog: Backlog | None, broker_error: str | None) -> int | None:
-    if claims and broker_error:
+    if claims and (broker_error or (backlog and backlog.ready is None)):
         return None
     to_come = (backlog.ready or 0) + (backlog.unacknowledged or 0) if backlog else 0
     return claims if claims > to_come else 0

@@ -59,6 +59,12 @@ class RabbitMQCluster:
         hosts = ",".join(f"{LOOPBACK}:{node.port}" for node in self.nodes)
         return f"amqp://{USER}:{PASSWORD}@{hosts}/"
 
+    @property
+    def survivor_url(self):
+        """Of one node that has not been struck."""
+        port = next(node.port for node in self.nodes if node is not self._failed)
+        return f"amqp://{USER}:{PASSWORD}@{LOOPBACK}:{port}/"
+
     def fail_over(self, fault):
         """The other nodes can be reached all along, so this returns once the fault has struck."""
         assert fault in self.faults and not self._failed
