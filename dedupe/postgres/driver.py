@@ -24,6 +24,21 @@ else:
 _FATAL = re.compile(rb"[SV]FATAL\0C(\w{5})\0M([^\0]*)\0")
 _TAKE_SQL = ("execute", "executemany", "fetch", "fetchmany", "fetchrow", "fetchval", "prepare")
 
+_PLAIN = dict.fromkeys(("range_subtype", "attrtypoids", "basetype", "basetype_name"))
+_ARRAYS = [
+    _PLAIN | {"ns": "pg_catalog", "name": name, "oid": oid, "elemtype": element, "elemdelim": b","}
+    for name, oid, element in (
+        ("_bool", 1000, 16),
+        ("_bytea", 1001, 17),
+        ("_int4", 1007, 23),
+        ("_int8", 1016, 20),
+        ("_float8", 1022, 701),
+        ("_timestamptz", 1185, 1184),
+    )
+]
+"""Those of semel's statements. The driver would look them up for each connection, with a query that
+takes seconds behind a pooler, where its switching off of JIT reaches another session."""
+
 
 class Backend(NamedTuple):
     """How to find the server's process that serves a connection."""
@@ -96,6 +111,7 @@ class Driver(Unpooled):
         self.session = Session(protocol)
         self._wire = protocol
         transport.set_protocol(self.session)
+        protocol.get_settings().register_data_types(_ARRAYS)
 
     @property
     def _inner(self) -> Any:

@@ -349,6 +349,15 @@ async def test_an_idle_store_gives_its_connections_back(postgres_url, connect, m
         await eventually(lambda: holds(2))
 
 
+async def test_a_new_connection_need_not_look_up_types(postgres_url, connect, monkeypatch):
+    monkeypatch.delattr(asyncpg.Connection, "_introspect_types")
+    store = connect(postgres_url)
+    await store.migrate()
+    worker = await Worker(store).join()
+    await worker.finish("done")
+    assert (await worker.fail("dead")).state == "dead"
+
+
 async def test_a_connection_limit_slows_work_and_is_named_once(
     postgres, postgres_url, connect, caplog
 ):
