@@ -176,6 +176,7 @@ async def test_work_follows_a_name_that_moves(fault, cluster, proxy, trial_on):
         assert took < 5
 
 
+@pytest.mark.slow
 async def test_work_leaves_an_old_primary_that_stays_up_read_only(cluster, trial_on):
     """The test's own store only reads, as a dashboard does, and must follow too."""
     old = cluster.primary
