@@ -110,7 +110,7 @@ class _Node(RabbitMQ):
                 "cluster_formation.classic_config.nodes.1": first.node,
                 "cluster_formation.classic_config.nodes.2": name,
             }
-        self.erlang_flags += f" +S 1:1 +SDcpu 1:1 +SDio 2 -setcookie {cookie}"
+        self.erlang_flags += " +S 1:1 +SDcpu 1:1 +SDio 2"
         self.erlang_flags += " -aten poll_interval 500"  # how soon a silent leader is replaced
 
     @classmethod
@@ -141,6 +141,13 @@ class _Node(RabbitMQ):
 
     def kill(self):
         self._host.signal(self.kill_signal)
+
+    def _local(self, program):
+        process = super()._local(program)
+        cookie = process.folder / ".erlang.cookie"  # 4.x cannot find its peers with -setcookie
+        cookie.write_text(self._cookie)
+        cookie.chmod(0o400)
+        return process
 
     def _holds(self, condition):
         with suppress(RuntimeError):
