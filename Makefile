@@ -61,7 +61,7 @@ test-slow: ## The tests that `make test` leaves out: purging a million records
 
 test-newest-servers: ## Test brokers and stores on the newest servers; needs micromamba
 	$(MAKE) $(NEWEST_RABBITMQ) $(NEWEST_REDIS) $(NEWEST_VALKEY) $(NEWEST_POSTGRES)
-	$(MAKE) pytest ARGS='tests/brokers tests/dedupe tests/faults/test_deploys.py $(ARGS)' \
+	$(MAKE) pytest ARGS='tests/brokers tests/dedupe tests/faults/test_deploys.py tests/clusters/test_rabbitmq.py $(ARGS)' \
 		SEMEL_TEST_RABBITMQ_BIN=$(NEWEST_RABBITMQ)/bin SEMEL_TEST_REDIS_BIN=$(NEWEST_VALKEY)/bin \
 		SEMEL_TEST_POSTGRES_BIN=$(NEWEST_POSTGRES)/bin
 	$(MAKE) pytest ARGS='tests/brokers tests/dedupe -k redis $(ARGS)' \
