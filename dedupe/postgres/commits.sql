@@ -30,4 +30,6 @@ reset all;
 reset role;
 discard temp;
 close all;
+select set_config('client_min_messages', 'warning', false)
+where current_setting('client_min_messages') = 'error';
 set application_name = '{session_name}';

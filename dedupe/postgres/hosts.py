@@ -11,8 +11,10 @@ from semel.dedupe.postgres.url import Address
 
 _INTRODUCTION = """
 select pg_backend_pid(), now(), pg_postmaster_start_time(),
-    current_setting('transaction_read_only') = 'off'
+    current_setting('transaction_read_only') = 'off', current_setting('client_min_messages')
 """
+_SHOW_WARNINGS = "set client_min_messages = warning"
+"""Only a warning tells that a commit has not waited for its standby."""
 _LOGIN_TIMEOUTS = 2, 10
 """The least and the most seconds for a login. Between them it is a lease."""
 
@@ -76,13 +78,17 @@ class Hosts:
             async with asyncio.timeout(self.timeout):
                 # Unnamed, since a pooler may be in between.
                 statement = await connection.prepare(_INTRODUCTION, name="")
-                [(pid, now, connection.server, connection.is_writable)] = await statement.fetch()
+                [row] = await statement.fetch()
+                pid, now, connection.server, connection.is_writable, shown = row
+                # A pooler such as PgBouncer makes up the process id that it greets a client with.
+                is_direct = pid == connection.get_server_pid()
+                if is_direct and shown == "error":
+                    await connection.execute(_SHOW_WARNINGS)
         except TimeoutError:
             raise PoolerBusy("logged in, but no answer in time") from None
         except Exception as error:  # a pooler may log in to the server only now
             raise connection.session.last_words or error from None
-        # A pooler such as PgBouncer makes up the process id that it greets a client with.
-        if pid == connection.get_server_pid():
+        if is_direct:
             connection.session.backend = Backend(pid, now)
 
 

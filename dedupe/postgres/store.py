@@ -105,7 +105,7 @@ class PostgresStore:
 
 
 def _replication_findings(
-    is_standby: bool, names: str, level: str, standbys: int, synchronous: int
+    is_standby: bool, names: str, level: str, shown: str, standbys: int, synchronous: int
 ) -> Iterator[str]:
     if is_standby:
         yield "this server is a standby, which takes no writes. List the primary in the URL too."
@@ -120,6 +120,11 @@ def _replication_findings(
         yield (
             f"no standby in synchronous_standby_names, {names!r}, is connected, so every commit "
             "waits. Start one, or correct that setting."
+        )
+    if names and shown == "error":
+        yield (
+            "client_min_messages is error, which hides that a commit's wait for the standby was "
+            f"cancelled, so {loss}. Set it to warning with `alter role`."
         )
     if (standbys or names) and level in _LOCAL:
         yield (

@@ -17,7 +17,7 @@ order by name
 -- name: replication
 -- Without pg_monitor a role sees that there are standbys, but not in which state.
 select pg_is_in_recovery(), current_setting('synchronous_standby_names'),
-    current_setting('synchronous_commit'),
+    current_setting('synchronous_commit'), current_setting('client_min_messages'),
     count(*) filter (where datname is null),  -- logical replication is connected to a database
     count(*) filter (where sync_state is distinct from 'async')
 from pg_stat_replication left join pg_stat_activity using (pid)

@@ -277,7 +277,7 @@ async def test_the_primary_is_found_behind_hosts_that_are_down_silent_or_standby
 
 @pytest.mark.parametrize("ending", ["cancel", "terminate", "give up"])
 async def test_nothing_is_confirmed_that_the_synchronous_standby_lacks(ending, cluster, connect):
-    store = connect(cluster.url)
+    store = connect(f"{cluster.url}?client_min_messages=error")
     await store.migrate()
     worker = await Worker(store).join()
     commit = Commit(await worker.claim("m"), HOUR)
