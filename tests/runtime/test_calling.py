@@ -134,7 +134,8 @@ async def repeats(ctx, call_next):
 
 
 async def leaves(ctx, call_next):
-    ctx.message.headers["task"] = asyncio.create_task(call_next(ctx))
+    task = ctx.message.headers["task"] = asyncio.create_task(call_next(ctx))
+    task.add_done_callback(asyncio.Task.exception)  # or a later test would find it in its log
     await asyncio.sleep(0)
 
 

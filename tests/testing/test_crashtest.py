@@ -181,7 +181,7 @@ async def test_a_script_can_test_its_own_app_with_handlers_from_another_module(w
         script = processes.python("script.py")
 
         assert await script.exited(300) == 0, script.log
-        assert "each of 5 boundaries" in script.output
+        assert "each of 8 boundaries" in script.output
 
 
 def test_an_app_in_the_test_module_is_found_and_a_missing_table_suggests_scratch():

@@ -156,6 +156,8 @@ def _raw(given: object, place: str, default_id: str) -> RawMessage:
         entry = _decoded(given) if isinstance(given, bytes) else msgspec.convert(given, _Entry)
         id = default_id if entry.id is msgspec.UNSET else entry.id
         return raw_message_for(entry.topic, entry.payload, id, entry.headers, entry.content_type)
+    except UnicodeDecodeError:
+        raise UsageError(f"{place}: the text is not UTF-8. Save it as UTF-8.") from None
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise UsageError(f"{place}: {one_line(str(error), 200)}. {_FORM}") from None
     except UsageError as error:
