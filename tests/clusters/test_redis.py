@@ -109,7 +109,7 @@ async def survive(trial, servers, faults):
         await eventually(is_booked)
     assert await trial.ledger() == sent
     assert sorted(ordered, key=key_of) == sorted(sorted(ordered), key=key_of)
-    assert (attempts, await trial.letters()) == ({1}, [])
+    assert (attempts, await trial.dead_letters()) == ({1}, [])
 
 
 def briefly(url):
