@@ -153,6 +153,22 @@ def steady(on, options):
         table(f"{each.name}, `ttl=30`", rows, ("Redis", "Records"), {name: "70%, no growth"})
 
 
+def outbox(on, options):
+    timers = 100 * options.messages if options.messages else 1_000_000
+    plain, ordered, crowded = "the relay", "`order_key`, 1,000 keys", f"{timers:,} pending timers"
+    relay = partial(row, on, options, STAGE._replace(distinct=30_000), measures.relay)
+    rows = {plain: relay(), ordered: relay(keys=1000), crowded: relay(timers=timers)}
+    samples = interleaved(options, rows, once=(crowded,))
+    rate_table("The outbox", samples, [plain], {ordered: "50%", crowded: "no slower"}, "{:.0%}")
+    cells, targets = {}, {}
+    for name, pending in ("no other timer", 0), (crowded, timers):
+        found = [measures.among_timers(on, broker, pending) for broker in options.brokers]
+        cells[f"a status, {name}"] = [f"{status:.0f}" for status, _ in found]
+        cells[lateness := f"the latest of 20 timers, {name}"] = [f"{ms:.0f}" for _, ms in found]
+        targets[lateness] = "under 1,000"
+    table("Milliseconds", cells, options.brokers, targets)
+
+
 def variants(on, options):
     processes = semel("`--processes 2`", STAGE.distinct, "stage", "--processes", "2")
     rows = {each.name: row(on, options, each) for each in (STAGE, BARE, processes)}
@@ -207,7 +223,8 @@ def peers(on, options):
 
 def main():
     usual = {
-        each.__name__: each for each in (two, distant, one, latency, growth, footprint, steady)
+        each.__name__: each
+        for each in (two, distant, one, latency, growth, footprint, steady, outbox)
     }
     parts = usual | {each.__name__: each for each in (variants, stalls, storage, letters, peers)}
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 import signal
 import statistics
 import subprocess
@@ -9,6 +10,7 @@ import sys
 import time
 import timeit
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 
 import asyncpg
 import psycopg
@@ -22,6 +24,7 @@ from semel.app import definition_of
 from semel.brokers.contract import RawMessage
 from semel.messages.envelope import Envelope
 from semel.messages.outcomes import Dead
+from semel.operations.status import status
 from semel.runtime.dead_letters import unkeyed_dead_letter
 from semel.runtime.services import Services
 
@@ -38,6 +41,13 @@ insert into semel.records
 select decode(md5(n::text), 'hex'), app, handler, message_id, content, life, state, attempts,
     expires_at - n * interval '1 ms'
 from (select * from semel.records limit 1) model, generate_series(1, {count}) n
+"""
+
+_ADD_TIMERS = """
+insert into semel.outbox (app, topic, message_id, envelope, due_at)
+select 'bench', 'later', convert_to('timer-' || n, 'utf8'), convert_to(repeat('x', 200), 'utf8'),
+    now() + interval '1 hour' + n * interval '10 ms'
+from generate_series(1, {count}) n
 """
 
 
@@ -162,25 +172,59 @@ def duplicates(servers, contender, broker):
         return Rate(contender.distinct / seconds)
 
 
-def relay(servers, contender, broker):
-    """The rate from a full outbox to the broker."""
-    count = contender.distinct
-
-    async def fill(url):
-        connection = await asyncpg.connect(url)
-        async with App("bench", store=url) as app, connection.transaction():
-            for n in range(count):
-                await app.publish(TOPIC, json.loads(line(n)), id=n, tx=connection)
-        await connection.close()
-
+def relay(servers, contender, broker, keys=0, timers=0):
+    """The rate from a full outbox to the broker, with so many ordering keys and pending timers."""
+    count, chance = contender.distinct, random.Random(1)
+    options = [{"order_key": chance.randrange(keys)} if keys else {} for _ in range(count)]
     with Run(servers, STAGE, broker) as run:
-        run.seconds_to_drain()  # sets up the store and the queue
-        asyncio.run(fill(run.store_url))
-        run.contender = semel("the relay", count, app="relay")
+        _set_up_with_timers(run, timers)
+        asyncio.run(_fill_outbox(run.store_url, options))
+        run.contender = semel("the relay", count, "stage", "--due-only", app="relay")
         seconds = run.seconds_to_drain()
         run.contender = STAGE
         run.rate(count)  # shows that all arrived
         return Rate(count / seconds)
+
+
+def among_timers(servers, broker, timers, count=20):
+    """Milliseconds, with so many pending: for a status, and by which a timer is late at worst."""
+
+    async def time_status(run):
+        app = App("bench", broker=run.broker_url, store=run.store_url)
+        async with Services(definition_of(app)) as services:
+            times = []
+            for _ in range(9):
+                began = time.perf_counter()
+                await status(services)
+                times.append(time.perf_counter() - began)
+        return statistics.median(times)
+
+    with Run(servers, STAGE, broker) as run:
+        _set_up_with_timers(run, timers)
+        seconds = asyncio.run(time_status(run))
+        run.start_semel()
+        due = [time.time() + 1 + 0.13 * n for n in range(count)]
+        options = [{"at": datetime.fromtimestamp(at, UTC)} for at in due]
+        asyncio.run(_fill_outbox(run.store_url, options))
+        run.wait_until(lambda: run.ledger.size() >= count)
+        late = max(run.ledger.time_of(n) - at for n, at in enumerate(due, 1))
+        return seconds * 1000, late * 1000
+
+
+def _set_up_with_timers(run, timers):
+    run.seconds_to_drain()  # sets up the store and the queue
+    if timers:
+        for sql in (_ADD_TIMERS.format(count=timers), "vacuum analyze", "checkpoint"):
+            run.ledger.connection.execute(sql)
+
+
+async def _fill_outbox(url, options):
+    """One message for each set of options."""
+    connection = await asyncpg.connect(url)
+    async with App("bench", store=url) as app, connection.transaction():
+        for n, each in enumerate(options):
+            await app.publish(TOPIC, json.loads(line(n)), id=n, tx=connection, **each)
+    await connection.close()
 
 
 def bytes_per_record(servers, store):

@@ -23,13 +23,21 @@ groups:
           description: Run `semel status`, and look in the log for failures or a handler that hangs.
 
       - alert: SemelOutboxOld
-        # A message published with delay= counts too: raise this above your longest delay.
+        # A timer counts only from its due time.
         expr: max by (app) (semel_outbox_age_seconds) > 300
         for: 1m
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.app }}: a message has been in the outbox for {{ $value | humanizeDuration }}."
           description: Run `semel outbox list`, which shows why the broker refuses it.
+
+      - alert: SemelScheduleLate
+        expr: max by (app, handler) (semel_schedule_lag_seconds) > 300
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.app }}: the schedule {{ $labels.handler }} is {{ $value | humanizeDuration }} late."
+          description: Run `semel status`. No worker runs it, or one is catching up after downtime.
 
       - alert: SemelWorkerDown
         # A stopped container leaves the DNS, and its `up` goes with it.

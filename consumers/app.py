@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
+from datetime import datetime, tzinfo
 from functools import partial
 from typing import Any, Self, TypeVar, Unpack
 from uuid import uuid4
@@ -16,12 +17,23 @@ from semel.api.dead_letter import DeadLetter
 from semel.api.definition import Definition
 from semel.api.events import handling
 from semel.api.handler import DEFAULTS, Options, build_handler, check_name, check_options, is_count
+from semel.api.scheduled_handler import ScheduleOptions, build_scheduled_handler
+from semel.api.schedules import CatchUp, schedule_of
+from semel.dedupe.model import Cancel
 from semel.errors import Duration, PublishError, UsageError, seconds
 from semel.integrations import background
-from semel.integrations.transactions import Addition
+from semel.integrations.transactions import OutboxChange
 from semel.messages.envelope import Envelope
 from semel.messages.limits import Limits
-from semel.messages.outgoing import IfUnrouted, MessageId, check_topic, envelope_for, for_outbox
+from semel.messages.outgoing import (
+    IfUnrouted,
+    MessageId,
+    OrderKey,
+    check_topic,
+    checked_id,
+    envelope_for,
+    for_outbox,
+)
 from semel.monitoring.tracing import publishing
 from semel.operations.dead_letters import DeadLetters
 from semel.runtime.services import DEFAULT_LEASE, Services
@@ -104,6 +116,36 @@ class App:
 
         return register
 
+    def schedule(
+        self,
+        cron: str | None = None,
+        *,
+        every: Duration | None = None,
+        tz: str | tzinfo = "UTC",
+        catch_up: CatchUp = "latest",
+        overlap: bool = True,
+        name: str | None = None,
+        **options: Unpack[ScheduleOptions],
+    ) -> Callable[[F], F]:
+        """Have the decorated function take effect once for each tick, on any number of workers."""
+        if callable(cron):
+            raise UsageError('@app.schedule needs a time. Write @app.schedule("0 3 * * *").')
+        scope = sys._getframe(1).f_locals
+
+        def register(function: F) -> F:
+            known_as = name or getattr(function, "__name__", None) or repr(function)
+            try:
+                schedule = schedule_of(cron, every, tz, catch_up)
+                handler = build_scheduled_handler(
+                    self.name, known_as, function, schedule, overlap, self._defaults, options, scope
+                )
+                self._definition.add(handler)
+            except UsageError as error:
+                raise UsageError(f"schedule {known_as!r}: {error}") from None
+            return function
+
+        return register
+
     def lifespan(self, function: Lifespan) -> Lifespan:
         """Run an async generator of the app around each worker. It yields `ctx.state`."""
         _check_hook("lifespan", function, inspect.isasyncgenfunction, "(app): ... yield", 1)
@@ -141,6 +183,8 @@ class App:
         *,
         content_type: str | None = None,
         tx: Any = None,
+        at: datetime | None = None,
+        order_key: OrderKey | None = None,
     ) -> str:
         """Send a message, and return its id once the broker has it.
 
@@ -150,7 +194,7 @@ class App:
         _refuse_in_handler("app.publish", "ctx.publish")
         envelope = self._envelope(topic, payload, id, headers, content_type, if_unrouted)
         with publishing(self._definition, envelope.raw, direct=tx is None):
-            if addition := self._addition(envelope, delay, tx):
+            if addition := self._addition(envelope, tx, delay, at, order_key):
                 await addition.run(tx)
             else:
                 async with self._services() as services:
@@ -168,16 +212,35 @@ class App:
         *,
         content_type: str | None = None,
         tx: Any = None,
+        at: datetime | None = None,
+        order_key: OrderKey | None = None,
     ) -> str:
         """`publish`, for code that cannot await. All threads share its connections."""
         _refuse_in_handler("app.publish_sync", "ctx.publish")
         envelope = self._envelope(topic, payload, id, headers, content_type, if_unrouted)
         with publishing(self._definition, envelope.raw, direct=tx is None):
-            if addition := self._addition(envelope, delay, tx):
+            if addition := self._addition(envelope, tx, delay, at, order_key):
                 addition.run_blocking(tx)
             else:
                 background.run(self._definition, partial(_send, envelope))
         return envelope.raw.message_id or ""
+
+    async def cancel(self, id: MessageId, *, tx: Any = None) -> None:
+        """Remove this app's timers with this id: within your transaction `tx`, or else at once."""
+        _refuse_in_handler("app.cancel", "ctx.cancel")
+        if tx is not None:
+            await OutboxChange(self._definition, Cancel(checked_id(id))).run(tx)
+            return
+        async with self._services() as services:
+            await _cancel(checked_id(id), services)
+
+    def cancel_sync(self, id: MessageId, *, tx: Any = None) -> None:
+        """`cancel`, for code that cannot await."""
+        _refuse_in_handler("app.cancel_sync", "ctx.cancel")
+        if tx is not None:
+            OutboxChange(self._definition, Cancel(checked_id(id))).run_blocking(tx)
+        else:
+            background.run(self._definition, partial(_cancel, checked_id(id)))
 
     def _envelope(
         self,
@@ -191,10 +254,21 @@ class App:
         id, limits = str(uuid4()) if id is None else id, self._definition.limits
         return envelope_for(topic, payload, id, headers, content_type, if_unrouted, limits)
 
-    def _addition(self, envelope: Envelope, delay: Duration | None, tx: Any) -> Addition | None:
-        if delay and tx is None:
-            raise UsageError("app.publish: a delayed message waits in the outbox. Pass tx= too.")
-        return None if tx is None else Addition(self._definition, for_outbox(envelope, delay))
+    def _addition(
+        self,
+        envelope: Envelope,
+        tx: Any,
+        delay: Duration | None,
+        at: datetime | None,
+        order_key: OrderKey | None,
+    ) -> OutboxChange | None:
+        if tx is None and not delay and at is None and order_key is None:
+            return None
+        outgoing = for_outbox(envelope, delay, at, order_key)
+        if tx is None:
+            kind = "a delayed" if order_key is None else "an ordered"
+            raise UsageError(f"app.publish: {kind} message waits in the outbox. Pass tx= too.")
+        return OutboxChange(self._definition, outgoing)
 
     @asynccontextmanager
     async def running(
@@ -249,6 +323,11 @@ async def _send(envelope: Envelope, services: Services) -> None:
     refusal = await services.publisher.submit(envelope.raw, len(envelope.raw.body))
     if refusal and not (refusal.unrouted and envelope.drop_if_unrouted):
         raise PublishError(refusal.error)
+
+
+async def _cancel(message_id: str, services: Services) -> None:
+    store = await services.migrated_store()
+    await store.outbox.cancel(message_id)
 
 
 def _refuse_in_handler(call: str, instead: str) -> None:

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 from semel.dedupe.model import (
     BlockedKey,
+    Bookmark,
     Claim,
     Claimant,
     ClaimRefusal,
@@ -244,13 +245,22 @@ class Steps(Protocol):
 
 
 class Outbox(Protocol):
-    """Messages that were committed and have yet to reach the broker."""
+    """Messages that were committed and have yet to reach the broker.
+
+    Of the messages with one ordering key, only the first is handed out, until it is removed.
+    """
 
     def addition(self, outgoing: Outgoing) -> Write:
         """The statement with which a producer adds a message in its own transaction. No I/O.
 
         Its parameters are `$1`, `$2`, ..., each once and in that order.
         """
+
+    def cancellation(self, message_id: str) -> Write:
+        """As `addition`, the statement that does what `cancel` does."""
+
+    async def cancel(self, message_id: str) -> None:
+        """Remove the timers with this id, and no other message."""
 
     async def added(self) -> None:
         """Return when an `addition` may have been committed since the last call, by any process."""
@@ -266,10 +276,27 @@ class Outbox(Protocol):
     async def hurry(self) -> None:
         """Make every refused message due now."""
 
-    async def page(self, after: int, limit: int) -> list[Queued]:
-        """The next messages by id, without envelopes."""
+    async def page(self, after: int, limit: int, *, refused: bool = False) -> list[Queued]:
+        """The next messages by id, or the next refused ones, without envelopes."""
 
-    async def counts(self) -> OutboxCounts: ...
+    async def find(self, message_id: str) -> list[Queued]:
+        """The messages with this message id, with envelopes."""
+
+    async def counts(self) -> OutboxCounts:
+        """The cost does not grow with the timers whose time has not come."""
+
+
+class Schedules(Protocol):
+    """A bookmark for each remembered handler that has a schedule."""
+
+    async def read(self) -> tuple[dict[str, Bookmark], datetime]:
+        """The stored bookmarks by handler, and the time."""
+
+    async def swap(self, handler: str, bookmark: Bookmark, tick: ClaimRequest | None) -> bool:
+        """Store the bookmark if its version is one above the stored one's.
+
+        If so, the same transaction stores the tick as `Ordering.enqueue` does.
+        """
 
 
 class Workers(Protocol):
@@ -300,10 +327,13 @@ class Handlers(Protocol):
     async def known(self) -> list[Registration]: ...
 
     async def forget(self, name: str) -> None:
-        """Drop its registration and its flow control."""
+        """Drop its registration, its flow control and its bookmark."""
 
     async def counts(self) -> dict[str, Counts]:
         """Unfinished records by handler. The cost does not grow with the done ones."""
+
+    async def has_due(self, name: str) -> bool:
+        """Whether any of its waiting records is due."""
 
 
 class Store(Protocol):
@@ -321,6 +351,8 @@ class Store(Protocol):
     def steps(self) -> Steps: ...
     @property
     def outbox(self) -> Outbox: ...
+    @property
+    def schedules(self) -> Schedules: ...
     @property
     def workers(self) -> Workers: ...
     @property
@@ -344,7 +376,7 @@ class Store(Protocol):
     async def now(self) -> datetime: ...
 
     async def advance(self, seconds: float) -> None:
-        """For tests: move back every time but the workers', as if that much time had passed."""
+        """For tests: move back every time but workers' and schedules', as if time had passed."""
 
     async def close(self) -> None:
         """Close every connection. Never raises."""

@@ -3,7 +3,7 @@
 Times are UTC, by the store's clock.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from enum import Enum
 from typing import Any, Literal, TypeAlias
@@ -212,6 +212,28 @@ class Outgoing(Struct, frozen=True):
     message_id: str
     envelope: bytes
     delay: float = 0.0
+    """With a delay, the message is a timer."""
+    at: datetime | None = None
+    """A timer is due no earlier than this, either."""
+    order_key: str | None = None
+    """As up to 120 printable characters. A timer has none."""
+
+
+class Cancel(Struct, frozen=True):
+    """Removes from the outbox the timers that have this id by then."""
+
+    message_id: str
+
+
+def net_effect(changes: Iterable[Outgoing | Cancel]) -> tuple[list[str], list[Outgoing]]:
+    """The ids to cancel first and the messages to add then, for the same result as in order."""
+    cancelled, added = set(), []
+    for one in reversed(list(changes)):
+        if isinstance(one, Cancel):
+            cancelled.add(one.message_id)
+        elif not (one.delay and one.message_id in cancelled):
+            added.append(one)
+    return sorted(cancelled), added[::-1]
 
 
 class Commit(Struct, frozen=True, gc=False):
@@ -219,7 +241,7 @@ class Commit(Struct, frozen=True, gc=False):
     ttl: float | None
     """How long the done record counts: None for ever, zero not at all."""
     writes: Sequence[Write] = ()
-    outgoing: Sequence[Outgoing] = ()
+    outgoing: Sequence[Outgoing | Cancel] = ()
     topic: str = ""
     envelope: bytes = b""
     leaves_ordering_key: bool = False
@@ -304,16 +326,31 @@ class Queued(Struct, frozen=True):
     topic: str
     message_id: str
     created_at: datetime
-    due_at: datetime
+    due_at: datetime | None
+    """When a relay may take it next. None while it waits behind an earlier message of its key."""
     refusals: int
     error: str | None
     envelope: bytes | None = None
+    timer_at: datetime | None = None
+    """Set for a timer: the time that it was published for."""
+    order_key: str | None = None
 
 
 class OutboxCounts(Struct, frozen=True):
     size: int
     refused: int
     oldest: datetime | None
+    """Since when a message has been waiting to be sent. A timer waits from its own time."""
+    behind: int = 0
+    """Those known to wait behind an earlier message of their ordering key."""
+    timers: int = 0
+    """Those whose time has not come."""
+    more_timers: bool = False
+    """Whether the store stopped counting timers, so that `timers` and `size` are lower bounds."""
+
+    @property
+    def due(self) -> int:
+        return max(self.size - self.timers, 0)
 
 
 class Member(Struct, frozen=True):
@@ -340,6 +377,14 @@ class Registration(Struct, frozen=True):
     ttl: float | None
     details: bytes = b""
     """What else a later deploy is compared with. Opaque to the store, and empty from 0.1.0."""
+
+
+class Bookmark(Struct, frozen=True):
+    """How far a schedule has come. One that has none stored has this default."""
+
+    version: int = 0
+    data: bytes = b""
+    """Opaque to the store."""
 
 
 class Counts(Struct, frozen=True):

@@ -11,15 +11,14 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from msgspec.structs import astuple
 
-from semel.dedupe.formats import id_bytes, span_of, storable
+from semel.dedupe.formats import id_bytes, storable
 from semel.dedupe.model import (
+    Bookmark,
     Claim,
     Filter,
     FlowControl,
     Group,
     Member,
-    OutboxCounts,
-    Queued,
     Record,
     Registration,
     Step,
@@ -35,10 +34,17 @@ class Tables(Protocol):
     """Runs statements by name, each call as one transaction. Parameters are `$1`, `$2`, ..."""
 
     app: str
+    sql: dict[str, str]
 
     async def read(self, name: str, *args: Any) -> list[Fields]: ...
 
+    async def read_by_index(self, name: str, *args: Any) -> list[Fields]:
+        """As `read`, for a statement that must not scan a table whatever the statistics say."""
+
     async def change(self, name: str, *args: Any) -> list[Fields]: ...
+
+    async def change_in_turn(self, names: Sequence[str], *args: Any) -> list[Fields]:
+        """Run statements while no other such call of the app does. Returns the last one's rows."""
 
     async def change_each(self, name: str, rows: Sequence[Sequence[Any]]) -> int:
         """Run a statement for each row of arguments, and say how many rows it returned in all."""
@@ -99,28 +105,11 @@ class SqlSteps(_Role[T]):
         await self._tables.change(statement, claim.key, claim.life, name, claim.token)
 
 
-class SqlOutbox(_Role[T]):
-    async def take(self, limit: int, hold: float) -> list[Queued]:
-        rows = await self._tables.change("take", self._app, limit, span_of(hold))
-        return sorted((Queued(**row) for row in rows), key=attrgetter("id"))
-
-    async def remove(self, ids: Sequence[int]) -> int:
-        return len(await self._tables.change("remove", self._app, list(ids))) if ids else 0
-
-    async def refuse(self, refusals: Sequence[tuple[int, str, float]]) -> None:
-        rows = [(id, storable(error), span_of(delay)) for id, error, delay in sorted(refusals)]
-        await self._tables.change_each("refuse", rows)
-
-    async def hurry(self) -> None:
-        await self._tables.change("hurry", self._app)
-
-    async def page(self, after: int, limit: int) -> list[Queued]:
-        rows = await self._tables.read("outbox_page", self._app, after, limit)
-        return [Queued(**row) for row in rows]
-
-    async def counts(self) -> OutboxCounts:
-        [row] = await self._tables.read("outbox_counts", self._app)
-        return OutboxCounts(**row)
+class SqlSchedules(_Role[T]):
+    async def read(self) -> tuple[dict[str, Bookmark], datetime]:
+        rows = await self._tables.read("bookmarks", self._app)
+        stored = {row["name"]: Bookmark(row["version"], row["data"]) for row in rows if row["name"]}
+        return stored, rows[0]["now"]
 
 
 class SqlWorkers(_Role[T]):
@@ -147,6 +136,9 @@ class SqlHandlers(_Role[T]):
 
     async def known(self) -> list[Registration]:
         return [Registration(**row) for row in await self._tables.read("known", self._app)]
+
+    async def has_due(self, name: str) -> bool:
+        return bool(await self._tables.read("has_due", self._app, name))
 
 
 class SqlFlowControls(_Role[Tables]):

@@ -61,16 +61,6 @@ where (record, life, name, token) = ($1, $2, $3, $4) and result is null
 -- name: clear_step
 delete from semel.steps where (record, life, name, token) = ($1, $2, $3, $4) and result is null
 
--- name: refuse
-update semel.outbox
-set refusals = refusals + 1, error = $2, due_at = {now} + $3 * {microsecond}
-where id = $1
-
--- name: outbox_counts
-select count(*) as size, count(*) filter (where refusals > 0) as refused, min(created_at) as oldest
-from semel.outbox
-where app = $1
-
 -- name: beat
 update semel.workers set seen_at = {now}, score = $2 where id = $1 returning 1
 
@@ -94,6 +84,23 @@ select name, topics, queue, foreign_queue as "foreign", ttl, details
 from semel.handlers
 where app = $1
 order by name
+
+-- name: has_due
+select 1 from semel.records
+where app = $1 and handler = $2 and state = 'waiting' and due_at <= {now}
+order by due_at
+limit 1
+
+-- name: bookmarks
+-- If none is stored, one row that holds only the time.
+select clock.now, name, schedule_version as version, schedule as data
+from (select {now} as now) clock
+left join semel.handlers on app = $1 and schedule is not null
+
+-- name: swap_bookmark
+update semel.handlers set schedule_version = $3, schedule = $4
+where app = $1 and name = $2 and schedule_version + 1 = $3
+returning 1
 
 -- name: flow_controls
 -- If none is stored, one row that holds only the time.

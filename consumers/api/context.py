@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
+from datetime import datetime
 from functools import wraps
 from typing import Any, TypeVar, Unpack, cast
 
@@ -9,11 +10,20 @@ from semel.api.events import handling
 from semel.api.steps import StepCall, StepOptions, hash_of_input
 from semel.api.threads import Bridge
 from semel.api.unit_of_work import UnitOfWork
+from semel.dedupe.model import Cancel
 from semel.dedupe.statements import verb
 from semel.errors import Duration
 from semel.messages.identity import idempotency_key, outgoing_id
 from semel.messages.message import Message
-from semel.messages.outgoing import IfUnrouted, MessageId, check_topic, envelope_for, for_outbox
+from semel.messages.outgoing import (
+    IfUnrouted,
+    MessageId,
+    OrderKey,
+    check_topic,
+    checked_id,
+    envelope_for,
+    for_outbox,
+)
 from semel.messages.snapshots import snapshot
 
 T = TypeVar("T")
@@ -120,6 +130,8 @@ class _BaseContext:
         if_unrouted: IfUnrouted = "keep",
         *,
         content_type: str | None = None,
+        at: datetime | None = None,
+        order_key: OrderKey | None = None,
     ) -> str:
         """Send a message if and when this one commits. Returns its id, the same on every run."""
         work = self._work
@@ -131,9 +143,14 @@ class _BaseContext:
         limits = work.worker.limits
         envelope = envelope_for(topic, payload, id, headers, content_type, if_unrouted, limits)
         work.worker.events.emit("publishing", work.ref, envelope.raw)
-        outgoing = for_outbox(envelope, delay)
+        outgoing = for_outbox(envelope, delay, at, order_key)
         work.outgoing.append(outgoing)
         return outgoing.message_id
+
+    def cancel(self, id: MessageId) -> None:
+        """Remove this app's timers with this id, if and when this message commits."""
+        self._work.add_effect("ctx.cancel")
+        self._work.outgoing.append(Cancel(checked_id(id)))
 
     def key(self, step: str, input: Any = None) -> str:
         """An idempotency key for an external call: the same on every run with the same input."""

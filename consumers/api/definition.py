@@ -51,6 +51,11 @@ class Definition:
         return self.handlers[name]
 
     def queues(self) -> list[Queue]:
+        """Those that the broker has."""
+        return [queue for queue in self.all_queues() if queue.is_in_broker]
+
+    def all_queues(self) -> list[Queue]:
+        """Also those of the schedules, which exist only as names in the store."""
         by_queue: dict[str, list[Handler]] = {}
         for handler in self.handlers.values():
             by_queue.setdefault(handler.queue, []).append(handler)

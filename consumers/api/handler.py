@@ -9,6 +9,7 @@ from datetime import timedelta
 from typing import Any, Literal, TypedDict
 
 from semel.api.policies import Breaker, Retry, interval_of
+from semel.api.schedules import Schedule
 from semel.api.signature import Signature, read_signature
 from semel.brokers.contract import Subscription
 from semel.brokers.topics import matches
@@ -93,6 +94,8 @@ class Handler:
     breaker: Breaker | None
     fingerprints: Mapping[str, str]
     """The options that read a message before its claim, as text that deploys can compare."""
+    schedule: Schedule | None = None
+    """If set, its messages are ticks, which come by way of the store and from no broker."""
 
     @property
     def window(self) -> int:
@@ -111,6 +114,7 @@ class Queue:
         topics = tuple(topic for handler in handlers for topic in handler.topics)
         self.name = first.queue
         self.handlers = handlers
+        self.is_in_broker = not first.schedule
         ordered = any(handler.order_by for handler in handlers)
         self.subscription = Subscription(first.queue, topics, first.foreign, first.start, ordered)
         self.prefetch = max(handler.window for handler in handlers)

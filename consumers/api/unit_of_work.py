@@ -11,7 +11,7 @@ from semel.api.deadlines import Deadline
 from semel.api.events import Events, MessageRef
 from semel.api.guards import Guards, is_write
 from semel.dedupe.contract import Store, Transaction
-from semel.dedupe.model import Claim, Outgoing, TransactionEnded, Write
+from semel.dedupe.model import Cancel, Claim, Outgoing, TransactionEnded, Write
 from semel.dedupe.statements import verb
 from semel.drivers.reconnect import Reconnector
 from semel.errors import NonRetryable, SemelError, UsageError
@@ -94,7 +94,7 @@ class UnitOfWork:
         self.writes: list[Write] = []
         self.sent = 0
         """How many of the writes the transaction has. A savepoint can take them out of it again."""
-        self.outgoing: list[Outgoing] = []
+        self.outgoing: list[Outgoing | Cancel] = []
         self.ordinals = count()
         """One for each publish. Safe to draw from in several threads."""
         self.effects = 0

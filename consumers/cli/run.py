@@ -59,6 +59,9 @@ Grace = Annotated[
     _option("grace", "Seconds for running handlers to finish at a stop.", metavar="SECONDS"),
 ]
 Drain = Annotated[bool, _option("drain", "Exit once no message is left.")]
+DueOnly = Annotated[
+    bool, _option("due-only", "With --drain, leave the timers and retries that are not yet due.")
+]
 Reload = Annotated[bool, _option("reload", "Restart when a Python file changes.")]
 Http = Annotated[
     str | None,
@@ -78,6 +81,7 @@ def run(
     lease: Lease = RunOptions.lease,
     grace: Grace = RunOptions.grace,
     drain: Drain = False,
+    due_only: DueOnly = False,
     reload: Reload = False,
     http: Http = None,
     log_format: Format = "text",
@@ -90,11 +94,13 @@ def run(
     configure_logging(log_format, log_level)
     if drain and reload:
         raise UsageError("--drain exits when done, and --reload never does. Give one of the two.")
+    if due_only and not drain:
+        raise UsageError("--due-only says when a drain ends. Give --drain too.")
     lease, grace = seconds(lease, "--lease"), seconds(grace, "--grace", zero=True)
     if lease < _SHORTEST_LEASE:
         raise UsageError(f"--lease {lease:g} is too short to keep. Give {_SHORTEST_LEASE} or more.")
     handlers = tuple(name for names in only or () for name in names.split(",") if name)
-    options = RunOptions(lease, grace, drain, handlers, concurrency)
+    options = RunOptions(lease, grace, drain, handlers, concurrency, due_only=due_only)
     supervised = bool(processes or reload)
     address = address_of(http) if http else None
 

@@ -25,6 +25,7 @@ from semel.cli.output import (
 )
 from semel.dashboard.access import Access
 from semel.dashboard.monitor import Monitor
+from semel.dedupe.model import OutboxCounts
 from semel.drivers.text import counted
 from semel.errors import SemelError
 from semel.operations import inspection
@@ -37,6 +38,7 @@ from semel.operations.status import (
     HandlerStatus,
     Holder,
     Rates,
+    ScheduleStatus,
     Sighting,
     Status,
     Throughput,
@@ -132,18 +134,33 @@ def _print_status(report: Status, throughput: Throughput | None = None) -> None:
         table(["blocked key", "handler", "behind", "held by"], rows)
         if len(report.held_keys) == BLOCKED_KEYS:
             say(f"These are the {BLOCKED_KEYS} longest; there may be more.")
+    if report.schedules:
+        say()
+        rows = (_schedule_row(one, report.time) for one in report.schedules)
+        table(["schedule", "last tick", "next tick", "when"], rows)
     say()
-    outbox = report.outbox
-    if outbox.oldest:
-        size, oldest = counted(outbox.size, "message"), relative(outbox.oldest, report.time)
-        say(f"Outbox: {size}, {outbox.refused:,} refused, the oldest from {oldest}.")
-    else:
-        say("Outbox: empty.")
+    _print_outbox(report.outbox, report.time)
     say()
     if report.workers:
         table(["worker", "host", "pid", "heartbeat", "handlers"], map(_worker_row, report.workers))
     else:
         say("No workers.")
+
+
+def _print_outbox(outbox: OutboxCounts, now: datetime) -> None:
+    if outbox.oldest:
+        size, oldest = counted(outbox.due, "message"), relative(outbox.oldest, now)
+        behind = f", {outbox.behind:,} behind others of their keys" if outbox.behind else ""
+        say(f"Outbox: {size}, {outbox.refused:,} refused{behind}, the oldest from {oldest}.")
+    else:
+        say("Outbox: nothing is due." if outbox.timers else "Outbox: empty.")
+    if outbox.timers:
+        say(f"Timers: {'more than ' * outbox.more_timers}{outbox.timers:,} pending.")
+
+
+def _schedule_row(one: ScheduleStatus, now: datetime) -> tuple[object, ...]:
+    ticks = (tick and relative(tick, now) for tick in (one.last_tick, one.next_tick))
+    return one.handler, *ticks, one.schedule
 
 
 def _handler_row(one: HandlerStatus, throughput: Throughput | None) -> tuple[object, ...]:

@@ -18,7 +18,8 @@ def sql_beside(*module_files: str) -> dict[str, str]:
     scripts: dict[str, str] = {}
     for file in module_files:
         scripts |= named_scripts(Path(file).with_suffix(".sql"))
-    return {
-        name: _PLACEHOLDER.sub(lambda found: scripts.get(found[1], found[0]), sql)
-        for name, sql in scripts.items()
-    }
+
+    def filled(found: re.Match[str]) -> str:
+        return _PLACEHOLDER.sub(filled, scripts[found[1]]) if found[1] in scripts else found[0]
+
+    return {name: _PLACEHOLDER.sub(filled, sql) for name, sql in scripts.items()}

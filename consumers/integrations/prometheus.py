@@ -119,4 +119,14 @@ def _store_wide(status: Status) -> Iterator[Metric]:
     yield GaugeMetricFamily(
         "semel_outbox_refused_messages", "Those that the broker has refused.", outbox.refused
     )
-    yield GaugeMetricFamily("semel_outbox_age_seconds", "Age of the outbox's oldest message.", age)
+    yield GaugeMetricFamily(
+        "semel_outbox_behind_messages", "Those behind others of their keys.", outbox.behind
+    )
+    yield GaugeMetricFamily("semel_outbox_timers", "Those that are not yet due.", outbox.timers)
+    yield GaugeMetricFamily("semel_outbox_age_seconds", "The longest wait of a due message.", age)
+    lags = {
+        one.handler: max((status.time - one.next_tick).total_seconds(), 0)
+        for one in status.schedules
+        if one.next_tick
+    }
+    yield _gauge("schedule_lag_seconds", "How long its next tick is overdue.", "handler", lags)

@@ -1,4 +1,4 @@
-"""`tx=`: adding a message to the outbox through a producer's own connection or session."""
+"""`tx=`: changing the outbox through a producer's own connection or session."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -9,22 +9,29 @@ from typing import Any
 from semel.api.definition import Definition
 from semel.dedupe import store_for
 from semel.dedupe.contract import Store
-from semel.dedupe.model import Outgoing, StoreOptions
+from semel.dedupe.model import Cancel, Outgoing, StoreOptions
 from semel.drivers.urls import redacted
 from semel.errors import UsageError
 
 _NUMBERED = re.compile(r"\$(\d+)")
-_UNDEFINED_TABLE = "42P01"
+_UNDEFINED = "42P01", "42703"
+"""A table or a column."""
+_UNDEFINED_IN_SQLITE = re.compile(r"no such (table|column|index)|table \S+ has no column")
 
 
-class Addition:
+class OutboxChange:
     """One statement, which is the caller's to commit. semel itself connects to nothing."""
 
-    def __init__(self, app: Definition, outgoing: Outgoing) -> None:
+    def __init__(self, app: Definition, change: Outgoing | Cancel) -> None:
         self._url = app.url("store")
         store = _unconnected(self._url, StoreOptions(app.name, schema=app.schema))
         self._dialect = store.effects.dialect
-        self._sql, self._args = store.outbox.addition(outgoing)
+        if isinstance(change, Cancel):
+            self._call = "cancel"
+            self._sql, self._args = store.outbox.cancellation(change.message_id)
+        else:
+            self._call = "publish"
+            self._sql, self._args = store.outbox.addition(change)
 
     async def run(self, tx: Any) -> None:
         if not (send := self._awaitable(tx)):
@@ -37,8 +44,8 @@ class Addition:
     def run_blocking(self, tx: Any) -> None:
         if self._awaitable(tx):
             raise UsageError(
-                f"app.publish_sync: tx= got a {type(tx).__name__}, which is async. "
-                "Use `await app.publish`."
+                f"app.{self._call}_sync: tx= got a {type(tx).__name__}, which is async. "
+                f"Use `await app.{self._call}`."
             )
         with self._faults():
             if _is_a(tx, "sqlalchemy", "Session", "scoped_session"):
@@ -95,8 +102,8 @@ class Addition:
             if not _lacks_table(error):
                 raise
             raise UsageError(
-                f"tx= is on a database that has no outbox. Connect to store {redacted(self._url)}, "
-                "and run `semel setup` first."
+                f"tx= is on a database that has no outbox, or that of an older semel. Connect to "
+                f"store {redacted(self._url)}, and run `semel setup` first."
             ) from error
 
 
@@ -112,7 +119,7 @@ def _lacks_table(error: BaseException | None) -> bool:
     if error is None or isinstance(error, UsageError):
         return False
     code = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
-    missing = code == _UNDEFINED_TABLE or str(error).startswith("no such table")
+    missing = code in _UNDEFINED or bool(_UNDEFINED_IN_SQLITE.match(str(error)))
     return missing or _lacks_table(error.__cause__)
 
 

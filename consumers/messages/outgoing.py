@@ -1,6 +1,7 @@
 """From the arguments of a `publish` to an envelope. No I/O."""
 
 from collections.abc import Mapping
+from datetime import UTC, datetime
 from typing import Any, Literal, TypeAlias
 from uuid import UUID
 
@@ -11,11 +12,16 @@ from semel.drivers.text import one_line
 from semel.errors import Duration, NonRetryable, UsageError, seconds
 from semel.messages import codecs
 from semel.messages.envelope import Envelope, encode_envelope
+from semel.messages.identity import ordering_key_of
 from semel.messages.limits import Limits
 from semel.messages.producers import id_text
 
 MessageId: TypeAlias = str | int | UUID
 IfUnrouted: TypeAlias = Literal["keep", "drop"]
+OrderKey: TypeAlias = MessageId | tuple[MessageId, ...]
+
+_SHORTEST_DELAY = 1e-6
+"""Makes a message with `at` a timer, which can be cancelled, even if that time has passed."""
 
 
 def check_topic(topic: object) -> None:
@@ -35,9 +41,7 @@ def envelope_for(
     limits: Limits,
 ) -> Envelope:
     check_topic(topic)
-    message_id = id_text(id)
-    if message_id is None:
-        raise UsageError(f"id={id!r} is no message id. Give a non-empty string, integer or UUID.")
+    message_id = checked_id(id)
     if if_unrouted not in ("keep", "drop"):
         raise UsageError(f'if_unrouted={if_unrouted!r} is not valid. Give "keep" or "drop".')
     body, content_type = codecs.encode(payload, content_type)
@@ -54,10 +58,53 @@ def envelope_for(
     return Envelope(raw, drop_if_unrouted=if_unrouted == "drop")
 
 
-def for_outbox(envelope: Envelope, delay: Duration | None) -> Outgoing:
+def for_outbox(
+    envelope: Envelope,
+    delay: Duration | None,
+    at: datetime | None = None,
+    order_key: OrderKey | None = None,
+) -> Outgoing:
+    if delay is not None and at is not None:
+        raise UsageError("delay= and at= both say when to send the message. Give one of the two.")
+    if order_key is not None and not (delay is None and at is None):
+        raise UsageError(
+            "order_key= cannot go with delay= or at=, since a timer would hold back its key's "
+            "later messages or be overtaken by them. Leave one of them out."
+        )
+    pause = seconds(delay or 0, "delay", zero=True) if at is None else _SHORTEST_DELAY
+    time = None if at is None else instant(at, "at")
+    key = None if order_key is None else _key(order_key)
     raw = envelope.raw
-    pause = seconds(delay or 0, "delay", zero=True)
-    return Outgoing(raw.topic, raw.message_id or "", encode_envelope(envelope), pause)
+    return Outgoing(raw.topic, raw.message_id or "", encode_envelope(envelope), pause, time, key)
+
+
+def checked_id(id: MessageId) -> str:
+    if (message_id := id_text(id)) is None:
+        raise UsageError(f"id={id!r} is no message id. Give a non-empty string, integer or UUID.")
+    return message_id
+
+
+def instant(time: object, option: str) -> datetime:
+    """A user's time in UTC, or an error that names `option`."""
+    if not isinstance(time, datetime):
+        raise UsageError(f"{option}={time!r} is not a time. Give a datetime with a time zone.")
+    if time.utcoffset() is None:
+        raise UsageError(
+            f"{option}={time} has no time zone, so it could be any of many moments. "
+            'Give it one, as with datetime.now(UTC) or tzinfo=ZoneInfo("Europe/Berlin").'
+        )
+    if abs(time.year - datetime.now(UTC).year) > 100:
+        raise UsageError(f"{option}={time} is too far off. Give a time within a century.")
+    return time.astimezone(UTC)
+
+
+def _key(order_key: OrderKey) -> str:
+    if not (text := id_text(order_key)):
+        raise UsageError(
+            f"order_key={one_line(repr(order_key), 80)} is no key. "
+            "Give a non-empty string, an integer, a UUID, or a tuple of those."
+        )
+    return ordering_key_of(text)
 
 
 def _plain_headers(headers: Mapping[str, Any]) -> dict[str, Any]:

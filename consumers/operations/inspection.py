@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from semel.api.dead_letter import LoggedStep
 from semel.brokers.topics import has_wildcard
-from semel.dedupe.model import UNSTORABLE, Record, State, Step
+from semel.dedupe.model import UNSTORABLE, Queued, Record, State, Step
 from semel.errors import Mismatch
 from semel.messages.envelope import ChangedStep, Failure, failures_in
 from semel.messages.identity import record_key
@@ -20,6 +20,9 @@ from semel.operations.status import Holder, holder_of, registrations
 from semel.runtime.aliases import aliases_in, note_key
 from semel.runtime.services import Services
 
+OUTBOX = "(outbox)"
+"""Stands for the handler of a message that has yet to reach the broker."""
+
 _SENTENCES_OF_0_1: dict[Mismatch, str] = {
     "input": "step {!r} was logged with another input",
     "result": "step {!r} has a logged result that does not fit",
@@ -29,7 +32,7 @@ _SENTENCES_OF_0_1: dict[Mismatch, str] = {
 
 @dataclass(frozen=True)
 class MessageStatus:
-    """One handler's record of a message, or a dead letter beside it."""
+    """One handler's record of a message, a dead letter beside it, or its row in the outbox."""
 
     id: str
     """The id that it has, or would have, as a dead letter."""
@@ -63,7 +66,8 @@ async def inspect(services: Services, id: str, topics: Sequence[str] = ()) -> li
     # A message that had no usable id leaves no record under it, so its note stands in.
     recorded = {record.handler for record in records}
     records += [replace(note, history=None) for note in notes if note.handler not in recorded]
-    return [_message_status(record, await _holder(services, record), notes) for record in records]
+    unsent = list(map(_unsent_status, await services.store.outbox.find(id_text(id) or "")))
+    return [_message_status(one, await _holder(services, one), notes) for one in records] + unsent
 
 
 async def records_of(services: Services, id: str, topics: Sequence[str] = ()) -> list[Record]:
@@ -124,6 +128,29 @@ def _message_status(
         order_key=record.ordering_key,
         held_by=holder,
         replayed_as=[alias.message_id for alias in aliases],
+    )
+
+
+def _unsent_status(queued: Queued) -> MessageStatus:
+    reasons = {"refused": queued.refusals, "behind": not queued.due_at, "timer": queued.timer_at}
+    return MessageStatus(
+        id=str(queued.id),
+        handler=OUTBOX,
+        message_id=queued.message_id,
+        topic=queued.topic,
+        state="waiting",
+        since=queued.created_at,
+        reason=next((reason for reason, holds in reasons.items() if holds), None),
+        error=queued.error,
+        attempts=queued.refusals,
+        worker=None,
+        due_at=queued.due_at,
+        expires_at=None,
+        history=[],
+        steps=[],
+        order_key=queued.order_key,
+        held_by=None,
+        replayed_as=[],
     )
 
 

@@ -14,10 +14,10 @@ async def listing(
     """Those that were there at the start, oldest first."""
     store = await services.migrated_store()
     now, after = await store.now(), 0
-    while page := await store.outbox.page(after, PAGE):
+    while page := await store.outbox.page(after, PAGE, refused=refused):
         present = [one for one in page if one.created_at <= now]
         for one in present:
-            if topic in (None, one.topic) and (one.refusals or not refused):
+            if topic in (None, one.topic):
                 yield one
         if not present:
             return

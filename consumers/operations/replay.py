@@ -62,7 +62,7 @@ async def replay(
     pace = _Pace(rate)
     store = await services.migrated_store()
     await check_ids(store, selection)
-    runnable = {name for queue in services.definition.queues() for name in queue.names_in_store}
+    runnable = {name for queue in services.definition.all_queues() for name in queue.names_in_store}
     team = await workers(services)
     runnable |= {name for worker in team for name in worker.handlers}
     run = _Replay(services, runnable, {one.id for one in team if one.live}, force, dry_run)

@@ -12,6 +12,7 @@ from semel.dedupe.model import Counts, FlowControl, Member, OutboxCounts, Record
 from semel.errors import SemelError, Unavailable, UsageError
 from semel.monitoring.counters import OUTCOMES, Stats, stats_in
 from semel.runtime.heartbeat import LONGEST_INTERVAL
+from semel.runtime.scheduler import position_in
 from semel.runtime.services import Services
 
 T = TypeVar("T")
@@ -74,6 +75,16 @@ class BlockedKeyStatus:
 
 
 @dataclass(frozen=True)
+class ScheduleStatus:
+    handler: str
+    schedule: str
+    """As the store has it, or else as the app has it."""
+    last_tick: datetime | None
+    next_tick: datetime | None
+    """In the past while no worker runs it. None unless the app and the store agree on it."""
+
+
+@dataclass(frozen=True)
 class WorkerStatus:
     id: str
     process: str
@@ -98,6 +109,7 @@ class Status:
     workers: Sequence[WorkerStatus]
     broker_error: str | None
     """Why the backlogs are unknown, if they are."""
+    schedules: Sequence[ScheduleStatus] = ()
 
 
 async def status(services: Services) -> Status:
@@ -141,7 +153,23 @@ async def status(services: Services) -> Status:
         )
         for hold in await store.ordering.blocked(BLOCKED_KEYS)
     ]
-    return Status(services.definition.name, now, rows, held, outbox, team, broker_error)
+    schedules = await _schedules(services)
+    return Status(services.definition.name, now, rows, held, outbox, team, broker_error, schedules)
+
+
+async def _schedules(services: Services) -> list[ScheduleStatus]:
+    bookmarks, _ = await services.store.schedules.read()
+    own = {name: one.schedule for name, one in services.definition.handlers.items() if one.schedule}
+
+    def row(name: str) -> ScheduleStatus:
+        schedule, position = own.get(name), position_in(bookmarks.get(name))
+        if not position:
+            return ScheduleStatus(name, str(schedule), None, None)
+        is_current = schedule and str(schedule) == position.schedule
+        next_tick = schedule.next_after(position.through) if schedule and is_current else None
+        return ScheduleStatus(name, position.schedule, position.last_tick, next_tick)
+
+    return [row(name) for name in own | dict.fromkeys(sorted(bookmarks))]
 
 
 def holder_of(first: Record) -> Holder:
@@ -196,9 +224,11 @@ async def promptly(role: str, request: Awaitable[T], patience: float = PATIENCE)
 async def _backlogs(
     services: Services, known: dict[str, Registration]
 ) -> dict[str, Backlog | None]:
+    scheduled = [name for name, one in services.definition.handlers.items() if one.schedule]
     return {
         name: await promptly("broker", services.broker.backlog(subscription_of(handler)))
         for name, handler in known.items()
+        if name not in scheduled
     }
 
 

@@ -41,7 +41,7 @@ def new_id_of(content: bytes, notes: Sequence[Record]) -> str | None:
 
 def handler_of(app: Definition, filed_under: str, envelope: Envelope) -> Handler:
     """The handler that would get a dead letter. Raises `NonRetryable` if the app has none."""
-    for queue in app.queues():
+    for queue in app.all_queues():
         if filed_under in queue.names_in_store:
             return queue.handler_for(envelope.raw.topic)
     raise NonRetryable(

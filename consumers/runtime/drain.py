@@ -30,6 +30,7 @@ class Drain:
         store: Reconnector,
         broker: Reconnector,
         progress: Callable[[], int | None],
+        due_only: bool,
     ) -> None:
         """`progress` is None while the worker is busy, else a number that all work changes."""
         self._services = services
@@ -37,6 +38,7 @@ class Drain:
         self._store = store
         self._broker = broker
         self._progress = progress
+        self._due_only = due_only
 
     async def wait(self) -> None:
         """Return once nothing is left, or raise `Stuck` once nothing that is left can move."""
@@ -59,13 +61,15 @@ class Drain:
             stuck = [
                 text for queue in self._queues for text in await self._in_broker(queue, paused)
             ]
-            stuck += self._in_store(await self._store.call(store.handlers.counts), paused)
+            stuck += await self._in_store(await self._store.call(store.handlers.counts), paused)
             stuck += await self._in_outbox()
         except _Moving:
             return None
         return (progress, list(dict.fromkeys(stuck))) if progress == self._progress() else None
 
     async def _in_broker(self, queue: Queue, paused: set[str]) -> list[str]:
+        if not queue.is_in_broker:
+            return []
         backlog = await self._broker.call(
             partial(self._services.broker.backlog, queue.subscription)
         )
@@ -75,14 +79,18 @@ class Drain:
             return list(map(_is_paused, holding))
         raise _Moving
 
-    def _in_store(self, counts: Mapping[str, Counts], paused: set[str]) -> list[str]:
+    async def _in_store(self, counts: Mapping[str, Counts], paused: set[str]) -> list[str]:
         stuck = []
         for name in (name for queue in self._queues for name in queue.names_in_store):
             left = counts.get(name, Counts())
             if name in paused:
                 stuck += [_is_paused(name)] if left.running or left.waiting else []
-            elif left.running or left.waiting > left.behind:
+            elif left.running:
                 raise _Moving
+            elif left.waiting > left.behind:
+                has_due = partial(self._services.store.handlers.has_due, name)
+                if not self._due_only or await self._store.call(has_due):
+                    raise _Moving
             elif left.behind:
                 stuck.append(
                     f"handler {name!r} has {counted(left.behind, 'message')} held behind dead "
@@ -93,10 +101,10 @@ class Drain:
     async def _in_outbox(self) -> list[str]:
         outbox = self._services.store.outbox
         counts = await self._store.call(outbox.counts)
-        if counts.size > counts.refused:
+        if (counts.due if self._due_only else counts.size) > counts.refused + counts.behind:
             raise _Moving
-        left = await self._store.call(partial(outbox.page, 0, 1000)) if counts.size else []
-        if not (refused := [queued for queued in left if queued.refusals]):
+        first_refused = partial(outbox.page, 0, 1000, refused=True)
+        if not (refused := await self._store.call(first_refused) if counts.refused else []):
             return []
         topics = one_line(", ".join(sorted({repr(queued.topic) for queued in refused})), 200)
         return [

@@ -25,6 +25,7 @@ from semel.runtime.job import Runtime
 from semel.runtime.limiter import ConcurrencyLimiter
 from semel.runtime.pipeline import Pipeline
 from semel.runtime.relay import Relay
+from semel.runtime.scheduler import Scheduler
 from semel.runtime.services import DEFAULT_LEASE, Services
 from semel.runtime.sources import BrokerSource, StorePoller
 from semel.runtime.startup import set_up
@@ -51,6 +52,8 @@ class RunOptions:
     """The process's name in the store. Never used twice."""
     consumer: str | None = None
     """Its name at the broker. A successor with the same one gets its deliveries at once."""
+    due_only: bool = False
+    """Whether a drain leaves the timers and retries whose time has not come."""
 
 
 class Worker:
@@ -68,6 +71,8 @@ class Worker:
         self._limiter = ConcurrencyLimiter()
         self._store, self._broker = Reconnector("store"), Reconnector("broker")
         self._poll_sleeper, self._relay_sleeper = Sleeper(), Sleeper()
+        self._scheduler_sleeper = Sleeper()
+        self._scheduler: Scheduler | None = None
         self.started, self._stop = asyncio.Event(), asyncio.Event()
         self._messages = Tasks(self._stop.set)
         self.services = Services(app, options.lease, options.process)
@@ -79,6 +84,11 @@ class Worker:
     def is_busy(self) -> bool:
         """Whether it holds any message."""
         return bool(self._messages)
+
+    @property
+    def is_ticking(self) -> bool:
+        """Whether it may be about to store a tick."""
+        return not (self._scheduler and self._scheduler.is_idle)
 
     def stop(self) -> None:
         """Stop gracefully. A second call ends the grace at once."""
@@ -99,6 +109,7 @@ class Worker:
         """Look in the store now, not at the next poll."""
         self._poll_sleeper.wake()
         self._relay_sleeper.wake()
+        self._scheduler_sleeper.wake()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -141,7 +152,11 @@ class Worker:
         controllers = {one.name: FlowController(one, runtime) for one in self._handlers}
         await read_flow_controls(runtime, controllers.values())
         pipelines = [Pipeline(runtime, queue, controllers) for queue in self._queues]
-        readers = [self._source(runtime, pipeline, controllers) for pipeline in pipelines]
+        readers = [
+            self._source(runtime, one, controllers) for one in pipelines if one.queue.is_in_broker
+        ]
+        process = self.services.process
+        self._scheduler = Scheduler(runtime, self._handlers, process, self._scheduler_sleeper)
         relay = Relay(self.services, runtime, self._broker, self._relay_sleeper)
         chores, sources = Tasks(self._stop.set), Tasks(self._stop.set)
         async with AsyncExitStack() as parts:
@@ -155,6 +170,7 @@ class Worker:
             for reader in readers:
                 sources.spawn(reader.feed())
             sources.spawn(StorePoller(runtime, pipelines, controllers, self._poll_sleeper).feed())
+            sources.spawn(self._scheduler.run(once=self._options.drain))
             if self._options.drain:
                 sources.spawn(self._stop_when_drained(relay))
             chores.spawn(relay.run())
@@ -200,9 +216,11 @@ class Worker:
 
     async def _stop_when_drained(self, relay: Relay) -> None:
         def progress() -> int | None:
-            return self._messages.spawned if relay.is_idle and not self.is_busy else None
+            is_idle = relay.is_idle and not (self.is_busy or self.is_ticking)
+            return self._messages.spawned if is_idle else None
 
-        await Drain(self.services, self._queues, self._store, self._broker, progress).wait()
+        servers, due_only = (self._store, self._broker), self._options.due_only
+        await Drain(self.services, self._queues, *servers, progress, due_only).wait()
         self._stop.set()
 
     async def _wind_down(self, sources: Tasks, claims: Claims) -> None:
@@ -218,4 +236,4 @@ class Worker:
 
 def select_queues(app: Definition, only: tuple[str, ...]) -> list[Queue]:
     chosen = {app.handler(name).queue for name in only}
-    return [queue for queue in app.queues() if not only or queue.name in chosen]
+    return [queue for queue in app.all_queues() if not only or queue.name in chosen]

@@ -2,6 +2,6 @@
 
 from semel.testing.crashes.report import CrashReport, CrashTestFailed
 from semel.testing.crashes.trials import crashtest
-from semel.testing.harness import Harness, Result
+from semel.testing.harness import Harness, Result, Timer
 
-__all__ = ["CrashReport", "CrashTestFailed", "Harness", "Result", "crashtest"]
+__all__ = ["CrashReport", "CrashTestFailed", "Harness", "Result", "Timer", "crashtest"]

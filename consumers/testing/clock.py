@@ -2,18 +2,20 @@
 
 A store's clock cannot be stopped, so a worker gets its store through a `Clock`, which keeps back
 the retries and delayed messages that the store hands out before their time by this one.
+Schedules go by this clock alone.
 """
 
 import asyncio
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple, cast
 
 from msgspec.structs import replace
 
 from semel.api.events import Kind, MessageRef
 from semel.dedupe.contract import Store
-from semel.dedupe.model import Claim, Claimant, Outgoing, Queued, Reschedule
+from semel.dedupe.model import Bookmark, Cancel, Claim, Claimant, Outgoing, Queued, Reschedule
 
 _ROUNDING = 1e-6
 
@@ -24,20 +26,42 @@ class _Retry(NamedTuple):
 
 
 class Clock:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, start: datetime | None = None, ticking: bool = True) -> None:
         self._store = store
+        self._start = start or datetime.now(UTC)
+        self._ahead_at_start = self._start - datetime.now(UTC)
+        self._ticking = ticking
+        self._schedule_time = self._start
         self._now = 0.0
         self._releasing = 0
         self._retries: dict[bytes, _Retry] = {}
         """By the record's key."""
         self._delays: dict[tuple[str, str], float] = {}
         """When each delayed message is due, by topic and id."""
+        self._times: dict[tuple[str, str], datetime] = {}
+        """The same as times: for `at=`, the one that was given."""
         self._kept: dict[int, Queued] = {}
         """What the outbox has handed out before its time, by row."""
-        self.record_looks, self.outbox_looks = Looks(), Looks()
+        self.record_looks, self.outbox_looks, self.schedule_looks = Looks(), Looks(), Looks()
         records = _Overlay(store.records, reschedule=self._reschedule, take=self._take_records)
         outbox = _Overlay(store.outbox, take=self._take_outbox)
-        self.store = cast(Store, _Overlay(store, records=records, outbox=outbox))
+        schedules = _Overlay(store.schedules, read=self._read_schedules)
+        self.store = cast(
+            Store, _Overlay(store, records=records, outbox=outbox, schedules=schedules)
+        )
+
+    @property
+    def now(self) -> datetime:
+        return self._start + timedelta(seconds=self._now)
+
+    def due_time(self, timer: Queued) -> datetime:
+        assert timer.timer_at
+        return self._times.get((timer.topic, timer.message_id)) or timer.timer_at + self._ahead
+
+    @property
+    def _ahead(self) -> timedelta:
+        """Of the store's clock."""
+        return self._ahead_at_start + timedelta(seconds=self._now)
 
     async def advance(self, seconds: float) -> None:
         await self._store.advance(seconds)
@@ -60,12 +84,20 @@ class Clock:
         times = [*self._delays.values(), *(retry.due for retry in self._retries.values())]
         return min((due - self._now for due in times if due > self._now), default=float("inf"))
 
-    def note_delays(self, kind: Kind, ref: MessageRef, published: Sequence[Outgoing]) -> None:
-        for one in published:
-            if one.delay:
-                self._delays[one.topic, one.message_id] = self._now + one.delay
+    def note_delays(self, kind: Kind, ref: MessageRef, changes: list[Outgoing | Cancel]) -> None:
+        """Also turns `at=`, which is a time by this clock, into a delay for the store."""
+        for place, one in enumerate(changes):
+            if isinstance(one, Cancel):
+                continue
+            name, delay = (one.topic, one.message_id), one.delay
+            if one.at:
+                delay = max((one.at - self._ahead - datetime.now(UTC)).total_seconds(), _ROUNDING)
+                changes[place] = replace(one, at=None, delay=delay)
+            if delay:
+                self._delays[name] = self._now + delay
+                self._times[name] = one.at or self.now + timedelta(seconds=delay)
             else:
-                self._delays.pop((one.topic, one.message_id), None)
+                self._delays.pop(name, None)
 
     def _allows(self, due: float) -> bool:
         return bool(self._releasing) and due <= self._now + _ROUNDING
@@ -102,7 +134,18 @@ class Clock:
             taken = await self._store.outbox.take(limit, hold)
             self.outbox_looks.found += len(taken)
             self._kept |= {queued.id: queued for queued in taken}
-            return [self._kept.pop(id) for id, one in list(self._kept.items()) if self._is_due(one)]
+            due = [self._kept.pop(id) for id, one in list(self._kept.items()) if self._is_due(one)]
+            return [one for one in due if not one.timer_at or not await self._is_cancelled(one)]
+
+    async def _is_cancelled(self, timer: Queued) -> bool:
+        return all(one.id != timer.id for one in await self._store.outbox.find(timer.message_id))
+
+    async def _read_schedules(self) -> tuple[dict[str, Bookmark], datetime]:
+        with self.schedule_looks.looking():
+            if self._releasing and self._ticking:
+                self._schedule_time = self.now
+            bookmarks, _ = await self._store.schedules.read()
+            return bookmarks, self._schedule_time
 
     def _is_due(self, queued: Queued) -> bool:
         due = self._delays.get((queued.topic, queued.message_id))

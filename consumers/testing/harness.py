@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from functools import partial
 from operator import attrgetter
 from tempfile import TemporaryDirectory
@@ -22,11 +23,12 @@ from semel.brokers.topics import matches
 from semel.dedupe.contract import Transaction
 from semel.errors import Duration, UsageError, seconds
 from semel.messages import codecs
-from semel.messages.envelope import encode_envelope
+from semel.messages.envelope import decode_envelope, encode_envelope
 from semel.messages.limits import Limits
 from semel.messages.message import Message
 from semel.messages.outcomes import Dead, Outcome, OutcomeName, Waiting
-from semel.messages.outgoing import MessageId
+from semel.messages.outgoing import MessageId, instant
+from semel.operations import outbox
 from semel.testing.scratch_worker import (
     ScratchWorker,
     check_routed,
@@ -53,6 +55,18 @@ class Result:
     exception: BaseException | None = field(default=None, repr=False, compare=False)
     by_handler: Mapping[str, "Result"] = field(default_factory=dict, repr=False, compare=False)
     """From `deliver`: the result in each handler of the topic."""
+
+
+@dataclass(frozen=True)
+class Timer:
+    """A message that was published with `delay=` or `at=`, and is neither sent nor cancelled."""
+
+    id: str
+    topic: str
+    payload: Any
+    headers: Mapping[str, Any]
+    due_at: datetime
+    """By the harness's clock."""
 
 
 def result_of(ref: MessageRef, outcome: Outcome) -> Result:
@@ -115,10 +129,17 @@ class Harness:
 
     `state` replaces what the lifespan yields; the lifespan still runs. `store` is a URL to use, as
     it is, instead of a new SQLite file. No call waits for longer than `timeout`.
+    `now` is where its clock starts, for schedules and for `at=`.
     """
 
     def __init__(
-        self, app: App, *, state: Any = ..., store: str | None = None, timeout: Duration = 60
+        self,
+        app: App,
+        *,
+        state: Any = ...,
+        store: str | None = None,
+        timeout: Duration = 60,
+        now: datetime | None = None,
     ) -> None:
         if not isinstance(app, App):
             raise UsageError(f"Harness got a {type(app).__name__}. Pass the semel App.")
@@ -126,6 +147,7 @@ class Harness:
         self._state = state
         self._store = store
         self._timeout = seconds(timeout, "timeout")
+        self._start = None if now is None else instant(now, "now")
         self._opened: ScratchWorker | None = None
         self.results: list[Result] = []
         """Every result so far, in order: also of retries, and of messages that handlers sent."""
@@ -147,7 +169,7 @@ class Harness:
             stack.enter_context(redirected(self._app, *urls))
             await stack.enter_async_context(self._app)
             scratch_worker = ScratchWorker(
-                _with_state(definition_of(self._app), self._state), self._timeout
+                _with_state(definition_of(self._app), self._state), self._timeout, start=self._start
             )
             scratch_worker.events.listen(self._on_settled, "settled")
             scratch_worker.events.listen(self._on_enqueued, "enqueued")
@@ -190,8 +212,13 @@ class Harness:
             del self._under_way[call]
         return worst_of([first_turn(one, self.results[earlier:]) for one in results.values()])
 
+    @property
+    def now(self) -> datetime:
+        """The time on its clock, which only `advance` moves."""
+        return self._scratch_worker.clock.now
+
     async def advance(self, duration: Duration) -> None:
-        """Let time pass for retries, delays, steps and TTLs. Nothing runs until `drain`."""
+        """Let time pass for retries, timers, ticks, steps and TTLs. Nothing runs until `drain`."""
         await self._scratch_worker.clock.advance(seconds(duration, "advance", zero=True))
 
     async def drain(self) -> list[Result]:
@@ -204,6 +231,19 @@ class Harness:
     def published(self, topic: str = "#") -> list[Message]:
         """What the app has sent so far on a topic, which may have wildcards."""
         return [message for message in self._published if matches(topic, message.topic)]
+
+    async def scheduled(self, topic: str = "#") -> list[Timer]:
+        """The pending timers on a topic, which may have wildcards, soonest first."""
+        worker, timers = self._scratch_worker, []
+        ids = {one.message_id: 0 async for one in outbox.listing(worker.services) if one.timer_at}
+        for id in ids:
+            for queued in await worker.services.store.outbox.find(id):
+                if queued.timer_at and matches(topic, queued.topic):
+                    raw = decode_envelope(queued.envelope or b"").raw
+                    message = message_of(raw, definition_of(self._app).limits)
+                    facts = id, raw.topic, message.payload, message.headers
+                    timers.append(Timer(*facts, worker.clock.due_time(queued)))
+        return sorted(timers, key=attrgetter("due_at"))
 
     async def dead_letters(self) -> list[DeadLetter]:
         """Oldest first."""

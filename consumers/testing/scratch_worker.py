@@ -5,7 +5,7 @@ import dataclasses
 import os
 from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
-from functools import cached_property
+from datetime import datetime
 from typing import Any
 
 from msgspec.structs import replace
@@ -22,6 +22,7 @@ from semel.messages.limits import Limits
 from semel.messages.outgoing import MessageId, envelope_for
 from semel.operations.dead_letters import listing
 from semel.operations.selection import Selection
+from semel.runtime.scheduler import tick_request
 from semel.runtime.services import Services
 from semel.runtime.worker import RunOptions, Worker
 from semel.testing.clock import Clock
@@ -34,9 +35,11 @@ TO_START = 30.0
 
 
 class _HeldServices(Services):
-    @cached_property
-    def clock(self) -> Clock:
-        return Clock(super().store)
+    def __init__(
+        self, app: Definition, process: str | None, start: datetime | None, ticking: bool
+    ) -> None:
+        super().__init__(app, process=process)
+        self.clock = Clock(super().store, start, ticking)
 
     @property
     def store(self) -> Store:
@@ -44,12 +47,21 @@ class _HeldServices(Services):
 
 
 class ScratchWorker:
-    def __init__(self, app: Definition, timeout: float, process: str | None = None) -> None:
+    def __init__(
+        self,
+        app: Definition,
+        timeout: float,
+        process: str | None = None,
+        *,
+        start: datetime | None = None,
+        ticking: bool = True,
+    ) -> None:
+        """`start` is the time on its clock. Unless `ticking`, schedules tick only by `tick`."""
         self._app = app = _without_flow_control(app)
         self._timeout = timeout
         # With one name at the broker, a successor gets the deliveries of a killed worker at once.
         self._worker = Worker(app, RunOptions(grace=1, process=process, consumer="semel-testing"))
-        self._worker.services = self.services = _HeldServices(app, process=process)
+        self._worker.services = self.services = _HeldServices(app, process, start, ticking)
         self.clock = self.services.clock
         self.events = self._worker.events
         self._heard = 0
@@ -85,13 +97,19 @@ class ScratchWorker:
         if refusal:
             raise UsageError(refusal.error)
 
+    async def tick(self, name: str, time: datetime) -> None:
+        handler = self._app.handlers[name]
+        request = tick_request(handler, time)
+        await self.services.store.ordering.enqueue([request])
+        self.events.emit("enqueued", MessageRef(name, handler.topics[0], request.message_id))
+
     async def rest(self) -> None:
         """Wait until the worker has done all that it may do now."""
         await self._in_time(self._until_at_rest(), "come to rest", self._timeout)
 
-    async def finish(self) -> None:
-        """As `rest`, and skip every wait, until nothing is left."""
-        await self._in_time(self._until_finished(), "finish", self._timeout)
+    async def finish(self, *, timers: bool = True) -> None:
+        """As `rest`, and skip every wait until nothing is left; without `timers`, but for them."""
+        await self._in_time(self._until_finished(timers), "finish", self._timeout)
 
     async def overheard(self) -> list[RawMessage]:
         """All that has reached the broker since the last call."""
@@ -108,11 +126,11 @@ class ScratchWorker:
     async def dead_letters(self) -> list[DeadLetter]:
         return [dead_letter async for dead_letter in listing(self.services, Selection())]
 
-    async def _until_finished(self) -> None:
+    async def _until_finished(self, timers: bool) -> None:
         skipped = 0.0
         with self.clock.releasing():
             await self._until_at_rest()
-            while await self._is_waiting():
+            while await self._is_waiting(timers):
                 # Doubling finds the waits that an earlier worker began, without leaping past the
                 # time for which records and idempotency keys last.
                 leap = min(self.clock.until_next(), max(skipped, 4))
@@ -120,10 +138,10 @@ class ScratchWorker:
                 skipped += leap
                 await self._until_at_rest()
 
-    async def _is_waiting(self) -> bool:
+    async def _is_waiting(self, timers: bool) -> bool:
         store = self.services.store
         outbox, records = await store.outbox.counts(), await store.handlers.counts()
-        return outbox.size > outbox.refused or any(
+        return (outbox.size if timers else outbox.due) > outbox.refused + outbox.behind or any(
             one.waiting > one.behind for one in records.values()
         )
 
@@ -139,12 +157,14 @@ class ScratchWorker:
         looks = [self.clock.outbox_looks.next()]
         if self._app.handlers:
             looks.append(self.clock.record_looks.next())
+        if any(handler.schedule for handler in self._app.handlers.values()):
+            looks.append(self.clock.schedule_looks.next())
         self._worker.wake()
         for look in looks:
             await look.wait()
         counts = await self.services.store.handlers.counts()
         running = any(one.running for one in counts.values())
-        is_busy = running or self._worker.is_busy
+        is_busy = running or self._worker.is_busy or self._worker.is_ticking
         return not (is_busy or self.clock.owes_a_retry() or self._movement() > before)
 
     async def _queues_are_empty(self) -> bool:
@@ -218,7 +238,7 @@ def raw_message_for(
 
 def check_routed(app: Definition, topic: str) -> None:
     """A broker would give such a message to nobody, so in a test it is a mistake."""
-    topics = [each for handler in app.handlers.values() for each in handler.topics]
+    topics = [each for queue in app.queues() for each in queue.subscription.topics]
     if not any(matches(pattern, topic) for pattern in topics):
         raise UsageError(
             f"app {app.name!r} has no handler for {one_line(repr(topic), 80)}. "

@@ -5,11 +5,12 @@ from itertools import groupby
 from operator import itemgetter
 
 from semel.dedupe.formats import id_bytes
-from semel.dedupe.model import Commit, Fenced, Write
+from semel.dedupe.model import Commit, Fenced, Write, net_effect
 from semel.dedupe.postgres.database import Connection, Database
 from semel.dedupe.postgres.faults import Kind, kind_of
 from semel.dedupe.postgres.ordering import PostgresOrdering
 from semel.dedupe.postgres.rows import columns
+from semel.dedupe.sql_outbox import app_of
 from semel.dedupe.statements import refuse_transaction_control
 from semel.errors import UsageError
 
@@ -36,13 +37,21 @@ class Committer:
             await connection.executemany(statement, [args for _, args in run])
 
     def publishing(self, commits: Sequence[Commit]) -> list[Write]:
-        """The statement that fills the outbox, if there is anything to put there."""
-        arrays = columns(
-            (one.topic, id_bytes(one.message_id), one.envelope, one.delay)
-            for commit in commits
-            for one in commit.outgoing
-        )
-        return [(self._sql["publish"], (self._app, *arrays))] if arrays else []
+        """The statements that change the outbox, if there is anything to change."""
+        cancelled, added = net_effect(one for commit in commits for one in commit.outgoing)
+        writes: list[Write] = []
+        if cancelled:
+            writes.append((self._sql["cancel"], (self._app, list(map(id_bytes, cancelled)))))
+        if added:
+            arrays = columns(
+                (
+                    *(app_of(self._app, one), one.topic, id_bytes(one.message_id), one.envelope),
+                    *(one.order_key, one.delay, one.at),
+                )
+                for one in added
+            )
+            writes.append((self._sql["publish"], tuple(arrays)))
+        return writes
 
     def fence(self, commits: Sequence[Commit]) -> list[Write]:
         """The statements that make the records done, or raise FENCED if any claim has been lost."""
@@ -62,7 +71,8 @@ class Committer:
             try:
                 await self._db.fetch(self._sql["finish"], [], [], [])
                 if commit.outgoing:
-                    await self._db.fetch(self._sql["publish"], self._app, [], [], [], [])
+                    await self._db.fetch(self._sql["publish"], *[[]] * 7)
+                    await self._db.fetch(self._sql["cancel"], self._app, [])
             except UsageError as wrong:
                 self._db.halt(wrong)
                 raise

@@ -1,8 +1,16 @@
 -- name: publish
-insert into semel.outbox (app, topic, message_id, envelope, due_at)
-select $1, topic, message_id, envelope, statement_timestamp() + delay * interval '1 second'
-from unnest($2::text[], $3::bytea[], $4::bytea[], $5::double precision[])
-    as outgoing (topic, message_id, envelope, delay)
+insert into semel.outbox (app, topic, message_id, envelope, order_key, due_at)
+select app, topic, message_id, envelope, order_key,
+    greatest(statement_timestamp() + delay * interval '1 second', at)
+from unnest(
+    $1::text[], $2::text[], $3::bytea[], $4::bytea[], $5::text[], $6::double precision[],
+    $7::timestamptz[]
+) as outgoing (app, topic, message_id, envelope, order_key, delay, at)
+
+-- name: cancel
+delete from semel.outbox
+where app = $1 and timer_at is not null
+    and sha256(message_id) = any(array(select sha256(unnest($2::bytea[]))))
 
 -- name: finish
 -- The fence, defined in migrations/. It comes last in a transaction, so a record is locked only

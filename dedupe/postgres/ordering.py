@@ -29,13 +29,18 @@ class PostgresOrdering:
             return []
         try:
             async with self._db.transaction() as connection:
-                await self.lock_to_append(connection, [requests[0].handler])
-                seen = await self._judge(connection, {each.key: each for each in requests})
-                await self.append(connection, [each for each in requests if each.key not in seen])
+                return await self.enqueue_in(connection, requests)
         except asyncpg.UniqueViolationError:
             if len({each.key for each in requests}) < len(requests):
                 raise
             return await self.enqueue(requests)  # a claim or a letter has taken one of the keys
+
+    async def enqueue_in(
+        self, connection: Connection, requests: Sequence[ClaimRequest]
+    ) -> list[ClaimRefusal | None]:
+        await self.lock_to_append(connection, [requests[0].handler])
+        seen = await self._judge(connection, {each.key: each for each in requests})
+        await self.append(connection, [each for each in requests if each.key not in seen])
         return [seen.get(each.key) for each in requests]
 
     async def _judge(

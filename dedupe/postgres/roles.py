@@ -6,10 +6,12 @@ from datetime import datetime
 from typing import Any
 
 import asyncpg
+from msgspec.structs import astuple
 
-from semel.dedupe import sql_roles
+from semel.dedupe import sql_outbox, sql_roles
 from semel.dedupe.formats import id_bytes, id_text, span_of, storable
 from semel.dedupe.model import (
+    Bookmark,
     Claim,
     ClaimRequest,
     Counts,
@@ -22,7 +24,7 @@ from semel.dedupe.model import (
     Step,
     Write,
 )
-from semel.dedupe.postgres.database import PROMPTLY, Connection, Database, session_name
+from semel.dedupe.postgres.database import PROMPTLY, Connection, Database, lock_id, session_name
 from semel.dedupe.postgres.ordering import PostgresOrdering
 from semel.dedupe.postgres.rows import columns
 from semel.dedupe.sql_roles import Fields, as_read, step_rows
@@ -34,13 +36,24 @@ class PostgresTables:
     def __init__(self, database: Database) -> None:
         self.db = database
         self.app = database.app
-        statements = sql_beside(sql_roles.__file__, __file__)
+        statements = sql_beside(sql_roles.__file__, sql_outbox.__file__, __file__)
         self.sql = {name: database.in_schema(sql) for name, sql in statements.items()}
 
     async def read(self, name: str, *args: Any) -> list[Fields]:
         return list(map(_fields, await self.db.fetch(self.sql[name], *args)))
 
     change = read
+
+    async def read_by_index(self, name: str, *args: Any) -> list[Fields]:
+        async with self.db.transaction(setup=self.sql["by_index"]) as connection:
+            return list(map(_fields, await connection.fetch(self.sql[name], *args)))
+
+    async def change_in_turn(self, names: Sequence[str], *args: Any) -> list[Fields]:
+        turn = lock_id(f"{self.db.options.schema} outbox {self.app}")
+        setup = f"{self.sql['by_index']}; select pg_advisory_xact_lock({turn})"
+        async with self.db.transaction(setup=setup) as connection:
+            results = [await connection.fetch(self.sql[name], *args) for name in names]
+        return list(map(_fields, results[-1]))
 
     async def change_each(self, name: str, rows: Sequence[Sequence[Any]]) -> int:
         if not rows:
@@ -162,7 +175,7 @@ class PostgresSteps(sql_roles.SqlSteps[PostgresTables]):
         return True
 
 
-class PostgresOutbox(sql_roles.SqlOutbox[PostgresTables]):
+class PostgresOutbox(sql_outbox.SqlOutbox[PostgresTables]):
     def __init__(self, tables: PostgresTables) -> None:
         super().__init__(tables)
         self._db = tables.db
@@ -171,7 +184,10 @@ class PostgresOutbox(sql_roles.SqlOutbox[PostgresTables]):
 
     def addition(self, outgoing: Outgoing) -> Write:
         message = outgoing.topic, id_bytes(outgoing.message_id), outgoing.envelope
-        return self._tables.sql["addition"], (self._app, *message, outgoing.delay, self._app)
+        sql, app = self._tables.sql, self._app
+        if outgoing.order_key is None:
+            return sql["addition"], (app, *message, outgoing.delay, outgoing.at, app)
+        return sql["ordered_addition"], (self._ordered, *message, outgoing.order_key, app)
 
     async def added(self) -> None:
         if not self._db.behind_pooler and (not self._listener or self._listener.is_closed()):
@@ -202,6 +218,24 @@ class PostgresOutbox(sql_roles.SqlOutbox[PostgresTables]):
     def close(self) -> None:
         if self._listener:
             self._listener.terminate()
+
+
+class PostgresSchedules(sql_roles.SqlSchedules[PostgresTables]):
+    def __init__(self, tables: PostgresTables) -> None:
+        super().__init__(tables)
+        self._ordering = PostgresOrdering(tables.db)
+
+    async def swap(self, handler: str, bookmark: Bookmark, tick: ClaimRequest | None) -> bool:
+        db, sql = self._tables.db, self._tables.sql["swap_bookmark"]
+        try:
+            async with db.transaction() as connection:
+                if not await connection.fetch(sql, self._app, handler, *astuple(bookmark)):
+                    return False
+                if tick:
+                    await self._ordering.enqueue_in(connection, [tick])
+        except asyncpg.UniqueViolationError:  # an imported dead letter has just taken the key
+            return False
+        return True
 
 
 class PostgresWorkers(sql_roles.SqlWorkers[PostgresTables]):

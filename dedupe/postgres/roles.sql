@@ -96,42 +96,45 @@ from semel.steps
 where (record, life, name) = ($1, $2, $3)
 for update
 
+-- name: never
+'infinity'::timestamptz
+
+-- name: unless_locked
+for update skip locked
+
+-- name: in
+= any(array
+
+-- name: end_in
+)
+
+-- name: ids
+select unnest($2::bigint[])
+
+-- name: chosen
+id = any($2::bigint[]) and (app = $1) is true
+
+-- name: digest
+sha256
+
+-- name: by_id
+-- name: by_key
+-- name: by_taken
+-- name: by_timer
+
 -- name: addition
 with added as (
     insert into semel.outbox (app, topic, message_id, envelope, due_at)
-    values ($1, $2, $3, $4, statement_timestamp() + make_interval(secs => $5))
+    values ($1, $2, $3, $4, greatest(statement_timestamp() + make_interval(secs => $5), $6))
+)
+select pg_notify('semel_outbox', $7)
+
+-- name: ordered_addition
+with added as (
+    insert into semel.outbox (app, topic, message_id, envelope, order_key, due_at)
+    values ($1, $2, $3, $4, $5, statement_timestamp())
 )
 select pg_notify('semel_outbox', $6)
-
--- name: take
-update semel.outbox
-set due_at = now() + $3 * {microsecond}
-where id = any(array(
-    select id from semel.outbox
-    where app = $1 and due_at <= now()
-    order by due_at, id
-    limit $2
-    for update skip locked
-))
-returning id, topic, message_id, created_at, due_at, refusals, error, envelope
-
--- name: remove
-delete from semel.outbox where id = any($2::bigint[]) and app = $1 returning 1
-
--- name: hurry
-update semel.outbox set due_at = now()
-where id = any(array(
-    select id from semel.outbox
-    where app = $1 and refusals > 0 and due_at > now()
-    for update skip locked
-))
-
--- name: outbox_page
-select id, topic, message_id, created_at, due_at, refusals, error
-from semel.outbox
-where app = $1 and id > $2
-order by id
-limit $3
 
 -- name: join
 insert into semel.workers (app, id, process, host, pid, handlers, lease, score, session)

@@ -13,10 +13,12 @@ from semel.dedupe.postgres.roles import (
     PostgresDeadLetters,
     PostgresHandlers,
     PostgresOutbox,
+    PostgresSchedules,
     PostgresSteps,
     PostgresTables,
     PostgresWorkers,
 )
+from semel.dedupe.sql_outbox import ordered
 from semel.dedupe.sql_roles import SqlFlowControls
 from semel.drivers.creation import never_set_up
 from semel.errors import UsageError
@@ -36,6 +38,7 @@ class PostgresStore:
         self.flow_control = SqlFlowControls(tables)
         self.steps = PostgresSteps(tables)
         self.outbox = PostgresOutbox(tables)
+        self.schedules = PostgresSchedules(tables)
         self.workers = PostgresWorkers(tables)
         self.handlers = PostgresHandlers(tables)
         self._may_create = True
@@ -90,7 +93,7 @@ class PostgresStore:
         return now
 
     async def advance(self, seconds: float) -> None:
-        await self._db.fetch(self._sql["advance"], self._db.app, seconds)
+        await self._db.fetch(self._sql["advance"], self._db.app, seconds, ordered(self._db.app))
 
     async def close(self) -> None:
         self.outbox.close()

@@ -33,5 +33,6 @@ with shift as (
     update semel.brakes set open_until = open_until - span, next_run = next_run - span
     from shift where app = $1
 )
-update semel.outbox set created_at = created_at - span, due_at = due_at - span
-from shift where app = $1
+update semel.outbox
+set created_at = created_at - span, due_at = due_at - span, timer_at = timer_at - span
+from shift where app in ($1, $3)

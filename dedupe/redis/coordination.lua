@@ -59,6 +59,12 @@ return call('HVALS', prefix .. 'handlers')
 -- flags: allow-oom
 call('HDEL', prefix .. 'handlers', request.name)
 call('HDEL', prefix .. 'brakes', request.name)
+call('HDEL', prefix .. 'schedules', request.name)
+
+-- name: has_due
+-- flags: no-writes
+local waiting = prefix .. 'waiting:' .. request.name
+return #call('ZRANGE', waiting, '-inf', digits(now), 'BYSCORE', 'LIMIT', 0, 1) > 0
 
 -- name: counts
 -- flags: no-writes

@@ -63,6 +63,9 @@ class RedisHandlers:
         rows = await self._lua.run("counts")
         return {handler.decode(): Counts(*counts) for handler, *counts in rows if any(counts)}
 
+    async def has_due(self, name: str) -> bool:
+        return bool(await self._lua.run("has_due", name=name))
+
 
 class RedisFlowControls:
     def __init__(self, database: Database) -> None:

@@ -21,6 +21,7 @@ MOST_ITEMS = 500
 _MOST_BYTES = 1 << 20
 
 _FLAGS = re.compile(r"^-- flags: (\S+)$", re.MULTILINE)
+_USES = re.compile(r"^-- uses: (\w+)$", re.MULTILINE)
 # A worker that waits for replicas is not dead, and one that a failover forgets joins again.
 _HEARTBEATS = "join", "beat", "reap", "deregister"
 # WAIT covers only what its own connection wrote. A request that is sent again may find its work
@@ -102,7 +103,7 @@ def _first_megabyte(items: list[bytes]) -> bytes:
 
 @cache
 def _assemble(path: Path, waits: bool) -> dict[str, Script]:
-    """Each script after the prelude and its file's own `shared` part."""
+    """Each script after the prelude and the `shared` parts of its file and of any that it uses."""
     prelude = path.with_name("prelude.lua").read_text(encoding="utf-8")
     bodies = named_scripts(path)
     shared = bodies.pop("shared", "")
@@ -112,6 +113,8 @@ def _assemble(path: Path, waits: bool) -> dict[str, Script]:
         shebang = " flags=".join(["#!lua", *_FLAGS.findall(body)])
         must_last = "no-writes" not in shebang and name not in _HEARTBEATS
         main = f"local function main()\n{body}\nend\nreturn cmsgpack.pack(main() or false)"
-        source = "\n".join([shebang, *[_MARK] * (must_last and waits), prelude, shared, main])
+        used = [named_scripts(path.with_stem(stem))["shared"] for stem in _USES.findall(body)]
+        parts = [shebang, *[_MARK] * (must_last and waits), prelude, shared, *used, main]
+        source = "\n".join(parts)
         scripts[name] = Script(source, hashlib.sha1(source.encode()).hexdigest(), must_last)
     return scripts

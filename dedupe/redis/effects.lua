@@ -1,4 +1,5 @@
 -- name: commit
+-- uses: outbox
 -- Redis cannot undo a write. So all that can be known is checked before a message's first one, and
 -- nothing after it may stop the script before the record says what happened.
 
@@ -49,18 +50,7 @@ local function partial_error(commands, failed, failure)
   )
 end
 
-local function publish(outgoing)
-  local id = call('INCR', prefix .. 'outbox:serial')
-  local member = padded(id)
-  call(
-    'HSET', prefix .. 'message:' .. member, 'topic', outgoing.topic, 'created_at', digits(now),
-    'message_id', outgoing.message_id, 'envelope', outgoing.envelope
-  )
-  call('ZADD', prefix .. 'outbox', digits(id), member)
-  call('ZADD', prefix .. 'outbox:due', digits(now + outgoing.delay), member)
-end
-
-return each(function(commit)
+local answers = each(function(commit)
   local record = fenced(commit)
   if not record then return { 'fenced', '' } end
   local fault = objection(commit.commands)
@@ -76,7 +66,9 @@ return each(function(commit)
     record.error = partial_error(commit.commands, failed, failure)
     if not record.size then put_envelope(record, commit.envelope) end
   else
-    for _, outgoing in ipairs(commit.outgoing) do publish(outgoing) end
+    for _, one in ipairs(commit.outgoing) do
+      if one.envelope then publish(one) else cancel(one.message_id) end
+    end
     make_done(record, commit.ttl)
     record.error = nil
   end
@@ -84,3 +76,5 @@ return each(function(commit)
   save(record)
   return failed and { 'partial', record.error }
 end)
+save_mark()
+return answers

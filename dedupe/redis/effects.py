@@ -8,7 +8,7 @@ from redis.asyncio import Redis
 from redis.exceptions import ResponseError
 
 from semel.dedupe.formats import span_of, storable
-from semel.dedupe.model import Commit, Fenced, PartialCommit, Reply, Write
+from semel.dedupe.model import Cancel, Commit, Fenced, Outgoing, PartialCommit, Reply, Write
 from semel.dedupe.redis.commands import encoded, reading, staged
 from semel.dedupe.redis.database import Database
 from semel.dedupe.redis.rows import fence, row_of
@@ -53,7 +53,7 @@ class RedisEffects:
             **fence(commit.claim),
             "ttl": span_of(commit.ttl),
             "commands": [staged(write, self._reserved) for write in commit.writes],
-            "outgoing": [row_of(one, delay=span_of(one.delay)) for one in commit.outgoing],
+            "outgoing": list(map(_change, commit.outgoing)),
             "topic": storable(commit.topic),
             "envelope": commit.envelope,
             "leaves_ordering_key": commit.leaves_ordering_key,
@@ -76,6 +76,10 @@ class RedisEffects:
             ) from None
         finally:
             await server.close()
+
+
+def _change(one: Outgoing | Cancel) -> dict[str, Any]:
+    return row_of(one) if isinstance(one, Cancel) else row_of(one, delay=span_of(one.delay))
 
 
 def _error(kind: bytes, text: bytes) -> Exception:

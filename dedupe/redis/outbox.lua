@@ -1,46 +1,208 @@
 -- name: shared
-local by_id, by_due = prefix .. 'outbox', prefix .. 'outbox:due'
-local refused = prefix .. 'outbox:refused'
+-- A message's member is its padded id. After the app's prefix and `outbox`, the indexes are:
+--
+--   (nothing), :timers, :ordered   zset    plain messages, timers and ordered messages, by id
+--   :due                           zset    plain messages and timers, by when a relay may take them
+--   :ordered:due                   zset    the same for the first message of each ordering key
+--   :refused, :ordered:refused     set     those that the broker has refused
+--   :timers:at                     zset    timers, by their own time
+--   :labels                        hash    for a timer a digest of its id, else of its ordering key
+--   :labelled                      zset    label and member, in the order of that text
+--   :serial                        string  the last id given
+--   :mark                          string  the id up to which every timer is listed as one
+--
+-- A worker of 0.1.0 knows only the first, :due, :refused and :serial. So it sends timers, and
+-- cannot see ordered messages.
+local outbox = prefix .. 'outbox'
+local plain = { by_id = outbox, due = outbox .. ':due', refused = outbox .. ':refused' }
+local timers = { by_id = outbox .. ':timers', due = plain.due, refused = plain.refused }
+local ordered = {
+  by_id = outbox .. ':ordered', due = outbox .. ':ordered:due',
+  refused = outbox .. ':ordered:refused',
+}
+local timers_at, labels, labelled = outbox .. ':timers:at', outbox .. ':labels', outbox .. ':labelled'
+local STRETCH = 500
 
 local function message(member)
   return prefix .. 'message:' .. member
 end
 
+local function timer_label(message_id)
+  return 't' .. redis.sha1hex(message_id)
+end
+
+local function add_label(member, label)
+  call('HSET', labels, member, label)
+  call('ZADD', labelled, '0', label .. member)
+end
+
+local function with_label(label, limit)
+  local found = call('ZRANGE', labelled, '[' .. label, '(' .. label .. ':', 'BYLEX', 'LIMIT', 0, limit)
+  for i, entry in ipairs(found) do found[i] = entry:sub(#label + 1) end
+  return found
+end
+
 -- Nil if someone has deleted the message by hand.
 local function queued(member)
-  local topic, message_id, created_at, refusals, error =
-    unpack(call('HMGET', message(member), 'topic', 'message_id', 'created_at', 'refusals', 'error'))
+  local topic, message_id, created_at, refusals, error, order_key, is_timer = unpack(call(
+    'HMGET', message(member), 'topic', 'message_id', 'created_at', 'refusals', 'error',
+    'order_key', 'is_timer'
+  ))
   if not topic then return end
   return {
     id = tonumber(member), topic = topic, message_id = message_id, error = error or nil,
-    created_at = tonumber(created_at), due_at = tonumber(call('ZSCORE', by_due, member)),
-    refusals = tonumber(refusals) or 0,
+    created_at = tonumber(created_at), refusals = tonumber(refusals) or 0,
+    due_at = tonumber(call('ZSCORE', (order_key and ordered or plain).due, member)),
+    timer_at = is_timer and tonumber(call('ZSCORE', timers_at, member)) or nil,
+    order_key = order_key or nil,
   }
 end
 
 local function remove(member)
-  call('ZREM', by_id, member)
-  call('ZREM', by_due, member)
-  call('SREM', refused, member)
+  local label = call('ZREM', plain.by_id, member) == 0 and call('HGET', labels, member)
+  local kind = not label and plain or label:sub(1, 1) == 't' and timers or ordered
+  call('ZREM', kind.due, member)
+  call('SREM', kind.refused, member)
+  if label then
+    call('ZREM', kind.by_id, member)
+    call('ZREM', timers_at, member)
+    call('ZREM', labelled, label .. member)
+    call('HDEL', labels, member)
+  end
+  local first = kind == ordered and with_label(label, 1)[1]
+  if first then
+    local created_at = call('HGET', message(first), 'created_at')
+    call('ZADD', ordered.due, 'NX', created_at or '0', first)
+  end
   return call('DEL', message(member))
+end
+
+local function list_as_timer(member, message_id, at)
+  call('HSET', message(member), 'is_timer', '1')
+  call('ZADD', timers.by_id, digits(tonumber(member)), member)
+  call('ZADD', timers_at, at, member)
+  add_label(member, timer_label(message_id))
+end
+
+local mark, saved_mark
+
+local function read_mark()
+  if not mark then
+    mark = tonumber(call('GET', outbox .. ':mark')) or 0
+    saved_mark = mark
+  end
+  return mark
+end
+
+local function save_mark()
+  if mark ~= saved_mark then call('SET', outbox .. ':mark', digits(mark)) end
+end
+
+local function last_id()
+  return tonumber(call('GET', outbox .. ':serial')) or 0
+end
+
+-- Lists some more delayed messages of 0.1.0 as timers. False if there are none left.
+local function adopt_timers()
+  local after = '(' .. digits(read_mark())
+  local members = call('ZRANGE', plain.by_id, after, '+inf', 'BYSCORE', 'LIMIT', 0, STRETCH)
+  for _, member in ipairs(members) do
+    local one = queued(member)
+    if one and one.refusals == 0 and (one.due_at or 0) > now then
+      call('ZREM', plain.by_id, member)
+      list_as_timer(member, one.message_id, digits(one.due_at))
+    end
+  end
+  mark = #members == STRETCH and tonumber(members[STRETCH]) or last_id()
+  return #members == STRETCH
+end
+
+local function publish(outgoing)
+  local id = call('INCR', outbox .. ':serial')
+  local member, due_at = padded(id), digits(math.max(now + outgoing.delay, outgoing.at or 0))
+  if read_mark() == id - 1 then mark = id end
+  call(
+    'HSET', message(member), 'topic', outgoing.topic, 'created_at', digits(now),
+    'message_id', outgoing.message_id, 'envelope', outgoing.envelope
+  )
+  if outgoing.order_key then
+    local label = 'k' .. redis.sha1hex(outgoing.order_key)
+    if #with_label(label, 1) == 0 then call('ZADD', ordered.due, due_at, member) end
+    call('HSET', message(member), 'order_key', outgoing.order_key)
+    call('ZADD', ordered.by_id, digits(id), member)
+    return add_label(member, label)
+  end
+  call('ZADD', plain.due, due_at, member)
+  if outgoing.delay > 0 then return list_as_timer(member, outgoing.message_id, due_at) end
+  call('ZADD', plain.by_id, digits(id), member)
+end
+
+local function cancel(message_id)
+  while adopt_timers() do end
+  for _, member in ipairs(with_label(timer_label(message_id), -1)) do remove(member) end
+end
+
+-- The first members of several indexes together, by score.
+local function merged(indexes, least, most, limit)
+  local members, scores, sources = {}, {}, 0
+  for _, index in ipairs(indexes) do
+    local found = call('ZRANGE', index, least, most, 'BYSCORE', 'LIMIT', 0, limit, 'WITHSCORES')
+    if #found > 0 then sources = sources + 1 end
+    for i = 1, #found, 2 do
+      members[#members + 1], scores[found[i]] = found[i], tonumber(found[i + 1])
+    end
+  end
+  if sources > 1 then
+    table.sort(members, function(one, other) return scores[one] < scores[other] end)
+  end
+  for i = #members, limit + 1, -1 do members[i] = nil end
+  return members
+end
+
+-- A relay of 0.1.0 leaves the timers that it has sent in their indexes.
+local function due_timers(limit)
+  return call('ZRANGE', timers_at, '-inf', digits(now), 'BYSCORE', 'LIMIT', 0, limit)
+end
+
+local function is_gone(member)
+  return call('EXISTS', message(member)) == 0
+end
+
+local function kind_of(member)
+  return call('ZSCORE', ordered.by_id, member) and ordered or plain
 end
 
 -- name: due
 -- flags: no-writes
-return call('ZRANGE', by_due, '-inf', digits(now), 'BYSCORE', 'LIMIT', 0, request.limit)
+local timer = due_timers(1)[1]
+local is_tidy = read_mark() == last_id() and not (timer and is_gone(timer))
+return { merged({ plain.due, ordered.due }, '-inf', digits(now), request.limit), is_tidy }
+
+-- name: tidy
+-- flags: allow-oom
+-- Says whether another call would find more to do.
+local more = adopt_timers()
+save_mark()
+for _, member in ipairs(due_timers(STRETCH)) do
+  if is_gone(member) then
+    remove(member)
+    more = true
+  end
+end
+return more
 
 -- name: take
 -- flags: allow-oom
 -- Relaying frees memory, so it goes on when the server is full.
 return each(function(member)
-  local due_at = call('ZSCORE', by_due, member)
-  if not due_at or tonumber(due_at) > now then return end -- another relay was quicker
-  call('ZADD', by_due, digits(now + request.hold), member)
   local taken = queued(member)
   if not taken then
     remove(member)
     return
   end
+  if not taken.due_at or taken.due_at > now then return end -- another relay was quicker
+  taken.due_at = now + request.hold
+  call('ZADD', (taken.order_key and ordered or plain).due, digits(taken.due_at), member)
   taken.envelope = read_field(message(member), 'envelope')
   return taken
 end)
@@ -51,34 +213,88 @@ return each(function(id)
   return remove(padded(id))
 end)
 
+-- name: cancel
+-- flags: allow-oom
+cancel(request.message_id)
+save_mark()
+
 -- name: refuse
 -- flags: allow-oom
 return each(function(one)
   local member = padded(one.id)
-  if call('EXISTS', message(member)) == 0 then return end
+  if is_gone(member) then return end
+  local kind = kind_of(member)
   call('HINCRBY', message(member), 'refusals', 1)
   call('HSET', message(member), 'error', one.error)
-  call('ZADD', by_due, digits(now + one.delay), member)
-  call('SADD', refused, member)
+  call('ZADD', kind.due, 'XX', digits(now + one.delay), member)
+  call('SADD', kind.refused, member)
 end)
+
+-- name: refused
+-- flags: no-writes
+local index = (request.ordered and ordered or plain).refused
+return call('SSCAN', index, request.cursor or '0', 'COUNT', 1000)
 
 -- name: hurry
 -- flags: allow-oom
-local cursor, members = unpack(call('SSCAN', refused, request.cursor, 'COUNT', 1000))
-for _, member in ipairs(members) do call('ZADD', by_due, 'XX', 'LT', digits(now), member) end
-return cursor
+return each(function(id)
+  call('ZADD', kind_of(padded(id)).due, 'XX', 'LT', digits(now), padded(id))
+end)
+
+-- name: queued
+-- flags: no-writes
+return each(function(id)
+  return queued(padded(id))
+end)
 
 -- name: page
 -- flags: no-writes
--- The id that the next stretch of the index starts after, if there is one; and this stretch.
-local after = '(' .. digits(request.after)
-local members = call('ZRANGE', by_id, after, '+inf', 'BYSCORE', 'LIMIT', 0, request.limit)
+-- The id that the next stretch of the indexes starts after, if there is one; and this stretch.
+local indexes = { plain.by_id, timers.by_id, ordered.by_id }
+local members = merged(indexes, '(' .. digits(request.after), '+inf', request.limit)
 local page = {}
 for _, member in ipairs(members) do page[#page + 1] = queued(member) end
 return { #members == request.limit and tonumber(members[#members]), page }
 
+-- name: find
+-- flags: no-writes
+-- As `page`. The first call also finds the timers.
+local after = '(' .. digits(request.after or 0)
+local members = merged({ plain.by_id, ordered.by_id }, after, '+inf', STRETCH)
+local its_timers = request.after and {} or with_label(timer_label(request.message_id), -1)
+local found = {}
+for _, candidates in ipairs({ members, its_timers }) do
+  for _, member in ipairs(candidates) do
+    if call('HGET', message(member), 'message_id') == request.message_id then
+      found[#found + 1] = queued(member)
+      found[#found].envelope = call('HGET', message(member), 'envelope')
+    end
+  end
+end
+return { #members == STRETCH and tonumber(members[STRETCH]), found }
+
 -- name: counts
 -- flags: no-writes
-local first = call('ZRANGE', by_id, 0, 0)[1]
-local oldest = first and queued(first)
-return { call('ZCARD', by_id), call('SCARD', refused), oldest and oldest.created_at or false }
+local oldest
+
+local function consider(members)
+  for _, member in ipairs(members) do
+    local one = queued(member)
+    if one then
+      oldest = math.min(oldest or math.huge, one.timer_at or one.created_at)
+      return
+    end
+  end
+end
+
+consider(call('ZRANGE', plain.by_id, 0, 0))
+consider(call('ZRANGE', ordered.by_id, 0, 0))
+consider(due_timers(STRETCH))
+local in_order = call('ZCARD', ordered.by_id)
+return {
+  call('ZCARD', plain.due) + in_order,
+  call('SCARD', plain.refused) + call('SCARD', ordered.refused),
+  oldest or false,
+  in_order - call('ZCARD', ordered.due),
+  call('ZCOUNT', timers_at, '(' .. digits(now), '+inf'),
+}

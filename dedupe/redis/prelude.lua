@@ -12,11 +12,10 @@
 --   owners:HANDLER        set     who may have running records
 --   indexed               set     the handlers that may have any of these indexes
 --   message:ID            hash    a message in the outbox
---   outbox, outbox:due    zset    those messages, by id and by due time
---   outbox:refused        set     those that the broker has refused
---   outbox:serial         string  the last id given
+--   outbox, outbox:*              the indexes of those messages, which outbox.lua describes
 --   workers, handlers     hash    packed, by id and by name
 --   brakes                hash    flow controls, packed, by handler
+--   schedules             hash    bookmarks, packed, by handler
 
 local call, pack, unpack_all = redis.call, cmsgpack.pack, cmsgpack.unpack
 local prefix = KEYS[1]

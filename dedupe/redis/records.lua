@@ -43,6 +43,27 @@ local function same_life()
   if record and record.life == request.life then return record end
 end
 
+local function append(incoming)
+  local queue = incoming.ordering_key and index_of('lane', incoming.handler, incoming.ordering_key)
+  local length = queue and call('RPUSH', queue, incoming.key) or 1
+  local record = {
+    key = incoming.key, handler = incoming.handler, message_id = incoming.message_id,
+    content = incoming.content, life = now, changed_at = now, attempts = 0, crashes = 0,
+    state = 'waiting', ordering_key = incoming.ordering_key, due_at = length == 1 and now or nil,
+  }
+  put_envelope(record, incoming.envelope)
+  save(record)
+end
+
+local function enqueue(incoming)
+  local record, lingers = load(incoming.key)
+  if lingers then call('DEL', body(incoming)) end
+  if not record then return append(incoming) end
+  local seen = refusal(incoming, record, false)
+  if seen == 'running' then hand_over(record, incoming.envelope) end
+  return seen
+end
+
 -- name: claim
 local function create(incoming)
   save({
@@ -181,26 +202,20 @@ return each(function(key)
 end)
 
 -- name: enqueue
-local function append(incoming)
-  local queue = incoming.ordering_key and index_of('lane', incoming.handler, incoming.ordering_key)
-  local length = queue and call('RPUSH', queue, incoming.key) or 1
-  local record = {
-    key = incoming.key, handler = incoming.handler, message_id = incoming.message_id,
-    content = incoming.content, life = now, changed_at = now, attempts = 0, crashes = 0,
-    state = 'waiting', ordering_key = incoming.ordering_key, due_at = length == 1 and now or nil,
-  }
-  put_envelope(record, incoming.envelope)
-  save(record)
-end
+return each(enqueue)
 
-return each(function(incoming)
-  local record, lingers = load(incoming.key)
-  if lingers then call('DEL', body(incoming)) end
-  if not record then return append(incoming) end
-  local seen = refusal(incoming, record, false)
-  if seen == 'running' then hand_over(record, incoming.envelope) end
-  return seen
-end)
+-- name: bookmarks
+-- flags: no-writes
+local stored, bookmarks = call('HGETALL', prefix .. 'schedules'), {}
+for i = 1, #stored, 2 do bookmarks[#bookmarks + 1] = { stored[i], unpack_all(stored[i + 1]) } end
+return { bookmarks, now }
+
+-- name: swap_bookmark
+local stored = call('HGET', prefix .. 'schedules', request.handler)
+if request.version ~= (stored and unpack_all(stored) or 0) + 1 then return false end
+call('HSET', prefix .. 'schedules', request.handler, pack(request.version, request.data))
+if request.tick then enqueue(request.tick) end
+return true
 
 -- name: blocked
 -- flags: no-writes

@@ -8,6 +8,7 @@ from typing import Any
 from semel.dedupe.formats import span_of, time_of
 from semel.dedupe.model import (
     BlockedKey,
+    Bookmark,
     Claim,
     Claimant,
     ClaimRefusal,
@@ -120,6 +121,19 @@ class RedisOrdering:
 def _longest_then_oldest(row: list[Any]) -> tuple[int, int]:
     behind, first = row
     return -behind, first[b"changed_at"]
+
+
+class RedisSchedules:
+    def __init__(self, database: Database) -> None:
+        self._lua = database.scripts(__file__)
+
+    async def read(self) -> tuple[dict[str, Bookmark], datetime]:
+        rows, now = await self._lua.run("bookmarks")
+        return {handler.decode(): Bookmark(*fields) for handler, *fields in rows}, time_of(now)
+
+    async def swap(self, handler: str, bookmark: Bookmark, tick: ClaimRequest | None) -> bool:
+        request = row_of(bookmark, handler=handler, tick=request_row(tick) if tick else None)
+        return bool(await self._lua.run("swap_bookmark", **request))
 
 
 class RedisSteps:

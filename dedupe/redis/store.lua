@@ -40,7 +40,9 @@ end
 local function advance_message(member)
   if call('EXISTS', prefix .. 'message:' .. member) == 0 then return end
   call('HINCRBY', prefix .. 'message:' .. member, 'created_at', digits(-request.span))
-  call('ZADD', prefix .. 'outbox:due', 'INCR', digits(-request.span), member)
+  for _, index in ipairs({ 'outbox:due', 'outbox:ordered:due', 'outbox:timers:at' }) do
+    call('ZADD', prefix .. index, 'XX', 'INCR', digits(-request.span), member)
+  end
 end
 
 local function advance_flow_controls(hash)

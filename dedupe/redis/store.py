@@ -14,7 +14,7 @@ from semel.dedupe.redis.database import Database
 from semel.dedupe.redis.dead_letters import RedisDeadLetters
 from semel.dedupe.redis.effects import RedisEffects
 from semel.dedupe.redis.outbox import RedisOutbox
-from semel.dedupe.redis.records import RedisOrdering, RedisRecords, RedisSteps
+from semel.dedupe.redis.records import RedisOrdering, RedisRecords, RedisSchedules, RedisSteps
 from semel.dedupe.redis.settings import risks, unfitness
 from semel.drivers.creation import never_set_up
 from semel.drivers.redis_replication import failover_risks
@@ -35,6 +35,7 @@ class RedisStore:
         self.flow_control = RedisFlowControls(database)
         self.steps = RedisSteps(database)
         self.outbox = RedisOutbox(database)
+        self.schedules = RedisSchedules(database)
         self.workers = RedisWorkers(database)
         self.handlers = RedisHandlers(database)
         self._may_create = True
@@ -57,6 +58,7 @@ class RedisStore:
                 raise never_set_up(self._db.name, f"has no key {key}")
             applied = {int(number): oldest.decode() for number, oldest in rows.items()}
             for script in pending(self._db.name, applied, scripts_in(_MIGRATIONS)):
+                await self.outbox.tidy()  # now and in short calls, or the first cancel would
                 await self._client.eval(script, 1, key)
 
     def schema(self) -> str:

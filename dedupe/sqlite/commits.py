@@ -9,8 +9,9 @@ from sqlite3 import Connection
 from typing import Any
 from uuid import UUID
 
-from semel.dedupe.formats import id_bytes
-from semel.dedupe.model import Commit, Outgoing, Write
+from semel.dedupe.formats import id_bytes, instant_of
+from semel.dedupe.model import Cancel, Commit, Outgoing, Write
+from semel.dedupe.sql_outbox import app_of
 from semel.dedupe.sqlite.database import Database, later, now
 from semel.dedupe.sqlite.records import SqliteOrdering
 from semel.dedupe.statements import refuse_transaction_control, verb
@@ -37,12 +38,12 @@ class Committer:
             self.check(write)
             connection.execute(write[0], bound(*write)).fetchall()
 
-    def publish(self, connection: Connection, outgoing: Iterable[Outgoing]) -> None:
+    def publish(self, connection: Connection, outgoing: Iterable[Outgoing | Cancel]) -> None:
         for one in outgoing:
-            at = now()
-            message = one.topic, id_bytes(one.message_id), one.envelope
-            times = at, later(at, one.delay)
-            connection.execute(self._sql["publish"], (self._app, *message, *times))
+            if isinstance(one, Cancel):
+                connection.execute(self._sql["cancel"], (self._app, id_bytes(one.message_id)))
+            else:
+                connection.execute(self._sql["publish"], outbox_row(self._app, one))
 
     def finish(self, connection: Connection, commit: Commit) -> bool:
         """Make the record done, then write and publish. False, with nothing done, if fenced out."""
@@ -54,6 +55,13 @@ class Committer:
         self.send(connection, commit.writes)
         self.publish(connection, commit.outgoing)
         return True
+
+
+def outbox_row(app: str, one: Outgoing) -> tuple[Any, ...]:
+    at = now()
+    due_at = max(later(at, one.delay) or at, instant_of(one.at) or at)
+    message = one.topic, id_bytes(one.message_id), one.envelope
+    return app_of(app, one), *message, at, due_at, one.order_key
 
 
 _QUOTED = r"""'[^']*'|"[^"]*"|`[^`]*`|\[[^]]*]|--[^\n]*|/\*.*?\*/"""

@@ -1,6 +1,10 @@
 -- name: publish
-insert into semel_outbox (app, topic, message_id, envelope, created_at, due_at)
-values (?, ?, ?, ?, ?, ?)
+insert into semel_outbox (app, topic, message_id, envelope, created_at, due_at, order_key)
+values (?, ?, ?, ?, ?, ?, ?)
+
+-- name: cancel
+delete from semel_outbox indexed by semel_outbox_timers
+where app = ? and message_id = ? and timer_at is not null
 
 -- name: finish
 -- The fence.

@@ -7,10 +7,12 @@ from sqlite3 import Connection
 from typing import Any
 
 import orjson
+from msgspec.structs import astuple
 
-from semel.dedupe import sql_roles
+from semel.dedupe import sql_outbox, sql_roles
 from semel.dedupe.formats import id_bytes, instant_of, span_of
 from semel.dedupe.model import (
+    Bookmark,
     Claim,
     ClaimRequest,
     Counts,
@@ -26,7 +28,8 @@ from semel.dedupe.model import (
     Write,
 )
 from semel.dedupe.sql_roles import Fields, as_read, step_rows
-from semel.dedupe.sqlite.database import Database, File, fields_of, later, now, row_of
+from semel.dedupe.sqlite.commits import outbox_row
+from semel.dedupe.sqlite.database import Database, File, fields_of, now, row_of
 from semel.dedupe.sqlite.records import SqliteOrdering
 from semel.drivers.scripts import sql_beside
 
@@ -39,12 +42,20 @@ class SqliteTables:
     def __init__(self, database: Database, file: File) -> None:
         self.db = database
         self.app = database.app
-        statements = sql_beside(sql_roles.__file__, __file__)
+        statements = sql_beside(sql_roles.__file__, sql_outbox.__file__, __file__)
         self.sql = {name: database.in_schema(sql) for name, sql in statements.items()}
         self._file = file
 
     async def read(self, name: str, *args: Any) -> list[Fields]:
         return await self._file.reader.run(lambda reader: self.run(reader, name, *args))
+
+    read_by_index = read
+
+    async def change_in_turn(self, names: Sequence[str], *args: Any) -> list[Fields]:
+        def change(writer: Connection) -> list[list[Fields]]:
+            return [self.run(writer, name, *args) for name in names]
+
+        return (await self._file.write(change))[-1]
 
     async def change(self, name: str, *args: Any) -> list[Fields]:
         return await self._file.write(lambda writer: self.run(writer, name, *args))
@@ -193,13 +204,12 @@ class SqliteSteps(sql_roles.SqlSteps[SqliteTables]):
         return await self._tables.db.side.write(resolve)
 
 
-class SqliteOutbox(sql_roles.SqlOutbox[SqliteTables]):
+class SqliteOutbox(sql_outbox.SqlOutbox[SqliteTables]):
     _newest: int | None = None
 
     def addition(self, outgoing: Outgoing) -> Write:
-        at = now()
-        message = outgoing.topic, id_bytes(outgoing.message_id), outgoing.envelope
-        return self._tables.sql["addition"], (self._app, *message, at, later(at, outgoing.delay))
+        row, sql = outbox_row(self._app, outgoing), self._tables.sql
+        return (sql["ordered_addition"], row) if outgoing.order_key else (sql["addition"], row[:-1])
 
     async def added(self) -> None:
         while True:
@@ -210,8 +220,24 @@ class SqliteOutbox(sql_roles.SqlOutbox[SqliteTables]):
             await asyncio.sleep(_POLL)
 
     async def take(self, limit: int, hold: float) -> list[Queued]:
-        any_due = await self._tables.read("any_due", self._app)  # so an idle relay takes no lock
+        any_due = await self._tables.read("any_due", *self._apps)  # so an idle relay takes no lock
         return await super().take(limit, hold) if any_due else []
+
+
+class SqliteSchedules(sql_roles.SqlSchedules[SqliteTables]):
+    def __init__(self, tables: SqliteTables) -> None:
+        super().__init__(tables)
+        self._ordering = SqliteOrdering(tables.db)
+
+    async def swap(self, handler: str, bookmark: Bookmark, tick: ClaimRequest | None) -> bool:
+        def swap(main: Connection) -> bool:
+            if not self._tables.run(main, "swap_bookmark", self._app, handler, *astuple(bookmark)):
+                return False
+            if tick:
+                self._ordering.enqueue_in(main, tick)
+            return True
+
+        return await self._tables.db.main.write(swap)
 
 
 class SqliteWorkers(sql_roles.SqlWorkers[SqliteTables]):

@@ -79,6 +79,38 @@ select name, input, key, token, began_at, ended_at, result
 from semel_steps
 where (record, life, name) = ($1, $2, $3)
 
+-- name: never
+9e999
+
+-- name: unless_locked
+-- name: in
+in
+
+-- name: end_in
+-- name: digest
+-- name: ids
+select value from json_each($2)
+
+-- name: chosen
+-- The plus keeps the search to the ids, and off the indexes by app.
+id in ({ids}) and +app = $1
+
+-- name: by_id
+not indexed
+
+-- name: by_key
+indexed by semel_outbox_keys
+
+-- name: by_taken
+indexed by semel_outbox_taken
+
+-- name: by_timer
+indexed by semel_outbox_timers
+
+-- name: ordered_addition
+insert into semel_outbox (app, topic, message_id, envelope, created_at, due_at, order_key)
+values ($1, $2, $3, $4, $5, $6, $7)
+
 -- name: addition
 insert into semel_outbox (app, topic, message_id, envelope, created_at, due_at)
 values ($1, $2, $3, $4, $5, $6)
@@ -88,29 +120,7 @@ values ($1, $2, $3, $4, $5, $6)
 select coalesce(max(seq), 0) as id from sqlite_sequence where name = $1
 
 -- name: any_due
-select 1 from semel_outbox where app = $1 and due_at <= :now limit 1
-
--- name: take
-update semel_outbox
-set due_at = :now + $3
-where id in (
-    select id from semel_outbox where app = $1 and due_at <= :now order by due_at, id limit $2
-)
-returning id, topic, message_id, created_at, due_at, refusals, error, envelope
-
--- name: remove
--- The plus keeps the search to the ids, and off the index by app.
-delete from semel_outbox where id in (select value from json_each($2)) and +app = $1 returning 1
-
--- name: hurry
-update semel_outbox set due_at = :now where app = $1 and refusals > 0 and due_at > :now
-
--- name: outbox_page
-select id, topic, message_id, created_at, due_at, refusals, error
-from semel_outbox not indexed
-where app = $1 and id > $2
-order by id
-limit $3
+select 1 from semel_outbox where app in ($1, $2) and due_at <= :now limit 1
 
 -- name: join
 insert into semel_workers (app, id, process, host, pid, handlers, lease, score, seen_at)

@@ -7,6 +7,7 @@ from sqlite3 import Connection
 
 from semel.dedupe.formats import listing, pending, scripts_in, span_of, time_of
 from semel.dedupe.model import StoreOptions
+from semel.dedupe.sql_outbox import ordered
 from semel.dedupe.sql_roles import SqlFlowControls
 from semel.dedupe.sqlite.commits import split
 from semel.dedupe.sqlite.database import Database, File, now
@@ -17,6 +18,7 @@ from semel.dedupe.sqlite.roles import (
     SqliteDeadLetters,
     SqliteHandlers,
     SqliteOutbox,
+    SqliteSchedules,
     SqliteSteps,
     SqliteTables,
     SqliteWorkers,
@@ -38,6 +40,7 @@ class SqliteStore:
         self.flow_control = SqlFlowControls(side)
         self.steps = SqliteSteps(side)
         self.outbox = SqliteOutbox(main)
+        self.schedules = SqliteSchedules(main)
         self.workers = SqliteWorkers(side)
         self.handlers = SqliteHandlers(main, side)
 
@@ -80,7 +83,7 @@ class SqliteStore:
         return time_of(now())
 
     async def advance(self, seconds: float) -> None:
-        args = {"app": self._db.app, "span": span_of(seconds)}
+        args = {"app": self._db.app, "ordered": ordered(self._db.app), "span": span_of(seconds)}
 
         def advance(connection: Connection) -> None:
             connection.execute(self._sql["advance_outbox"], args)

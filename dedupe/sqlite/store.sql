@@ -12,7 +12,9 @@ where app = :app
 returning key
 
 -- name: advance_outbox
-update semel_outbox set created_at = created_at - :span, due_at = due_at - :span where app = :app
+update semel_outbox
+set created_at = created_at - :span, due_at = due_at - :span, timer_at = timer_at - :span
+where app in (:app, :ordered)
 
 -- name: advance_flow_controls
 -- On the side file, as is the next.

@@ -1,8 +1,9 @@
-"""The app of the chaos run: three handlers that book orders, and a fourth behind the outbox."""
+"""The app of the chaos run: handlers that book orders, two behind the outbox, and a schedule."""
 
 import asyncio
 import os
 from dataclasses import dataclass
+from datetime import datetime
 
 from semel import App, Context, Reject, Retry
 from tests.chaos.receiver import charge
@@ -11,6 +12,8 @@ from tests.faults.sequences import Sequences
 
 MOST_FAILURES = 2
 ACCOUNTS = [f"account-{n}" for n in range(200)]
+CHAINS = [f"{account}/chained" for account in ACCOUNTS]
+TICKS, TICK = "ticks", 0.25
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,10 @@ class Order:
     @property
     def receipt_id(self):
         return f"{self.id}/receipt"
+
+    @property
+    def chained_id(self):
+        return f"{self.id}/chained"
 
 
 RELEASES = [
@@ -63,15 +70,27 @@ def build(broker, store, receiver_port, release=0):
     @app.handler("orders.ordered", order_by="account", on_dead="skip")
     async def ordered(order: Order, ctx: Context):
         sequences.append(ctx, order.account, order.number)
+        ctx.publish("orders.chained", order, order_key=order.account)
         await staged(order, ctx)
+
+    @app.handler("orders.chained", order_by="account")
+    async def chained(order: Order, ctx: Context):
+        sequences.append(ctx, f"{order.account}/chained", order.number)
+        ledger.stage(ctx, order.chained_id)
+
+    @app.schedule(every=TICK, catch_up="all", overlap=False)
+    async def clock(tick: datetime, ctx: Context):
+        sequences.append(ctx, TICKS, round(tick.timestamp() / TICK))
 
     @app.handler("receipts", f"receipts.{release}")
     async def receipt(order: Order, ctx: Context):
         ledger.stage(ctx, order.receipt_id)
+        ctx.cancel(f"{order.id}/reminder")  # or the last drain would wait for it
 
     async def finish(order, ctx):
         if order.wants_receipt:
-            ctx.publish("receipts", order)
+            ctx.publish("receipts", order, delay=order.number % 2 / 10)
+            ctx.publish("receipts", order, id=f"{order.id}/reminder", delay=86400)
         if order.rejected:
             raise Reject("as ordered")
         if order.charges:

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field, fields
 
-from tests.chaos.app import ACCOUNTS, MOST_FAILURES, Order
+from tests.chaos.app import ACCOUNTS, MOST_FAILURES, TICKS, Order
 
 _DUPLICATES = 0.2
 
@@ -37,7 +37,8 @@ def rows_due(orders):
     """The ledger that these orders should leave: by id, the attempt that writes the row."""
     booked = [order for order in orders if not order.rejected]
     receipts = {order.receipt_id: 1 for order in booked if order.wants_receipt}
-    return {order.id: order.fails + 1 for order in booked} | receipts
+    chained = {order.chained_id: 1 for order in booked if order.way == "ordered"}
+    return {order.id: order.fails + 1 for order in booked} | receipts | chained
 
 
 @dataclass
@@ -68,6 +69,9 @@ def audit(orders, rows, charges, letters, sequences):
     wanted = Counter([*(f"row {id}" for id in due), *(f"charge {id}" for id in charged)])
     found = Counter(f"row {row.id}" for row in rows)
     found.update({f"charge {id}": len(keys) for id, keys in charges.items()})
+    if ticks := sequences.get(TICKS):
+        wanted.update(f"tick {number}" for number in range(min(ticks), max(ticks) + 1))
+        found.update(f"tick {number}" for number in ticks)
     rejected = Counter({f"{order.id} rejected: as ordered" for order in orders if order.rejected})
     dead = Counter(f"{one.message_id} {one.reason}: {one.error}" for one in letters)
     return Findings(

@@ -65,9 +65,15 @@ def test_audit_names_each_kind_of_wrong_end_state():
     letters = [SimpleNamespace(message_id="late", reason="crashed", error="why")]
 
     charges, sequences = {"twice": {"key", "other key"}}, {"a": [2, 1], "b": [1, 2]}
+    sequences["ticks"] = [7, 7, 9]
     assert books.audit(orders, rows, charges, letters, sequences) == books.Findings(
-        lost=["row late/receipt", "charge late", "dead letter refused rejected: as ordered"],
-        doubled=["row twice", "charge twice"],
+        lost=[
+            "row late/receipt",
+            "charge late",
+            "tick 8",
+            "dead letter refused rejected: as ordered",
+        ],
+        doubled=["row twice", "charge twice", "tick 7"],
         out_of_order=["a"],
         false_dead_letters=["late crashed: why"],
         miscounted_attempts=[Row("late", 2, 7)],

@@ -168,3 +168,19 @@ async def test_outage_is_a_banner_and_the_view_recovers(page, make_trial, redis_
     link.up()
     await expect(page.locator("main")).to_contain_text("The outbox is empty")
     await expect(page.locator("#banners")).to_be_empty()
+
+
+async def test_schedules_and_timers_are_shown(page, make_trial, serve):
+    trial = make_trial()
+    trial.app.schedule("0 3 1 1 *", name="yearly")(lambda tick: None)
+
+    @trial.app.handler("t")
+    async def wait(payload, ctx):
+        ctx.publish("t", {}, id="timeout-1", delay=3600)
+
+    await trial.app.publish("t", {})
+    await trial.drain(due_only=True)
+    await page.goto((await serve(trial)).url)
+    await expect(page.locator("tr", has_text="0 3 1 1 * (UTC)")).to_contain_text("in ")
+    await page.get_by_role("link", name="1 timer pending").click()
+    await expect(page.locator("tr", has_text="timeout-1")).to_contain_text("timer")

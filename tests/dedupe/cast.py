@@ -28,8 +28,8 @@ def reschedule(claim, **fields):
     return Reschedule(claim, **defaults | {"history": None, "error": None} | fields)
 
 
-def outgoing(id, delay=0.0):
-    return Outgoing("receipts", id, b"\xc4\0" + id.encode(), delay)
+def outgoing(id, delay=0.0, **fields):
+    return Outgoing("receipts", id, b"\xc4\0" + id.encode(), delay, **fields)
 
 
 def ids(values):

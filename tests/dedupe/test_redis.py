@@ -315,7 +315,14 @@ async def test_finished_work_leaves_no_keys_that_grow(store, worker, rival, clie
     await store.outbox.remove([one.id for one in await store.outbox.take(10, HOUR)])
     await worker.take()
     names = {name.decode().partition(".#.")[2] for name in await client.keys()}
-    assert names == {"migrations", "workers", "indexed", "owners:book", "outbox:serial"}
+    assert names == {
+        "migrations",
+        "workers",
+        "indexed",
+        "owners:book",
+        "outbox:serial",
+        "outbox:mark",
+    }
     assert await client.smembers("semel:shop.#.owners:book") == {worker.id.encode()}
 
 

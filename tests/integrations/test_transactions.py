@@ -2,6 +2,7 @@
 
 import sqlite3
 from contextlib import closing
+from datetime import UTC, datetime, timedelta
 from inspect import isawaitable
 
 import asyncpg
@@ -142,3 +143,22 @@ async def test_message_goes_with_djangos_atomic_block(trial, store_url, processe
     await trial.store.migrate()
     assert await processes.python("-c", DJANGO, SEMEL_STORE=store_url).exited() == 0
     assert [one.message_id for one in await trial.store.outbox.page(0, 9)] == ["kept"]
+
+
+async def test_timers_and_ordered_messages_go_with_the_transaction(trial, producer, holders):
+    await trial.store.migrate()
+    at, outbox = datetime.now(UTC) + timedelta(days=1), trial.store.outbox
+    ways = [(producer.publish, producer.cancel, tx) for tx in (*holders[0], *holders[1])]
+    ways.append((producer.publish_sync, producer.cancel_sync, holders[0][0]))
+    for number, (publish, cancel, tx) in enumerate(ways):
+        await settled(publish("t", {}, id="timer", at=at, tx=tx))
+        await settled(publish("t", {}, id=number, order_key=("account", 7), tx=tx))
+        await settled(tx.commit())
+        for ending, left in ("rollback", [at]), ("commit", []):
+            await settled(cancel("timer", tx=tx))
+            await settled(getattr(tx, ending)())
+            assert [one.due_at for one in await outbox.find("timer")] == left
+    for number in range(len(ways)):
+        [first] = await outbox.take(100, 60)
+        assert first.message_id == str(number)
+        await outbox.remove([first.id])

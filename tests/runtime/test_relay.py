@@ -149,3 +149,25 @@ async def test_producer_on_a_store_that_was_never_set_up_is_told_so(store_url):
         await App("shop", store=store_url).publish("t", {}, tx=connection)
     if closed := connection.close():
         await closed
+
+
+async def test_chain_of_ordered_handlers_keeps_each_keys_order(broker_url, store_url, make_trial):
+    trial, seen = make_trial(broker_url, store_url), []
+
+    @trial.app.handler("first", order_by="key")
+    async def first(payload, ctx):
+        for half in (0, 1):
+            number = 2 * payload["number"] + half
+            ctx.publish("second", payload | {"number": number}, order_key=payload["key"])
+
+    @trial.app.handler("second", order_by="key")
+    async def second(payload):
+        seen.append((payload["key"], payload["number"]))
+
+    async with trial.app as app:
+        for number in range(10):
+            await asyncio.gather(
+                *(app.publish("first", {"key": k, "number": number}) for k in "abc")
+            )
+    await trial.drain()
+    assert sorted(seen, key=lambda one: one[0]) == [(k, n) for k in "abc" for n in range(20)]

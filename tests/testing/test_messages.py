@@ -1,7 +1,9 @@
 import pytest
 
 from semel import UsageError
+from semel.testing import crashtest
 from semel.testing.crashes.inputs import raw_messages_in
+from tests.testing import apps
 
 FIRST = b'{"topic": "orders", "id": 7, "payload": {"n": 12345678901234567.10}}'
 SECOND = b'{"topic": "orders", "payload": "gr\xc3\xbc\xc3\x9f", "headers": {"a": 1}}'
@@ -42,6 +44,6 @@ def test_a_bad_line_is_named(tmp_path, line, fault):
 
 def test_no_messages_are_no_test(tmp_path):
     with pytest.raises(UsageError, match="no messages"):
-        read(tmp_path, b"\n")
+        crashtest(apps.invoicing, [])
     with pytest.raises(UsageError, match="No such file"):
         raw_messages_in(tmp_path / "absent")

@@ -89,7 +89,7 @@ function drawFrame() {
   element("app").textContent = app;
   const counts = status && {
     letters: sum(status.handlers.map((one) => one.dead)),
-    outbox: status.outbox.size,
+    outbox: status.outbox.size - status.outbox.timers,
     workers: status.workers.filter((one) => one.live).length,
   };
   for (const [name, count] of Object.entries(counts ?? {})) {

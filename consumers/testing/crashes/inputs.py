@@ -108,27 +108,38 @@ class _Entry(msgspec.Struct, forbid_unknown_fields=True):
     id: str | int | msgspec.UnsetType | None = msgspec.UNSET
     headers: dict[str, Any] | None = None
     content_type: str | None = None
+    before_timers: bool = False
+
+
+class Script(dict[str, RawMessage]):
+    """The messages, each by a name for where it stands."""
+
+    def __init__(self) -> None:
+        self.before_timers: set[str] = set()
+        """Those that are sent while the timers of earlier ones are still pending."""
+        self.source = "messages"
+
+    def check_not_empty(self) -> None:
+        if not self:
+            raise UsageError(f"{self.source}: there are no messages. {_FORM}")
 
 
 def raw_messages_in(
     messages: Iterable[Mapping[str, Any]] | str | os.PathLike[str],
-) -> dict[str, RawMessage]:
-    """Each by a name for where it stands."""
+) -> Script:
+    script = Script()
     entries: Iterable[tuple[str, object]]
     if isinstance(messages, str | os.PathLike):
-        subject, entries = os.fspath(messages), _read(os.fspath(messages))
+        script.source, entries = os.fspath(messages), _read(os.fspath(messages))
     elif isinstance(messages, Mapping):
         raise UsageError("messages is a single dict. Pass a list of them.")
     else:
-        subject = "messages"
         entries = ((f"messages[{index}]", entry) for index, entry in enumerate(messages))
-    raw_messages = {
-        place: _raw(entry, place, f"message-{number}")
-        for number, (place, entry) in enumerate(entries, 1)
-    }
-    if not raw_messages:
-        raise UsageError(f"{subject}: there are no messages. {_FORM}")
-    return raw_messages
+    for number, (place, entry) in enumerate(entries, 1):
+        script[place], is_early = _raw(entry, place, f"message-{number}")
+        if is_early:
+            script.before_timers.add(place)
+    return script
 
 
 def _read(path: str) -> Iterator[tuple[str, bytes]]:
@@ -151,11 +162,12 @@ def _decoded(line: bytes) -> _Entry:
     return entry
 
 
-def _raw(given: object, place: str, default_id: str) -> RawMessage:
+def _raw(given: object, place: str, default_id: str) -> tuple[RawMessage, bool]:
     try:
         entry = _decoded(given) if isinstance(given, bytes) else msgspec.convert(given, _Entry)
         id = default_id if entry.id is msgspec.UNSET else entry.id
-        return raw_message_for(entry.topic, entry.payload, id, entry.headers, entry.content_type)
+        raw = raw_message_for(entry.topic, entry.payload, id, entry.headers, entry.content_type)
+        return raw, entry.before_timers
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise UsageError(f"{place}: {one_line(str(error), 200)}. {_FORM}") from None
     except UsageError as error:

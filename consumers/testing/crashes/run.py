@@ -6,9 +6,11 @@ import logging
 import os
 import signal
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -27,7 +29,7 @@ from semel.monitoring.tracing import trace_headers
 from semel.operations.jsonable import readable
 from semel.runtime.services import Services
 from semel.testing.crashes.connections import Connection, ConnectionWatch
-from semel.testing.crashes.inputs import Imported, load_source
+from semel.testing.crashes.inputs import Imported, Script, load_source
 from semel.testing.crashes.scratch import database_at
 from semel.testing.crashes.tables import Table
 from semel.testing.harness import message_of
@@ -57,6 +59,8 @@ _OUTCOMES: dict[type, str] = {
 }
 
 _FIRST, _SUCCESSOR = "crashtest-first", "crashtest-successor"
+_BEFORE_A_TICK = timedelta(days=1)
+"""A time within the test's own would be taken for a reading of the clock, and not compared."""
 _BEFORE_GIVING_UP = 3.0
 """Seconds past the timeout, in which an event loop that still turns can say what is stuck."""
 
@@ -93,6 +97,8 @@ class Trail:
     def cross(self, kind: Kind, ref: MessageRef, detail: Any) -> Boundary:
         step = detail if kind.startswith("step-") else None
         words = _OUTCOMES.get(type(detail)) if kind == "settled" else _PLACES.get(kind)
+        if kind == "enqueued" and ref.topic.endswith(":ticks"):
+            words = "after storing the tick"
         place = (words or f"after {kind}").format(step=step, topic=ref.topic)
         first = Boundary(ref.handler, ref.topic, ref.message_id, kind, step, place)
         self._visits[first] += 1
@@ -107,7 +113,7 @@ class Job:
     source: Imported | str
     broker: str
     store: str
-    raw_messages: dict[str, RawMessage]
+    raw_messages: Script
     timeout: float
     prepare: bool = False
     """Only check app and messages, and ready the store that all other runs get a copy of."""
@@ -116,6 +122,8 @@ class Job:
     kill_at: Boundary | None = None
     resume_after: int | None = None
     """For a successor: how many messages the killed process had sent."""
+    began: datetime = field(default_factory=lambda: datetime.now(UTC))
+    """The same for all runs of a test, so that they get the same ticks."""
 
 
 @dataclass
@@ -163,6 +171,8 @@ def _watch(timeout: float) -> None:
 
 async def _prepare(app: App, job: Job) -> Ending:
     definition = definition_of(app)
+    if not any(handler.schedule for handler in definition.handlers.values()):
+        job.raw_messages.check_not_empty()
     for place, raw in job.raw_messages.items():
         try:
             check_routed(definition, raw.topic)
@@ -183,7 +193,9 @@ class _Run:
         self._ending = Ending(crossed=self._trail.crossed)
         self._sent = job.resume_after or 0
         process = _FIRST if job.resume_after is None else _SUCCESSOR
-        self._scratch_worker = ScratchWorker(definition_of(app), job.timeout, process)
+        self._scratch_worker = ScratchWorker(
+            definition_of(app), job.timeout, process, start=job.began, ticking=False
+        )
         self._scratch_worker.events.listen(self._at_boundary)
 
     async def to_end(self, watch: ConnectionWatch | None) -> Ending:
@@ -196,12 +208,12 @@ class _Run:
         async with self._app, scratch_worker.running():
             if watch:
                 ending.tables_at_start = await self._tables()
-            await self._finish()
             # One at a time, or an app whose result depends on their order would never repeat it.
-            for raw in list(job.raw_messages.values())[self._sent :]:
+            for send, before_timers in self._inputs()[self._sent :]:
+                await self._finish(timers=not before_timers)
                 self._sent += 1
-                await scratch_worker.send(raw)
-                await self._finish()
+                await send()
+            await self._finish(timers=True)
             _watch(max(job.timeout, TO_START))
             ending.dead_letters = await scratch_worker.dead_letters()
             ending.published = self._by_topic(await scratch_worker.overheard())
@@ -209,12 +221,25 @@ class _Run:
         ending.connections = sorted(watch.used) if watch else []
         return ending
 
+    def _inputs(self) -> Sequence[tuple[Callable[[], Awaitable[None]], bool]]:
+        """The messages, then one tick of each schedule; and whether each comes before timers."""
+        worker, script = self._scratch_worker, self._job.raw_messages
+        after = self._job.began + _BEFORE_A_TICK
+        return [
+            (partial(worker.send, raw), place in script.before_timers)
+            for place, raw in script.items()
+        ] + [
+            (partial(worker.tick, name, handler.schedule.next_after(after)), False)
+            for name, handler in definition_of(self._app).handlers.items()
+            if handler.schedule
+        ]
+
     async def _tables(self) -> list[Table]:
         return await database_at(self._job.store).tables(definition_of(self._app).schema)
 
-    async def _finish(self) -> None:
+    async def _finish(self, *, timers: bool) -> None:
         _watch(self._job.timeout)
-        await self._scratch_worker.finish()
+        await self._scratch_worker.finish(timers=timers)
 
     def _at_boundary(self, kind: Kind, ref: MessageRef, detail: Any) -> None:
         if isinstance(detail, Done):

@@ -13,14 +13,13 @@ from typing import Any, TypeAlias
 
 from semel.api.dead_letter import DeadLetter
 from semel.app import App
-from semel.brokers.contract import RawMessage
 from semel.drivers.text import describe, one_line
 from semel.errors import Duration, SemelError, UsageError, seconds
 from semel.messages import codecs
 from semel.processes.loading import load
 from semel.testing.crashes.comparison import Baseline
 from semel.testing.crashes.fork_server import MARK, ForkServer
-from semel.testing.crashes.inputs import Imported, raw_messages_in, source_of
+from semel.testing.crashes.inputs import Imported, Script, raw_messages_in, source_of
 from semel.testing.crashes.report import (
     NO_EFFECT,
     NOT_REACHED,
@@ -44,7 +43,7 @@ Progress: TypeAlias = Callable[[int], AbstractContextManager[Callable[[int], Non
 @dataclass(frozen=True)
 class Plan:
     source: Imported | str
-    raw_messages: dict[str, RawMessage]
+    raw_messages: Script
     observe: Callable[[], Any] | str | None
     ignore: Sequence[str]
     scratch: str | None

@@ -20,6 +20,7 @@ import {
   messageId,
   muted,
   table,
+  time,
 } from "../parts.js";
 
 export function handlers({ status, throughput, points }, { chart: chosen }) {
@@ -36,6 +37,8 @@ export function handlers({ status, throughput, points }, { chart: chosen }) {
         ? handlerTable(status.handlers, throughput, chosen)
         : empty("No handlers", "This app only publishes."),
     ),
+    status.schedules.length > 0 && schedules(status.schedules),
+    status.outbox.timers > 0 && timers(status.outbox),
     status.held_keys.length > 0 && blockedKeys(status.held_keys),
   ];
 }
@@ -120,6 +123,24 @@ function brakeButton({ name, queue, paused, breaker_open_until }) {
       : ["Pause", "pause", `Paused ${name}. Runs that have begun will finish.`];
   const act = directly(() => post(change, { handler: name }).then(() => tell(news)));
   return queue && button(label, act, { "aria-label": `${label} ${name}` });
+}
+
+function timers({ timers: count, more_timers }) {
+  const text = `${more_timers ? "More than " : ""}${counted(count, "timer")} pending`;
+  return card("Timers", link("outbox", {}, text));
+}
+
+function schedules(rows) {
+  return card(
+    "Schedules",
+    null,
+    table(rows, [
+      ["Schedule", (one) => one.handler],
+      ["When", (one) => code(one.schedule), "wide"],
+      ["Last tick", (one) => time(one.last_tick)],
+      ["Next tick", (one) => time(one.next_tick)],
+    ]),
+  );
 }
 
 function blockedKeys(held) {

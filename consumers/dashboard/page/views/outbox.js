@@ -4,6 +4,8 @@ import { get } from "../api.js";
 import { number } from "../format.js";
 import { brief, button, card, code, empty, footnote, go, heading, table, time } from "../parts.js";
 
+const kind = (one) => (one.order_key ? ["key ", code(one.order_key)] : one.timer_at && "timer");
+
 export async function outbox({ refused }, reload) {
   const { items, more } = await get("outbox", { refused });
   const toggle = () => go("outbox", { refused: refused ? null : true });
@@ -24,7 +26,8 @@ export async function outbox({ refused }, reload) {
               ["Message", (one) => code(one.message_id), "wide"],
               ["Topic", (one) => one.topic],
               ["Added", (one) => time(one.created_at)],
-              ["Due", (one) => time(one.due_at)],
+              ["Due", (one) => time(one.due_at) ?? "behind"],
+              ["Kind", kind],
               ["Refusals", (one) => number(one.refusals), "figure"],
               ["Error", (one) => brief(one.error), "wide"],
             ]),
