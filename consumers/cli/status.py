@@ -148,14 +148,16 @@ def _print_status(report: Status, throughput: Throughput | None = None) -> None:
 
 
 def _print_outbox(outbox: OutboxCounts, now: datetime) -> None:
+    more = "more than " * outbox.more_timers
+    size = more + counted(outbox.size, "message")
     if outbox.oldest:
-        size, oldest = counted(outbox.due, "message"), relative(outbox.oldest, now)
         behind = f", {outbox.behind:,} behind others of their keys" if outbox.behind else ""
+        oldest = relative(outbox.oldest, now)
         say(f"Outbox: {size}, {outbox.refused:,} refused{behind}, the oldest from {oldest}.")
     else:
-        say("Outbox: nothing is due." if outbox.timers else "Outbox: empty.")
+        say(f"Outbox: {size}, none due." if outbox.size else "Outbox: empty.")
     if outbox.timers:
-        say(f"Timers: {'more than ' * outbox.more_timers}{outbox.timers:,} pending.")
+        say(f"Timers: {more}{outbox.timers:,} pending.")
 
 
 def _schedule_row(one: ScheduleStatus, now: datetime) -> tuple[object, ...]:

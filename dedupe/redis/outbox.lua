@@ -1,7 +1,8 @@
 -- name: shared
 -- A message's member is its padded id. After the app's prefix and `outbox`, the indexes are:
 --
---   (nothing), :timers, :ordered   zset    plain messages, timers and ordered messages, by id
+--   (nothing)                      zset    plain messages and timers, by id
+--   :timers, :ordered              zset    timers, and ordered messages, by id
 --   :due                           zset    plain messages and timers, by when a relay may take them
 --   :ordered:due                   zset    the same for the first message of each ordering key
 --   :refused, :ordered:refused     set     those that the broker has refused
@@ -15,12 +16,12 @@
 -- cannot see ordered messages.
 local outbox = prefix .. 'outbox'
 local plain = { by_id = outbox, due = outbox .. ':due', refused = outbox .. ':refused' }
-local timers = { by_id = outbox .. ':timers', due = plain.due, refused = plain.refused }
 local ordered = {
   by_id = outbox .. ':ordered', due = outbox .. ':ordered:due',
   refused = outbox .. ':ordered:refused',
 }
-local timers_at, labels, labelled = outbox .. ':timers:at', outbox .. ':labels', outbox .. ':labelled'
+local timers, timers_at = outbox .. ':timers', outbox .. ':timers:at'
+local labels, labelled = outbox .. ':labels', outbox .. ':labelled'
 local STRETCH = 500
 
 local function message(member)
@@ -59,12 +60,13 @@ local function queued(member)
 end
 
 local function remove(member)
-  local label = call('ZREM', plain.by_id, member) == 0 and call('HGET', labels, member)
-  local kind = not label and plain or label:sub(1, 1) == 't' and timers or ordered
+  local label = call('HGET', labels, member)
+  local kind = label and label:sub(1, 1) == 'k' and ordered or plain
+  call('ZREM', kind.by_id, member)
   call('ZREM', kind.due, member)
   call('SREM', kind.refused, member)
   if label then
-    call('ZREM', kind.by_id, member)
+    call('ZREM', timers, member)
     call('ZREM', timers_at, member)
     call('ZREM', labelled, label .. member)
     call('HDEL', labels, member)
@@ -79,7 +81,7 @@ end
 
 local function list_as_timer(member, message_id, at)
   call('HSET', message(member), 'is_timer', '1')
-  call('ZADD', timers.by_id, digits(tonumber(member)), member)
+  call('ZADD', timers, digits(tonumber(member)), member)
   call('ZADD', timers_at, at, member)
   add_label(member, timer_label(message_id))
 end
@@ -108,8 +110,7 @@ local function adopt_timers()
   local members = call('ZRANGE', plain.by_id, after, '+inf', 'BYSCORE', 'LIMIT', 0, STRETCH)
   for _, member in ipairs(members) do
     local one = queued(member)
-    if one and one.refusals == 0 and (one.due_at or 0) > now then
-      call('ZREM', plain.by_id, member)
+    if one and not one.timer_at and one.refusals == 0 and (one.due_at or 0) > now then
       list_as_timer(member, one.message_id, digits(one.due_at))
     end
   end
@@ -133,8 +134,8 @@ local function publish(outgoing)
     return add_label(member, label)
   end
   call('ZADD', plain.due, due_at, member)
-  if outgoing.delay > 0 then return list_as_timer(member, outgoing.message_id, due_at) end
   call('ZADD', plain.by_id, digits(id), member)
+  if outgoing.delay > 0 then list_as_timer(member, outgoing.message_id, due_at) end
 end
 
 local function cancel(message_id)
@@ -159,13 +160,31 @@ local function merged(indexes, least, most, limit)
   return members
 end
 
--- A relay of 0.1.0 leaves the timers that it has sent in their indexes.
-local function due_timers(limit)
-  return call('ZRANGE', timers_at, '-inf', digits(now), 'BYSCORE', 'LIMIT', 0, limit)
+-- If an index by id is longer than another, a member that only it has: the first such, if it has
+-- all of the other's. The search is by halves, so a million that they share cost 20 steps.
+local function surplus(index, other)
+  local low, high = 0, call('ZCARD', other)
+  if call('ZCARD', index) <= high then return end
+  while low < high do
+    local rank = math.floor((low + high) / 2)
+    local is_ahead = call('ZRANGE', index, rank, rank)[1] < call('ZRANGE', other, rank, rank)[1]
+    if is_ahead then high = rank else low = rank + 1 end
+  end
+  return call('ZRANGE', index, low, low)[1]
+end
+
+local function first_due_timer()
+  return call('ZRANGE', timers_at, '-inf', digits(now), 'BYSCORE', 'LIMIT', 0, 1)[1]
 end
 
 local function is_gone(member)
   return call('EXISTS', message(member)) == 0
+end
+
+-- 0.1.0 leaves the timers that it has sent or discarded in the indexes that it does not know.
+local function leftover()
+  local first = first_due_timer()
+  return first and is_gone(first) and first or surplus(timers, plain.by_id)
 end
 
 local function kind_of(member)
@@ -174,8 +193,7 @@ end
 
 -- name: due
 -- flags: no-writes
-local timer = due_timers(1)[1]
-local is_tidy = read_mark() == last_id() and not (timer and is_gone(timer))
+local is_tidy = read_mark() == last_id() and not leftover()
 return { merged({ plain.due, ordered.due }, '-inf', digits(now), request.limit), is_tidy }
 
 -- name: tidy
@@ -183,13 +201,14 @@ return { merged({ plain.due, ordered.due }, '-inf', digits(now), request.limit),
 -- Says whether another call would find more to do.
 local more = adopt_timers()
 save_mark()
-for _, member in ipairs(due_timers(STRETCH)) do
-  if is_gone(member) then
-    remove(member)
-    more = true
-  end
+for _ = 1, 100 do
+  local member = leftover()
+  if not member then return more end
+  remove(member)
+  call('ZREM', timers, member) -- even if its label was deleted by hand
+  call('ZREM', timers_at, member)
 end
-return more
+return true
 
 -- name: take
 -- flags: allow-oom
@@ -250,7 +269,7 @@ end)
 -- name: page
 -- flags: no-writes
 -- The id that the next stretch of the indexes starts after, if there is one; and this stretch.
-local indexes = { plain.by_id, timers.by_id, ordered.by_id }
+local indexes = { plain.by_id, ordered.by_id }
 local members = merged(indexes, '(' .. digits(request.after), '+inf', request.limit)
 local page = {}
 for _, member in ipairs(members) do page[#page + 1] = queued(member) end
@@ -258,38 +277,41 @@ return { #members == request.limit and tonumber(members[#members]), page }
 
 -- name: find
 -- flags: no-writes
--- As `page`. The first call also finds the timers.
-local after = '(' .. digits(request.after or 0)
-local members = merged({ plain.by_id, ordered.by_id }, after, '+inf', STRETCH)
-local its_timers = request.after and {} or with_label(timer_label(request.message_id), -1)
+-- As `page`. The first call finds the timers, and passes over those ahead of all other messages.
 local found = {}
-for _, candidates in ipairs({ members, its_timers }) do
-  for _, member in ipairs(candidates) do
-    if call('HGET', message(member), 'message_id') == request.message_id then
-      found[#found + 1] = queued(member)
-      found[#found].envelope = call('HGET', message(member), 'envelope')
-    end
+
+local function consider(member, timer)
+  local message_id, is_timer = unpack(call('HMGET', message(member), 'message_id', 'is_timer'))
+  if message_id == request.message_id and is_timer == timer then
+    found[#found + 1] = queued(member)
+    found[#found].envelope = call('HGET', message(member), 'envelope')
   end
 end
+
+local from = request.after and request.after + 1
+if not from then
+  for _, member in ipairs(with_label(timer_label(request.message_id), -1)) do
+    consider(member, '1')
+  end
+  local first = surplus(plain.by_id, timers) or last_id() + 1
+  from = math.min(tonumber(first), tonumber(call('ZRANGE', ordered.by_id, 0, 0)[1] or first))
+end
+local members = merged({ plain.by_id, ordered.by_id }, digits(from), '+inf', STRETCH)
+for _, member in ipairs(members) do consider(member, false) end
 return { #members == STRETCH and tonumber(members[STRETCH]), found }
 
 -- name: counts
 -- flags: no-writes
 local oldest
 
-local function consider(members)
-  for _, member in ipairs(members) do
-    local one = queued(member)
-    if one then
-      oldest = math.min(oldest or math.huge, one.timer_at or one.created_at)
-      return
-    end
-  end
+local function consider(member)
+  local one = member and queued(member)
+  if one then oldest = math.min(oldest or math.huge, one.timer_at or one.created_at) end
 end
 
-consider(call('ZRANGE', plain.by_id, 0, 0))
-consider(call('ZRANGE', ordered.by_id, 0, 0))
-consider(due_timers(STRETCH))
+consider(surplus(plain.by_id, timers))
+consider(first_due_timer())
+consider(call('ZRANGE', ordered.by_id, 0, 0)[1])
 local in_order = call('ZCARD', ordered.by_id)
 return {
   call('ZCARD', plain.due) + in_order,

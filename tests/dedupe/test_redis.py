@@ -502,3 +502,18 @@ async def test_acl_never_stops_a_commit_halfway(own_server):
     await client.execute_command("ACL", "SETUSER", "default", "-pexpireat")
     with pytest.raises(UsageError, match="may not run PEXPIREAT"):
         await store.migrate()
+
+
+async def test_timer_that_the_release_has_discarded_is_cleared_from_the_indexes(
+    store, worker, client
+):
+    await worker.finish("m", outgoing=[outgoing(str(number), HOUR) for number in range(9)])
+    member = f"{4:018}"
+    await client.delete(f"semel:shop.#.message:{member}")
+    for index in "outbox", "outbox:due":
+        await client.zrem(f"semel:shop.#.{index}", member)
+    assert await store.outbox.take(9, HOUR) == []
+    await worker.finish("n", outgoing=[outgoing("plain"), outgoing("last", HOUR)])
+    [plain] = await store.outbox.find("plain")
+    counts = await store.outbox.counts()
+    assert (counts.size, counts.timers, counts.oldest) == (10, 9, plain.created_at)
