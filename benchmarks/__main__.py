@@ -10,7 +10,18 @@ from pathlib import Path
 
 from benchmarks import chart, measures
 from benchmarks.bench import Servers
-from benchmarks.contenders import BARE, CANDIDATES, DB, DISTANT_PEERS, PEERS, STAGE, TWO, semel
+from benchmarks.contenders import (
+    BARE,
+    BATCH,
+    BATCHING_PEER,
+    CANDIDATES,
+    DB,
+    DISTANT_PEERS,
+    PEERS,
+    STAGE,
+    TWO,
+    semel,
+)
 from benchmarks.steady import periods
 from benchmarks.tables import BROKERS, interleaved, median, rate_table, table
 
@@ -71,6 +82,20 @@ def distant(on, options):
 
 def one(on, options):
     race(on, options, "One statement", {STAGE: "12x, 6x", DB: "2.2x"}, PEERS)
+
+
+def batches(on, options):
+    peers = [peer._replace(style="two") for peer in PEERS]
+    rows = {each.name: row(on, options, each) for each in (BATCH, *peers)}
+    names = [peer.name for peer in peers]
+    rate_table("Two statements", interleaved(options, rows), names, {BATCH.name: "12x, 6x"})
+    if "Redis" in options.brokers:  # FastStream has no batch mode on RabbitMQ
+        on_redis = argparse.Namespace(**vars(options) | {"brokers": ["Redis"]})
+        rows = {each.name: row(on, options, each) for each in (BATCH, BATCHING_PEER)}
+        rate_table("Batches of 500", interleaved(on_redis, rows), [BATCHING_PEER.name], None)
+    hot = semel("semel, one ordering key in batches", options.messages or 20_000, "ordered batch")
+    rows = {hot.name: partial(measures.hot_key, on, hot)}
+    rate_table("`order_by`", interleaved(options, rows), (), {hot.name: "3,000"})
 
 
 def latency(on, options):
@@ -224,7 +249,7 @@ def peers(on, options):
 def main():
     usual = {
         each.__name__: each
-        for each in (two, distant, one, latency, growth, footprint, steady, outbox)
+        for each in (two, distant, one, batches, latency, growth, footprint, steady, outbox)
     }
     parts = usual | {each.__name__: each for each in (variants, stalls, storage, letters, peers)}
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)

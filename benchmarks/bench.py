@@ -131,7 +131,7 @@ class Run:
         rows, ids = self.ledger.books()
         if not rows == ids == distinct:
             raise SystemExit(f"{self.contender.name}: {rows} rows for {ids} of {distinct} ids")
-        if self.contender.style == "two":
+        if self.contender.style in ("two", "batch"):
             expected = Counter()
             for n in range(distinct):
                 expected[balance_of(n)] += cents_of(n)

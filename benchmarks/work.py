@@ -7,6 +7,7 @@ import random
 import re
 import sys
 import zlib
+from collections import Counter
 
 BROKER = os.environ.get("SEMEL_BROKER", "")
 DATABASE = os.environ.get("SEMEL_STORE", "")
@@ -19,6 +20,21 @@ BOOK = "insert into ledger (id, cents) values ($1, $2)"
 CREDIT = "update balances set cents = cents + $1 where id = $2"
 REMEMBER = "insert into inbox values ($1) on conflict do nothing returning 1"
 _BOOK, _CREDIT, _REMEMBER = (re.sub(r"\$\d", "%s", sql) for sql in (BOOK, CREDIT, REMEMBER))
+
+BATCH = 500
+CREDIT_ALL = (
+    "update balances set cents = balances.cents + credit.cents "
+    "from unnest($1::integer[], $2::bigint[]) as credit (id, cents) where balances.id = credit.id"
+)
+REMEMBER_ALL = "insert into inbox select unnest($1::text[]) on conflict do nothing returning id"
+
+
+def credits(pairs):
+    """The arguments of CREDIT_ALL, from pairs of balance and cents."""
+    sums = Counter()
+    for balance, cents in pairs:
+        sums[balance] += cents
+    return list(sums), list(sums.values())
 
 
 def backlog(distinct, size=250, duplicates=0.1, first=0):

@@ -1,8 +1,8 @@
 """Consumers for RabbitMQ and Redis Streams in which each message takes effect once."""
 
-from semel.api.context import Context, SyncContext
+from semel.api.context import BatchContext, Context, SyncBatchContext, SyncContext
 from semel.api.dead_letter import DeadLetter, DeadLetterDetail, DeadLetterGroup, LoggedStep, Tally
-from semel.api.policies import Breaker, Retry
+from semel.api.policies import Batch, Breaker, Retry
 from semel.app import App
 from semel.drivers.version import VERSION as __version__
 from semel.errors import (
@@ -21,6 +21,8 @@ from semel.operations.dead_letters import DeadLetters
 
 __all__ = [
     "App",
+    "Batch",
+    "BatchContext",
     "Breaker",
     "Context",
     "DeadLetter",
@@ -36,6 +38,7 @@ __all__ = [
     "Retry",
     "RetryLater",
     "SemelError",
+    "SyncBatchContext",
     "SyncContext",
     "Tally",
     "Unavailable",

@@ -108,6 +108,8 @@ class App:
                 for each in topics:
                     check_topic(each)
                 chosen = self._defaults | options
+                if chosen["batch"]:  # batches that run at once would lock each other's rows
+                    chosen["concurrency"] = options.get("concurrency", 1)
                 handler = build_handler(self.name, known_as, topics, function, chosen, scope)
                 self._definition.add(handler)
             except UsageError as error:

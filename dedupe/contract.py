@@ -105,6 +105,11 @@ class Transaction(Protocol):
     async def executemany(self, statement: str, rows: Sequence[Sequence[Any]]) -> None:
         """Run a statement for each row: for all of them, or for none."""
 
+    async def copy(
+        self, table: str, columns: Sequence[str] | None, rows: Sequence[Sequence[Any]]
+    ) -> None:
+        """Insert one or more rows of one length: all of them, or none."""
+
     async def fetch(self, statement: str, args: Sequence[Any]) -> list[Any]: ...
 
     async def fetchval(self, statement: str, args: Sequence[Any]) -> Any: ...
@@ -205,6 +210,14 @@ class Ordering(Protocol):
         None means stored. One that has a record gets the answer that `claim` would give, except
         that an abandoned record counts as running. Calls for one handler take effect one at a
         time, and what one stores is always a leading part of its requests.
+        """
+
+    async def behind(self, firsts: Sequence[Claim], each: int, most: int) -> list[Claim]:
+        """The next records of each claim's key, in order: up to `each` a key and `most` in all.
+
+        It only reads: they stay `waiting`, where no other worker takes them, and the claim to the
+        first covers them. They carry its token, and are good for one use: in a commit with all that
+        are ahead of them, as `others` or `successors`. A successor's claim is then a full one.
         """
 
     async def blocked(self, limit: int) -> list[BlockedKey]:

@@ -23,6 +23,9 @@ DISCARDED = "discarded"
 MOVED = "replayed"
 """The reason on a `done` record whose dead letter has been moved to other records."""
 
+BYTES_BEHIND = 16 * 2**20
+"""How many bytes of envelopes one call of `Ordering.behind` reads at most."""
+
 UNSTORABLE = b"!"
 """A step's logged result is JSON, or this mark and why the real one could not be kept."""
 
@@ -88,7 +91,7 @@ class Claim(Struct, frozen=True, gc=False):
     envelope: bytes | None = None
     history: bytes | None = None
     ordering_key: str | None = None
-    """Set if the record is the first of an ordering key."""
+    """Set if the record is the first of an ordering key, or comes from `Ordering.behind`."""
 
 
 class ClaimRefusal(Enum):
@@ -245,7 +248,17 @@ class Commit(Struct, frozen=True, gc=False):
     topic: str = ""
     envelope: bytes = b""
     leaves_ordering_key: bool = False
-    """The last three are as in `Reschedule`, for a store that must make a `partial` dead letter."""
+    """These three are as in `Reschedule`, for a store that must make a `partial` dead letter."""
+    others: Sequence["Commit"] = ()
+    """The other members of a batch, without writes. All claims must hold, or nothing is done."""
+    successors: Sequence[Claim] = ()
+    """Records from `Ordering.behind` that become first by this commit, and stay with its worker."""
+
+    @property
+    def followers(self) -> list[Claim]:
+        """The claims that may still stand behind another, and become `running` only now."""
+        ordered = [one.claim for one in self.others if one.claim.ordering_key is not None]
+        return [*ordered, *self.successors]
 
 
 class Filter(Struct, frozen=True):

@@ -36,3 +36,8 @@ def refuse_transaction_control(statement: str) -> None:
     """Staged writes share a transaction, so even a savepoint would reach other messages."""
     if verb(statement) in _CONTROL:
         raise TransactionEnded
+
+
+def quoted(name: str) -> str:
+    """A table's or column's name as SQL. A dot sets a schema apart."""
+    return ".".join('"{}"'.format(part.replace('"', '""')) for part in name.split("."))

@@ -132,10 +132,11 @@ def value_of(cell):
         (("reference", "Handler options"), defaults_of(semel.App.handler) | DEFAULTS),
         (("reference", "`Retry` and `Breaker`"), defaults_of(semel.Retry)),
         (("reference", "`Retry` and `Breaker`", 1), defaults_of(semel.Breaker)),
+        (("reference", "`Batch`"), defaults_of(semel.Batch)),
         (("reference", "`Context` and `SyncContext`", 1), defaults_of(StepCall)),
         (("testing", "Harness"), defaults_of(semel.testing.Harness)),
     ],
-    ids=["App", "handler", "Retry", "Breaker", "step", "Harness"],
+    ids=["App", "handler", "Retry", "Breaker", "Batch", "step", "Harness"],
 )
 def test_every_option_is_listed_with_its_default(where, defaults):
     written = {name.strip("`"): default for name, default, _ in table(*where)}
@@ -154,7 +155,7 @@ def test_every_argument_of_publish_is_listed():
 
 
 def test_every_export_and_member_is_named():
-    kinds = semel.App, semel.Context, semel.SyncContext, semel.Message, semel.DeadLetter
+    kinds = semel.App, semel.Context, semel.BatchContext, semel.Message, semel.DeadLetter
     for page, names in {
         "reference": [*semel.__all__, *(name for kind in kinds for name in dir(kind))],
         "testing": [*semel.testing.__all__, *dir(semel.testing.Harness)],

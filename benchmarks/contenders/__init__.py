@@ -48,6 +48,10 @@ def celery(processes):
 STAGE = semel("semel, `ctx.stage`", 30_000)
 TWO = semel("semel, `ctx.stage`", 20_000, "two")
 DB = semel("semel, `ctx.db`", 5000, "db")
+BATCH = semel("semel, a batch handler", 40_000, "batch")
+BATCHING_PEER = faststream(1)._replace(
+    name="FastStream's batch mode, with a batched inbox", distinct=40_000, style="batch"
+)
 BARE = STAGE._replace(name="a bare loop, as the limit", worker=("-m", f"{_HERE}.bare_loop"))
 
 # Keep these at the best of CANDIDATES, which `--only peers` compares.

@@ -9,14 +9,18 @@ import uvloop
 from faststream import AckPolicy, FastStream
 
 from benchmarks.work import (
+    BATCH,
     BOOK,
     BROKER,
     CREDIT,
+    CREDIT_ALL,
     DATABASE,
     ON_REDIS,
     REMEMBER,
+    REMEMBER_ALL,
     STYLE,
     TOPIC,
+    credits,
     send_each,
 )
 
@@ -28,7 +32,10 @@ if ON_REDIS:
     from faststream.redis import RedisBroker, StreamSub
 
     broker = RedisBroker(BROKER, logger=None)
-    stream = StreamSub(TOPIC, group="book", consumer="one", max_records=PREFETCH)
+    reading = (
+        {"batch": True, "max_records": BATCH} if STYLE == "batch" else {"max_records": PREFETCH}
+    )
+    stream = StreamSub(TOPIC, group="book", consumer="one", **reading)
     subscriber = broker.subscriber(stream=stream, max_workers=CONNECTIONS, ack_policy=LATE)
     destination = {"stream": TOPIC}
 else:
@@ -45,7 +52,6 @@ async def work():
         DATABASE, min_size=CONNECTIONS, max_size=CONNECTIONS, reset=_no_reset
     )
 
-    @subscriber
     async def book(payment: dict):
         async with pool.acquire() as connection, connection.transaction():
             if await connection.fetchval(REMEMBER, payment["id"]):
@@ -53,6 +59,17 @@ async def work():
                 if STYLE == "two":
                     await connection.execute(CREDIT, payment["cents"], payment["balance"])
 
+    async def book_all(payments: list[dict]):
+        by_id = {one["id"]: one for one in payments}
+        async with pool.acquire() as connection, connection.transaction():
+            new = [by_id[id] for (id,) in await connection.fetch(REMEMBER_ALL, list(by_id))]
+            rows = [(one["id"], one["cents"]) for one in new]
+            await connection.copy_records_to_table("ledger", records=rows, columns=["id", "cents"])
+            await connection.execute(
+                CREDIT_ALL, *credits((one["balance"], one["cents"]) for one in new)
+            )
+
+    subscriber(book_all if STYLE == "batch" else book)
     await FastStream(broker, logger=None).run()
 
 

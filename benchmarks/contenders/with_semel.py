@@ -6,13 +6,25 @@ It uses only the public API, so that `--python` can run it on another version.
 import asyncio
 from dataclasses import dataclass
 
-from benchmarks.work import BOOK, CREDIT, DATABASE, STYLE, TOPIC, send_each
+import semel
+from benchmarks.work import (
+    BATCH,
+    BOOK,
+    CREDIT,
+    CREDIT_ALL,
+    DATABASE,
+    STYLE,
+    TOPIC,
+    credits,
+    send_each,
+)
 from semel import App, Context
 
 OPTIONS = {
     "waiting": {"concurrency": 256},
     "large": {"prefetch": 8},
     "ordered": {"order_by": "account"},
+    "ordered batch": {"order_by": "account"},
     "expiring": {"ttl": 30},
 }
 
@@ -53,10 +65,18 @@ async def waiting(payment: Payment, ctx: Context):
     ctx.stage(BOOK, payment.id, payment.cents)
 
 
-usual = staged_on_redis if DATABASE.startswith("redis") else staged
-app.handler(TOPIC, name="book")(
-    {"two": two_staged, "db": direct, "waiting": waiting}.get(STYLE, usual)
-)
+async def batch(payments: list[Payment], ctx):
+    await ctx.db.copy("ledger", [(one.id, one.cents) for one in payments], columns=["id", "cents"])
+    await ctx.db.execute(CREDIT_ALL, *credits((one.balance, one.cents) for one in payments))
+
+
+if STYLE.endswith("batch"):
+    app.handler(TOPIC, name="book", batch=semel.Batch(BATCH))(batch)
+else:
+    usual = staged_on_redis if DATABASE.startswith("redis") else staged
+    app.handler(TOPIC, name="book")(
+        {"two": two_staged, "db": direct, "waiting": waiting}.get(STYLE, usual)
+    )
 
 
 async def send():

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import wraps
-from typing import Any, TypeVar, Unpack, cast
+from typing import Any, NoReturn, TypeVar, Unpack, cast
 
 from semel.api.events import handling
 from semel.api.steps import StepCall, StepOptions, hash_of_input
@@ -12,7 +12,7 @@ from semel.api.threads import Bridge
 from semel.api.unit_of_work import UnitOfWork
 from semel.dedupe.model import Cancel
 from semel.dedupe.statements import verb
-from semel.errors import Duration
+from semel.errors import Duration, Reject, UsageError
 from semel.messages.identity import idempotency_key, outgoing_id
 from semel.messages.message import Message
 from semel.messages.outgoing import (
@@ -69,6 +69,16 @@ class Database:
             self._ran(None)
 
     @_must_be_awaited("ctx.db")
+    async def copy(
+        self, table: str, rows: Iterable[Sequence[Any]], columns: Sequence[str] | None = None
+    ) -> None:
+        """Insert many rows at once: with COPY on PostgreSQL. Names are taken as written."""
+        if rows := _rows_to_copy(rows, columns):
+            async with self._work.statement("ctx.db.copy", "copy") as transaction:
+                await transaction.copy(table, columns and list(columns), rows)
+                self._ran(None)
+
+    @_must_be_awaited("ctx.db")
     async def fetch(self, sql: str, *args: Any) -> list[Any]:
         """The rows, each to be read by position or by name."""
         async with self._work.statement("ctx.db.fetch", sql) as transaction:
@@ -96,6 +106,22 @@ class Database:
         return result
 
 
+def _rows_to_copy(rows: Iterable[Sequence[Any]], columns: Sequence[str] | None) -> list[Any]:
+    """A driver would take a dict's keys for values, or drop those of a row that is too long."""
+    if isinstance(columns, str) or (columns is not None and not columns):
+        raise UsageError(f"ctx.db.copy: columns={columns!r} is not valid. Give a list of names.")
+    copied = list(map(snapshot, rows))
+    for number, row in enumerate(copied):
+        if isinstance(row, Mapping | str | bytes) or not hasattr(row, "__getitem__"):
+            raise UsageError(f"ctx.db.copy: a row is a {type(row).__name__}. Give tuples.")
+        if len(row) != (width := len(columns or copied[0])):
+            raise UsageError(
+                f"ctx.db.copy: row {number} has {len(row)} values, not {width}. "
+                "Give each row one value for each column."
+            )
+    return copied
+
+
 class _BaseContext:
     __slots__ = ("_work",)
 
@@ -104,11 +130,16 @@ class _BaseContext:
 
     @property
     def message(self) -> Message:
-        return self._work.message
+        return self._work.messages[0]
+
+    @property
+    def messages(self) -> Sequence[Message]:
+        """All that this run handles: a batch's members in the order of its list, or else one."""
+        return self._work.messages
 
     @property
     def attempt(self) -> int:
-        """1 on the first run."""
+        """1 on the first run. For a batch, the highest among its members."""
         return self._work.ref.attempt
 
     @property
@@ -139,7 +170,7 @@ class _BaseContext:
         ordinal = next(work.ordinals)
         if id is None:
             check_topic(topic)
-            id = outgoing_id(work.claim.key, topic, ordinal)
+            id = outgoing_id(work.key, topic, ordinal)
         limits = work.worker.limits
         envelope = envelope_for(topic, payload, id, headers, content_type, if_unrouted, limits)
         work.worker.events.emit("publishing", work.ref, envelope.raw)
@@ -203,6 +234,11 @@ class SyncDatabase:
     def executemany(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
         self._wait(self._db.executemany, sql, list(map(snapshot, rows)))
 
+    def copy(
+        self, table: str, rows: Iterable[Sequence[Any]], columns: Sequence[str] | None = None
+    ) -> None:
+        self._wait(self._db.copy, table, list(map(snapshot, rows)), columns)
+
     def fetch(self, sql: str, *args: Any) -> list[Any]:
         return list(self._wait(self._db.fetch, sql, *args))
 
@@ -242,3 +278,52 @@ class SyncContext(_BaseContext):
             return await call(*args)
 
         return self._bridge.wait(on_loop())
+
+
+class _OfBatch(_BaseContext):
+    """Members differ from run to run, so whatever is tied to one message is refused."""
+
+    __slots__ = ()
+
+    @property
+    def message(self) -> NoReturn:
+        raise UsageError("a batch has several messages, so no ctx.message. Use ctx.messages.")
+
+    def reject(self, message: Message, why: str) -> None:
+        """Make one member a dead letter. This run is rolled back, and the others run again."""
+        work = self._work
+        work.check_open()
+        if not isinstance(message, Message) or message not in work.messages:
+            raise work.mark_failed(
+                UsageError(
+                    f"ctx.reject got a {type(message).__name__} that is no member of this batch. "
+                    "Pass one of ctx.messages."
+                )
+            )
+        work.blamed.setdefault(work.messages.index(message), work.mark_failed(Reject(why)))
+
+    def step(self, name: str, act: Callable[[str], Any], **options: Any) -> NoReturn:
+        self._refuse("ctx.step")
+
+    def key(self, step: str, input: Any = None) -> NoReturn:
+        self._refuse("ctx.key")
+
+    def _refuse(self, call: str) -> NoReturn:
+        raise self._work.mark_failed(
+            UsageError(
+                f"{call} cannot be used in a batch, whose members differ from run to run. "
+                "Publish the batch with ctx.publish, and make the call in a plain handler."
+            )
+        )
+
+
+class BatchContext(_OfBatch, Context):
+    """An async batch handler's second parameter."""
+
+    __slots__ = ()
+
+
+class SyncBatchContext(_OfBatch, SyncContext):
+    """A `def` batch handler's second parameter: `BatchContext`, with nothing to await."""
+
+    __slots__ = ()

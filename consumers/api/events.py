@@ -29,14 +29,18 @@ Milestone: TypeAlias = Literal[
 Kind: TypeAlias = Literal[
     Milestone,
     "opened",  # about to be read, so the ref is only its queue; the detail is the RawMessage
-    "began",  # the handler is called next
+    "began",  # the handler is called next; for a batch, the detail is its RawMessages
     "publishing",  # the detail is the RawMessage, whose headers may still be added to
     "step-began",  # the detail is its name
     "step-ended",  # for this and the next two, the detail is the exception, if any
     "raised",  # the run failed, or the handler's transaction did not commit
+    "narrowed",  # a batch's run failed, and its members go on apart; the detail is the exception
     "dropped",  # the claim was lost, or its task cancelled, so "settled" will not follow
 ]
-"""One message's events come in one `contextvars` context, or in a copy that its handler made."""
+"""One message's events come in one `contextvars` context, or in a copy that its handler made.
+
+A batch has one "began" and one "handled" for each run, in the context of its first member.
+"""
 
 log = logging.getLogger("semel")
 

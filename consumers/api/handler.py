@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal, TypedDict
 
-from semel.api.policies import Breaker, Retry, interval_of
+from semel.api.policies import Batch, Breaker, Retry, interval_of
 from semel.api.schedules import Schedule
 from semel.api.signature import Signature, read_signature
 from semel.brokers.contract import Subscription
@@ -44,6 +44,7 @@ class Options(TypedDict, total=False):
     on_dead: Literal["hold", "skip"]
     rate: str | float | None
     breaker: Breaker | None
+    batch: Batch | None
 
 
 DEFAULTS: Options = {
@@ -63,6 +64,7 @@ DEFAULTS: Options = {
     "on_dead": "hold",
     "rate": None,
     "breaker": None,
+    "batch": None,
 }
 
 
@@ -92,17 +94,24 @@ class Handler:
     interval: float
     """Seconds between two runs, on all workers together; zero for no limit."""
     breaker: Breaker | None
+    batch: Batch | None
     fingerprints: Mapping[str, str]
     """The options that read a message before its claim, as text that deploys can compare."""
     schedule: Schedule | None = None
     """If set, its messages are ticks, which come by way of the store and from no broker."""
 
     @property
+    def least_window(self) -> int:
+        """Enough messages for every run, and for the next to be claimed meanwhile."""
+        return (self.concurrency + 2) * self.batch.size if self.batch else 2 * self.concurrency
+
+    @property
     def window(self) -> int:
         """How many of its messages a process holds at once: enough for commits to be shared."""
-        usual = min(self.concurrency * _PREFETCH_PER_RUN, max(1024, 2 * self.concurrency))
+        size = self.batch.size if self.batch else 1
+        usual = min(self.concurrency * size * _PREFETCH_PER_RUN, max(1024, self.least_window))
         if self.interval:  # more than a second's worth would only wait here, not in the broker
-            usual = min(usual, max(self.concurrency, round(1 / self.interval)))
+            usual = min(usual, size * max(self.concurrency, round(1 / self.interval)))
         return min(self.prefetch or usual, _PREFETCH_LIMIT)
 
 
@@ -161,8 +170,13 @@ def build_handler(
 ) -> Handler:
     """`options` has every key. Raises UsageError for what is wrong with them or the function."""
     check_name(name, 'Pass name="..."')
-    ttl, rate = options["ttl"], options["rate"]
-    signature = read_signature(function, scope)
+    ttl, rate, batch = options["ttl"], options["rate"], options["batch"]
+    if batch and (prefetch := options["prefetch"]) and prefetch < batch.size:
+        raise UsageError(
+            f"prefetch={prefetch} would never fill a batch of {batch.size}. "
+            "Raise prefetch, pass prefetch=None, or lower the size."
+        )
+    signature = read_signature(function, scope, is_batch=batch is not None)
     if signature.validator and not options["decode"]:
         signature.validator.check_buildable()
     return Handler(
@@ -189,6 +203,7 @@ def build_handler(
         rate=rate,
         interval=0 if rate is None else interval_of(rate),
         breaker=options["breaker"],
+        batch=batch,
         fingerprints={
             name: _fingerprint(given) for name in _DECODING if (given := options.get(name))
         },
@@ -245,6 +260,7 @@ _EXPECTED: dict[str, tuple[str, Callable[[Any], bool]]] = {
     ),
     "start": ('"beginning" or "new"', lambda value: value in ("beginning", "new")),
     "on_dead": ('"hold" or "skip"', lambda value: value in ("hold", "skip")),
+    "batch": ("a Batch, such as Batch(size=500)", lambda value: isinstance(value, Batch | None)),
     "breaker": (
         "a Breaker, such as Breaker(failures=20)",
         lambda value: isinstance(value, Breaker | None),

@@ -1,4 +1,4 @@
-"""A handler's policies: retries, rate limits and circuit breakers. No I/O."""
+"""A handler's policies: retries, batches, rate limits and circuit breakers. No I/O."""
 
 import random
 import re
@@ -25,6 +25,7 @@ from semel.messages.envelope import ChangedStep
 from semel.messages.outcomes import Dead, Waiting
 
 _DOUBLINGS = 64
+_LARGEST_BATCH = 10_000
 
 BOOKING_AHEAD = 0.5
 """How many seconds ahead a turn may be taken. That is the most that a worker's crash wastes."""
@@ -134,6 +135,22 @@ def behind_breaker(failure: Waiting | Dead, claim: Claim, policy: Retry) -> Wait
     if claim.deferred_for >= policy.give_up_after:
         return failure
     return Waiting(0, failure.error, deferred=True)
+
+
+@dataclass(frozen=True, init=False)
+class Batch:
+    """Give a handler up to `size` messages at once, gathered for at most `wait`."""
+
+    size: int
+    wait: float
+
+    def __init__(self, size: int = 100, wait: Duration = 0.2) -> None:
+        if type(size) is not int or not 1 <= size <= _LARGEST_BATCH:
+            raise UsageError(
+                f"Batch: size={size!r} is not a number of messages. "
+                f"Give a whole number from 1 to {_LARGEST_BATCH:,}."
+            )
+        vars(self).update(size=size, wait=seconds(wait, "Batch(wait=)", zero=True))
 
 
 @dataclass(frozen=True, init=False)

@@ -1,13 +1,13 @@
 """What a handler function asks for: which payload, and whether a context or a session."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from inspect import Parameter
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, get_args, get_type_hints
+from typing import TYPE_CHECKING, Any, get_args, get_origin, get_type_hints
 
 from semel.api.guards import watch_wrapped
 from semel.errors import UsageError
@@ -18,6 +18,14 @@ from semel.messages.validation import Validator
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 _EXAMPLE = "Write it as `async def handle(payload, ctx: Context)`; ctx is optional."
+_UNTYPED = (Any, object, inspect.Parameter.empty)
+_CONTEXTS = {
+    (True, False): ["Context"],
+    (False, False): ["SyncContext"],
+    (True, True): ["BatchContext"],
+    (False, True): ["SyncBatchContext", "BatchContext"],
+}
+"""How ctx may be annotated, by whether the handler is async and whether it takes batches."""
 
 if TYPE_CHECKING:
     from semel.api.unit_of_work import Orm, UnitOfWork
@@ -47,7 +55,9 @@ class Signature:
     is_wrapped: bool
 
 
-def read_signature(function: Callable[..., Any], scope: Mapping[str, Any]) -> Signature:
+def read_signature(
+    function: Callable[..., Any], scope: Mapping[str, Any], *, is_batch: bool = False
+) -> Signature:
     """`scope` holds the local names that a postponed annotation may refer to."""
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise UsageError(f"it is a generator, so calling it would run nothing. {_EXAMPLE}")
@@ -56,15 +66,27 @@ def read_signature(function: Callable[..., Any], scope: Mapping[str, Any]) -> Si
     if payload is None or payload.kind not in _POSITIONAL or _context_class(payload):
         raise UsageError(f"its first parameter must take the payload. {_EXAMPLE}")
     annotation = _resolve(payload, function, scope)
+    if is_batch:
+        annotation = _member_of(annotation, payload.name)
     session = _session_parameter(others, lambda one: _resolve(one, function, scope), is_async)
-    context = _context_parameter(others, session, "Context" if is_async else "SyncContext")
+    context = _context_parameter(others, session, _CONTEXTS[is_async, is_batch])
     if context or session:
         _check_decorators(function, is_async)
     is_wrapped = bool(context or session) and watch_wrapped(function)
-    if annotation in (Message, Any, object, inspect.Parameter.empty):
+    if annotation in (Message, *_UNTYPED):
         return Signature(is_async, annotation is Message, "any", None, context, session, is_wrapped)
     wanted: Wanted = "bytes" if annotation is bytes else "text" if annotation is str else "data"
     return Signature(is_async, False, wanted, Validator(annotation), context, session, is_wrapped)
+
+
+def _member_of(annotation: Any, parameter: str) -> Any:
+    """The type of one message, from that of a batch."""
+    if annotation in _UNTYPED:
+        return Any
+    if (get_origin(annotation) or annotation) in (list, Sequence, Collection, Iterable):
+        return next(iter(get_args(annotation)), Any)
+    name = "..." if get_origin(annotation) else getattr(annotation, "__name__", "...")
+    raise UsageError(f"with batch=, it is given a list. Annotate {parameter!r} as list[{name}].")
 
 
 def _check_decorators(function: Callable[..., Any], is_async: bool) -> None:
@@ -79,17 +101,19 @@ def _check_decorators(function: Callable[..., Any], is_async: bool) -> None:
 
 
 def _context_parameter(
-    parameters: list[Any], session: SessionParameter | None, expected: str
+    parameters: list[Any], session: SessionParameter | None, expected: list[str]
 ) -> str | None:
     context = None
     for parameter in parameters:
         declared = _context_class(parameter)
         untyped = _annotation_text(parameter) in ("_empty", "Any")
         required = parameter.default is parameter.empty and parameter.kind not in _VARIADIC
-        if declared not in (None, expected):
+        if declared and declared not in expected:
+            lacks_batch = "Batch" in declared and "Batch" not in expected[0]
             raise UsageError(
                 f"parameter {parameter.name!r} is annotated {declared}, and this kind of "
-                f"function gets a {expected}. Change the annotation."
+                f"function gets a {expected[0]}. "
+                f"Change the annotation{', or pass batch=Batch()' if lacks_batch else ''}."
             )
         if context is None and (declared or (untyped and parameter.name in ("ctx", "context"))):
             context = parameter.name
@@ -101,7 +125,7 @@ def _context_parameter(
 def _context_class(parameter: inspect.Parameter) -> str | None:
     # By name, so that the class may be imported for type checking only.
     name = _annotation_text(parameter).rpartition(".")[2]
-    return name if name in ("Context", "SyncContext") else None
+    return name if any(name in names for names in _CONTEXTS.values()) else None
 
 
 def _annotation_text(parameter: inspect.Parameter) -> str:

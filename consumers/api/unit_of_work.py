@@ -62,6 +62,7 @@ class Orm(Protocol):
 class UnitOfWork:
     __slots__ = (
         "_guards",
+        "blamed",
         "claim",
         "deadline",
         "effects",
@@ -69,8 +70,9 @@ class UnitOfWork:
         "fault",
         "handled",
         "journal",
+        "key",
         "lock",
-        "message",
+        "messages",
         "ordinals",
         "orm",
         "outgoing",
@@ -82,14 +84,17 @@ class UnitOfWork:
     )
 
     deadline: Deadline
-    """Set when its handler is about to be called."""
+    messages: tuple[Message, ...]
+    """Both are set when its handler is about to be called."""
+    blamed: dict[int, Exception]
+    """Only for a batch: why a member is invalid or has been rejected, by its place."""
 
-    def __init__(
-        self, worker: WorkerContext, claim: Claim, message: Message, ref: MessageRef
-    ) -> None:
+    def __init__(self, worker: WorkerContext, claim: Claim, ref: MessageRef) -> None:
+        """For a batch, `claim` is that of its first member."""
         self.worker = worker
         self.claim = claim
-        self.message = message
+        self.key = claim.key
+        """What the ids of its outgoing messages derive from."""
         self.ref = ref
         self.writes: list[Write] = []
         self.sent = 0

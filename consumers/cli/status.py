@@ -180,6 +180,8 @@ def _flow_control(one: HandlerStatus, now: datetime) -> list[str]:
     if until := one.breaker_open_until:
         trial = f"a message may try {relative(until, now) if until > now else 'now'}"
         controls.append(f"breaker open after {counted(one.failures_in_a_row, 'failure')}, {trial}")
+    if one.batch:
+        controls.append(f"batches of up to {one.batch.size:,}, gathered for {one.batch.wait:g} s")
     return [*controls, f"limited to {one.rate}"] if one.rate else controls
 
 

@@ -65,6 +65,7 @@ def exposition(
             "Time from a handler's return until its commit is durable.",
             {name: one.commits for name, one in handlers.items()},
         ),
+        _failed_batches(handlers),
         _relayed(totals),
         _gauge("reachable", "1 if this server answers.", "server", reachable),
         *(_store_wide(status) if status else ()),
@@ -81,6 +82,14 @@ def _messages(handlers: Mapping[str, HandlerTotals]) -> Metric:
     for name, one in handlers.items():
         for outcome, reason in _ENDINGS:
             family.add_metric([name, outcome, reason], one.outcomes.get(reason or outcome, 0))
+    return family
+
+
+def _failed_batches(handlers: Mapping[str, HandlerTotals]) -> Metric:
+    help = "Runs of several messages that were rolled back."
+    family = CounterMetricFamily("semel_failed_batches", help, labels=["handler"])
+    for name, one in handlers.items():
+        family.add_metric([name], one.failed_batches)
     return family
 
 

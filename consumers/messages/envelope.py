@@ -39,6 +39,8 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     traceback: str | None = None
     changed_step: ChangedStep | None = None
     """The step that made the message a `step-changed` dead letter."""
+    batch_size: int = 1
+    """Above 1 if the message did not fail alone, but with a whole batch of that size."""
 
 
 encode_envelope = msgspec.msgpack.Encoder().encode
@@ -55,10 +57,11 @@ def with_failure(
     error: str,
     cause: BaseException | None = None,
     changed_step: ChangedStep | None = None,
+    batch_size: int = 1,
 ) -> bytes:
     """The history with one more failure. A long one keeps how it began and how it stands."""
     failures = failures_in(history)
     traceback = None if cause is None else traceback_of(cause)
-    failures.append(Failure(datetime.now(UTC), attempt, error, traceback, changed_step))
+    failures.append(Failure(datetime.now(UTC), attempt, error, traceback, changed_step, batch_size))
     del failures[_FIRST_KEPT:-_LAST_KEPT]
     return encode_envelope(failures)

@@ -8,6 +8,7 @@ import hashlib
 import math
 import secrets
 import sys
+from collections.abc import Iterable
 from typing import Any
 from uuid import UUID
 
@@ -84,6 +85,11 @@ def input_hash(value: Any) -> bytes:
     digest = _HASH_VERSION + _digest("input", _canonical(value))
     numerals.check_unrounded(value)  # or two amounts would share one idempotency key
     return digest
+
+
+def batch_key(records: Iterable[bytes]) -> bytes:
+    """Stands for a batch's members in the ids that it derives, whatever their order."""
+    return _digest("batch", sorted(records))
 
 
 def outgoing_id(record: bytes, topic: str, ordinal: int) -> str:

@@ -45,6 +45,8 @@ class Waiting(Struct, frozen=True):
     cause: BaseException | None = None
     deferred: bool = False
     """Whether the wait counts toward `give_up_after`."""
+    batch_size: int = 1
+    """How many messages failed together, without this one being found at fault."""
 
 
 class Dead(Struct, frozen=True):

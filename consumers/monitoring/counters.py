@@ -22,7 +22,7 @@ BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10
 
 # Each message has a task, and so a context, of its own.
 _began: ContextVar[float | None] = ContextVar("semel.began", default=None)
-_handled: ContextVar[float] = ContextVar("semel.handled")
+_handled: ContextVar[float | None] = ContextVar("semel.handled", default=None)
 
 
 class Times(Struct):
@@ -43,6 +43,7 @@ class HandlerTotals(Struct):
     """A dead letter counts under its reason."""
     runs: Times = field(default_factory=Times)
     commits: Times = field(default_factory=Times)
+    failed_batches: int = 0
 
     def by_outcome(self) -> dict[str, int]:
         counts = dict.fromkeys(OUTCOMES, 0)
@@ -66,6 +67,7 @@ class Totals(Struct):
             ours = self.of(name)
             ours.runs.add(theirs.runs, sign)
             ours.commits.add(theirs.commits, sign)
+            ours.failed_batches += sign * theirs.failed_batches
             for outcome, count in theirs.outcomes.items():
                 ours.outcomes[outcome] = ours.outcomes.get(outcome, 0) + sign * count
 
@@ -106,6 +108,7 @@ class Counters:
         self._events.listen(self._on_began, "began")
         self._events.listen(self._on_run_ended, "handled", "raised")
         self._events.listen(self._on_settled, "settled")
+        self._events.listen(self._on_narrowed, "narrowed")
         self._events.listen(self._on_relayed, "relay-sent", "relay-refused")
 
     def take(self) -> Totals:
@@ -141,8 +144,12 @@ class Counters:
             _handled.set(now)
 
     def _on_settled(self, kind: Kind, ref: MessageRef, outcome: Outcome) -> None:
-        if isinstance(outcome, Done):
-            self.totals.of(ref.handler).commits.note(time.perf_counter() - _handled.get())
+        # Of a batch's members, only the first has seen the run end.
+        if isinstance(outcome, Done) and (handled := _handled.get()) is not None:
+            self.totals.of(ref.handler).commits.note(time.perf_counter() - handled)
+
+    def _on_narrowed(self, kind: Kind, ref: MessageRef, detail: Any) -> None:
+        self.totals.of(ref.handler).failed_batches += 1
 
     def _on_relayed(self, kind: Kind, ref: MessageRef, detail: Any) -> None:
         self.totals.sent += kind == "relay-sent"

@@ -52,6 +52,7 @@ _LIBRARY_LEVELS = {
 def log_events(events: Events) -> None:
     """Messages that go well are logged at DEBUG, so a healthy worker is quiet."""
     events.listen(_log_outcome, "settled")
+    events.listen(_log_failed_batch, "narrowed")
     events.listen(_log_refusal, "relay-refused")
 
 
@@ -67,6 +68,11 @@ def _log_outcome(kind: Kind, ref: MessageRef, outcome: Outcome) -> None:
             log.info("deferred %s: %s", until, error, extra=_about(ref))
         case _ if log.isEnabledFor(logging.DEBUG):
             log.debug(outcome.name, extra=_about(ref))
+
+
+def _log_failed_batch(kind: Kind, ref: MessageRef, error: Exception) -> None:
+    """Its parts may all succeed, and then nothing else tells of the error."""
+    log.info("a batch was rolled back: %s", describe(error), extra=_about(ref))
 
 
 def _log_refusal(kind: Kind, ref: MessageRef, error: str) -> None:

@@ -1,7 +1,7 @@
 """Spans by OpenTelemetry's messaging conventions, and their context in a message's headers."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar, Token
 from functools import lru_cache
@@ -52,7 +52,7 @@ class WorkerSpans:
         events.listen(self._on_raw_message, "opened", "claimed")
         events.listen(self._on_began, "began")
         events.listen(self._on_settled, "settled")
-        events.listen(self._on_left, "dropped", "step-ended")
+        events.listen(self._on_left, "dropped", "narrowed", "step-ended")
         events.listen(self._on_step, "step-began")
         events.listen(self._on_step_call, "step-intended")
         events.listen(self._on_publishing, "publishing")
@@ -62,9 +62,10 @@ class WorkerSpans:
     def _on_raw_message(self, kind: Kind, ref: MessageRef, raw: RawMessage) -> None:
         _raw.set(raw)
 
-    def _on_began(self, kind: Kind, ref: MessageRef, detail: None) -> None:
-        origin = _origin(_raw.get().headers)
-        _enter(self._process(ref, origin), origin)
+    def _on_began(self, kind: Kind, ref: MessageRef, batch: list[RawMessage] | None) -> None:
+        # A batch belongs to no one member's trace, so it starts its own, with a link to each.
+        origin = context.Context() if batch else _origin(_raw.get().headers)
+        _enter(self._process(ref, origin, batch or ()), origin)
 
     def _on_settled(self, kind: Kind, ref: MessageRef, outcome: Outcome) -> None:
         # What ends without a run, such as a duplicate, gets a span of no length.
@@ -114,7 +115,9 @@ class WorkerSpans:
             _mark_failed(span, detail, "refused")
         span.end()
 
-    def _process(self, ref: MessageRef, origin: context.Context) -> Span:
+    def _process(
+        self, ref: MessageRef, origin: context.Context, batch: Sequence[RawMessage] = ()
+    ) -> Span:
         attributes = self._broker | _about("process", ref.topic, ref.message_id)
         name = "process"
         if handler := self._app.handlers.get(ref.handler):
@@ -128,7 +131,10 @@ class WorkerSpans:
             name = f"process {pattern}"
         if ref.attempt:
             attributes["semel.attempt"] = ref.attempt
-        return _tracer().start_span(name, origin, SpanKind.CONSUMER, attributes, _links(origin))
+        if batch:
+            attributes["messaging.batch.message_count"] = len(batch)
+        links = _links(origin) + [link for raw in batch for link in _links(_origin(raw.headers))]
+        return _tracer().start_span(name, origin, SpanKind.CONSUMER, attributes, links)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import TypeAlias, TypeVar
 
+from semel.api.policies import Batch
 from semel.brokers.contract import Backlog, Subscription
 from semel.dedupe.model import Counts, FlowControl, Member, OutboxCounts, Record, Registration
 from semel.errors import SemelError, Unavailable, UsageError
@@ -52,6 +53,7 @@ class HandlerStatus:
     breaker_open_until: datetime | None
     """Set while the breaker is open: when the next message may try."""
     failures_in_a_row: int
+    batch: Batch | None
 
 
 @dataclass(frozen=True)
@@ -142,6 +144,7 @@ async def status(services: Services) -> Status:
             rate=handler.rate if handler else None,
             breaker_open_until=control.open_until if handler and handler.breaker else None,
             failures_in_a_row=control.failures,
+            batch=handler.batch if handler else None,
         )
 
     others = [name for name in sorted(counts) if name not in known and counts[name] != Counts()]

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from semel.api import threads
-from semel.api.context import Context, SyncContext
+from semel.api.context import BatchContext, Context, SyncBatchContext, SyncContext
 from semel.api.guards import Reruns, reruns
 from semel.api.handler import Handler
 from semel.api.unit_of_work import UnitOfWork
@@ -22,12 +22,16 @@ def call(
     if not middleware:
         return _call_handler(handler, work, argument)
     rest = partial(call, handler, middleware[1:], work, argument)
-    return _Layer(work, rest).run(middleware[0])
+    return _Layer(work, rest).run(middleware[0], (BatchContext if handler.batch else Context)(work))
 
 
 async def _call_handler(handler: Handler, work: UnitOfWork, argument: Any) -> Any:
     signature = handler.signature
-    context = Context(work) if signature.is_async else SyncContext(work)
+    context: Context | SyncContext
+    if handler.batch:
+        context = BatchContext(work) if signature.is_async else SyncBatchContext(work)
+    else:
+        context = Context(work) if signature.is_async else SyncContext(work)
     keywords = {signature.context: context} if signature.context else {}
     if signature.session:
         keywords[signature.session.name] = signature.session.open(work)
@@ -78,8 +82,8 @@ class _Layer:
         self._unfinished = False
         self._raised: BaseException | None = None
 
-    async def run(self, middleware: Middleware) -> Any:
-        result = await middleware(Context(self._work), self._call_next)
+    async def run(self, middleware: Middleware, context: Context) -> Any:
+        result = await middleware(context, self._call_next)
         self._may_enter = False
         if self._raised:
             raise self._raised

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from semel.dedupe.contract import Records
+from semel.dedupe.contract import Ordering, Records
 from semel.dedupe.model import Claim, Claimant, ClaimRefusal, ClaimRequest, Reschedule
 from semel.drivers.reconnect import BatchRequest, Reconnector
 from semel.errors import UnknownError
@@ -43,6 +43,15 @@ class Claims:
         take = partial(self._records.take, room=room, since=since)
         return await self._reconnector.call(partial(self._ask, take))
 
+    async def behind(
+        self, ordering: Ordering, firsts: list[Claim], each: int, most: int
+    ) -> list[Claim]:
+        """As `Ordering.behind`. They are held like the claims that cover them."""
+        claims = await self._reconnector.call(partial(ordering.behind, firsts, each, most))
+        workers = {first.token: self._held[id(first)][1] for first in firsts}
+        self._held |= {id(one): (one, workers[one.token]) for one in claims}
+        return claims
+
     async def reschedule(self, reschedule: Reschedule) -> bool:
         size = len(reschedule.envelope) + len(reschedule.history or b"")
         while isinstance(answer := await self._reschedules.submit(reschedule, size), UnknownError):
@@ -63,9 +72,10 @@ class Claims:
         """This worker has been told to stop, so its death is no message's fault."""
         return self._crash_counts.submit(([claim for claim, _ in self._held.values()], False))
 
-    async def is_current(self, claim: Claim) -> bool:
-        """False if this worker has been declared dead since it got the claim."""
-        return self._held[id(claim)][1] == await self._heartbeat.identity()
+    async def are_current(self, claims: Sequence[Claim]) -> bool:
+        """False if this worker has been declared dead since it got any of them."""
+        worker = await self._heartbeat.identity()
+        return all(self._held[id(claim)][1] == worker for claim in claims)
 
     def is_surely_current(self, claim: Claim) -> bool:
         return self._held[id(claim)][1] == self._heartbeat.proven_identity()

@@ -1,6 +1,7 @@
 """Using a claim up: its record becomes `done` with the handler's effects, `waiting` or `dead`."""
 
 import asyncio
+from collections.abc import Sequence
 from functools import partial
 
 from msgspec.structs import replace
@@ -45,14 +46,17 @@ class Committer:
         )
         self._may_fail_halfway = not runtime.store.effects.can_roll_back
 
-    async def end_work(self, job: Job, work: UnitOfWork) -> Attempt:
+    async def end_work(
+        self, jobs: list[Job], work: UnitOfWork, successors: Sequence[Claim]
+    ) -> Attempt:
         """Commit the handler's own transaction, or else leave its writes for a shared one."""
-        commit = Commit(work.claim, self._handler.ttl, work.writes[work.sent :], work.outgoing)
-        if self._may_fail_halfway:  # such a commit must itself make the dead letter
-            topic, leaves = one_line(job.ref.topic), self._leaves_ordering_key(work.claim)
-            commit = replace(
-                commit, topic=topic, envelope=job.encoded(), leaves_ordering_key=leaves
-            )
+        ttl = self._handler.ttl
+        commit = Commit(work.claim, ttl, work.writes[work.sent :], work.outgoing)
+        if self._handler.batch:
+            others = [Commit(job.claim, ttl) for job in jobs[1:] if job.claim]
+            commit = replace(commit, others=others, successors=successors)
+        if self._may_fail_halfway:
+            commit = self._with_envelopes(commit, jobs)
         if not work.transaction:
             return Attempt(commit)
         await work.transaction.commit(commit)
@@ -60,35 +64,59 @@ class Committer:
             self._runtime.wake_relay()
         return Attempt()
 
-    def put(self, job: Job, attempt: Attempt) -> None:
-        if attempt.commit or self._handler.breaker:  # a breaker must count the runs in their order
-            self._to_commit.put((job, attempt), job.size)
-        else:
-            self._conclude(job, self._outcome(job, attempt.error), attempt.error)
+    def _with_envelopes(self, commit: Commit, jobs: list[Job]) -> Commit:
+        """A commit that can fail halfway must itself make the dead letters.
 
-    async def _commit_shared(self, batch: list[tuple[Job, Attempt]]) -> None:
-        staged = [attempt for _, attempt in batch if attempt.commit]
+        Of several members with one ordering key, only the last can hold back the key.
+        """
+        members = [commit, *commit.others]
+        last = {one.claim.ordering_key: one for one in members}
+        first, *others = (
+            replace(
+                one,
+                topic=one_line(job.ref.topic),
+                envelope=job.encoded(),
+                leaves_ordering_key=self._leaves_ordering_key(one.claim)
+                or last[one.claim.ordering_key] is not one,
+            )
+            for one, job in zip(members, jobs, strict=True)
+        )
+        return replace(first, others=others) if others else first
+
+    async def commit(self, attempts: list[Attempt]) -> None:
+        """Commit what these have staged, and give each the error that it meets."""
+        staged = [attempt for attempt in attempts if attempt.commit]
         commits = [attempt.commit for attempt in staged if attempt.commit]
         for attempt, error in zip(staged, await self._commit_all(commits), strict=True):
             # An unknown error comes back only if it has kept striking this commit alone.
             attempt.error = SemelError(str(error)) if isinstance(error, UnknownError) else error
+            attempt.commit = None
         if any(commit.outgoing for commit in commits):
             self._runtime.wake_relay()
-        outcomes = [self._outcome(job, attempt.error) for job, attempt in batch]
+
+    def put(self, job: Job, attempt: Attempt) -> None:
+        if attempt.commit or self._handler.breaker:  # a breaker must count the runs in their order
+            self._to_commit.put((job, attempt), job.size)
+        else:
+            self._conclude(job, self._outcome(job, attempt), attempt.error)
+
+    async def _commit_shared(self, batch: list[tuple[Job, Attempt]]) -> None:
+        await self.commit([attempt for _, attempt in batch])
+        outcomes = [self._outcome(job, attempt) for job, attempt in batch]
         if self._handler.breaker:
             await self._count_for_breaker([job for job, _ in batch], outcomes)
         for (job, attempt), outcome in zip(batch, outcomes, strict=True):
             self._conclude(job, outcome, attempt.error)
 
-    def _outcome(self, job: Job, error: Exception | None) -> Done | Waiting | Dead:
-        if error is None:
+    def _outcome(self, job: Job, attempt: Attempt) -> Done | Waiting | Dead:
+        if (error := attempt.error) is None:
             return DONE
         if isinstance(error, Released | Fenced):
             return RELEASED
         if isinstance(error, Crashed):
             return KILLS_ITS_WORKER
         assert job.claim
-        return after_failure(error, job.claim, self._handler.retry)
+        return attempt.outcome or after_failure(error, job.claim, self._handler.retry)
 
     async def _count_for_breaker(
         self, jobs: list[Job], outcomes: list[Done | Waiting | Dead]
@@ -143,7 +171,8 @@ def reschedule_of(job: Job, claim: Claim, outcome: Waiting | Dead) -> Reschedule
     # A worker's crash is no attempt, and a run that ends in an error clears all suspicion.
     attempts = claim.attempts + (outcome is not KILLS_ITS_WORKER)
     step = outcome.changed_step if isinstance(outcome, Dead) else None
-    history = with_failure(claim.history, attempts, outcome.error or "", outcome.cause, step)
+    size = outcome.batch_size if isinstance(outcome, Waiting) else 1
+    history = with_failure(claim.history, attempts, outcome.error or "", outcome.cause, step, size)
     if isinstance(outcome, Waiting):
         return reschedule(attempts, crashes=0, history=history, delay=outcome.delay)
     return reschedule(attempts, crashes=0, history=history, reason=outcome.reason)

@@ -1,7 +1,7 @@
 """A message in this worker, and what all parts of the worker share."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import Context
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
@@ -14,7 +14,7 @@ from semel.api.unit_of_work import WorkerContext
 from semel.brokers.contract import Delivery
 from semel.dedupe.model import Claim, ClaimRequest, Commit
 from semel.messages.envelope import Envelope, encode_envelope
-from semel.messages.outcomes import Dead, Outcome
+from semel.messages.outcomes import Dead, Outcome, Waiting
 from semel.runtime.claims import Claims
 from semel.runtime.decoding import DecodedMessage
 from semel.runtime.limiter import ConcurrencyLimiter
@@ -35,11 +35,15 @@ class Runtime(WorkerContext):
 
 
 class Attempt(Struct):
-    """How a run of the handler has ended. With neither field, its own transaction has committed."""
+    """How a run of the handler has ended. With no field set, it has been committed."""
 
     commit: Commit | None = None
     """What it has staged, until that is committed."""
     error: Exception | None = None
+    blamed: dict[int, Exception] | None = None
+    """The members of a batch that are invalid or were rejected, by their place in it."""
+    outcome: Waiting | None = None
+    """Set if the error is a whole batch's, whose members wait together."""
 
 
 class Settled(Struct, frozen=True):
@@ -68,7 +72,7 @@ class Job:
     """One message, from its receipt to its acknowledgement."""
 
     __slots__ = (
-        *("_emit", "_waiter", "claim", "context", "copies", "decoded", "delivery"),
+        *("_emit", "_waiter", "behind", "claim", "context", "copies", "decoded", "delivery"),
         *("envelope", "holder", "ref", "request", "size", "source"),
     )
 
@@ -94,6 +98,8 @@ class Job:
         self.copies: list[Job] | None = None
         """Those with its id that have arrived since, and wait for its outcome."""
         self.claim: Claim | None = None
+        self.behind: Sequence[Job] = ()
+        """For a batch: the next messages of its ordering key, which its claim covers."""
         self._emit = runtime.events.emit
         self._waiter: asyncio.Future[None] | None = None
 

@@ -5,7 +5,7 @@ acknowledgement. Only a job that leaves the usual way gets a task of its own.
 """
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from msgspec.structs import replace
@@ -189,8 +189,11 @@ class Pipeline:
         else:
             self.advance(job, _refused(answer))
 
-    def resume(self, job: Job, claim: Claim) -> None:
+    def resume(self, job: Job, claim: Claim, behind: Sequence[tuple[Job, Claim]] = ()) -> None:
         """Take up what the store held: a retry, a replay, a takeover or an ordered message."""
+        for follower, covered in behind:
+            self._note_claim(follower, covered)
+        job.behind = [follower for follower, _ in behind]
         if claim.content is None or claim.crashes:
             self._runtime.spawn(self._resume_warily(job, claim))
         else:

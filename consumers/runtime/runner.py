@@ -4,17 +4,20 @@ import asyncio
 import time
 import types
 from collections import deque
-from collections.abc import Coroutine, Generator
+from collections.abc import Coroutine, Generator, Sequence
 from contextvars import Context
 from typing import Any, cast
 
 from semel.api.deadlines import Deadline
-from semel.api.events import handling
+from semel.api.events import MessageRef, handling
 from semel.api.policies import Flow
 from semel.api.unit_of_work import UnitOfWork
 from semel.dedupe.model import Claim, Fenced
 from semel.errors import Unavailable
+from semel.messages.identity import batch_key
+from semel.messages.message import Message
 from semel.messages.outcomes import CRASHED, SUSPECT
+from semel.runtime.batches import Gatherer, Narrowing, first_parts, has_failed_alone
 from semel.runtime.calling import call
 from semel.runtime.committer import Committer, Crashed, Released
 from semel.runtime.decoding import DecodedMessage
@@ -42,27 +45,40 @@ class Runners:
         self._handler = controller.handler
         self._committer = committer
         self._advance = advance
-        self._queue: deque[Job] = deque()
+        self._queue: deque[list[Job]] = deque()
+        """The jobs of each run: one, unless the handler takes batches."""
         self._alive = 0
         self._free = 0
         """How many of the runners have not been kept by a job."""
+        batch = self._handler.batch
+        self._gatherer = Gatherer(batch, runtime, self._enqueue) if batch else None
         self._limiter.watchers.append(self._start)
 
     def put(self, job: Job) -> None:
         assert job.claim
+        jobs = [job, *job.behind]
         if job.claim.crashes >= CRASHED:
-            self._advance(job, Attempt(error=Crashed()))
+            self._give_back(jobs, Crashed())
         elif job.claim.crashes >= SUSPECT:
-            self._runtime.spawn(self._run_alone(job))
+            self._runtime.spawn(self._run_alone(jobs))
+        elif self._gatherer and not (self._limiter.stopping or has_failed_alone(job)):
+            self._gatherer.add(jobs)
         else:
-            self._queue.append(job)
-            if not self._free:
-                self._start()
+            self._enqueue(jobs)
+
+    def _enqueue(self, jobs: list[Job]) -> None:
+        self._queue.append(jobs)
+        if not self._free:
+            self._start()
+
+    def _give_back(self, jobs: list[Job], error: Exception) -> None:
+        for job, attempt in Narrowing([jobs], self._handler.retry).blame(jobs, error):
+            self._advance(job, attempt)
 
     def _start(self, most: int = 1) -> None:
         """Start runners, until `most` are free."""
         while self._limiter.stopping and self._queue:
-            self._advance(self._queue.popleft(), Attempt(error=Released()))
+            self._give_back(self._queue.popleft(), Released())
         if self._limiter.suspects:
             return
         wanted = min(most, len(self._queue)) - self._free
@@ -76,8 +92,14 @@ class Runners:
         queue, limiter = self._queue, self._limiter
         pause_at = time.monotonic() + _SLICE
         while queue and not (limiter.suspects or limiter.stopping):
-            job = queue.popleft()
-            running = self._attempt(job, turn_taken=False)
+            jobs = queue.popleft()
+            if self._gatherer:
+                self._gatherer.close(jobs)
+                self._free -= 1
+                self._start(len(queue))
+                await self._run_parts(first_parts(jobs))
+                break
+            job, running = jobs[0], self._attempt(jobs)
             try:
                 awaited = job.context.run(running.send, None)
             except StopIteration as ended:
@@ -99,52 +121,100 @@ class Runners:
         limiter.runner_ended()
         self._start()
 
-    async def _run_alone(self, job: Job) -> None:
-        """For a suspected poison message: the next crash is then surely its own."""
+    async def _run_alone(self, jobs: list[Job]) -> None:
+        """For a suspected poison message: the next crash is then surely its own.
+
+        Those behind it run one by one too, as any of them may have crashed its batches.
+        """
         await self._controller.wait_for_turn()  # first, as others must not wait for that
         async with self._limiter.alone():
-            running = self._attempt(job, turn_taken=True)
-            attempt = await asyncio.create_task(running, context=job.context)
-            ended = job.turn_ended()
-            self._advance(job, attempt)
-            if not isinstance(attempt.error, Released):
+            ended = jobs[0].turn_ended()
+            await self._run_parts([[job] for job in jobs], turn_taken=True)
+            if self._controller.flow and not self._limiter.stopping:
                 await ended  # or it could be blamed for the next one's crash
 
-    async def _attempt(self, job: Job, *, turn_taken: bool) -> Attempt:
+    async def _run_parts(self, parts: list[list[Job]], *, turn_taken: bool = False) -> None:
+        """Run and commit one part after another, and narrow any that fails."""
+        narrowing = Narrowing(parts, self._handler.retry)
+        while jobs := narrowing.next_part():
+            first, untouched = jobs[0], jobs[0].context
+            first.context = untouched.copy()
+            running = self._attempt(jobs, turn_taken, narrowing.successors(jobs))
+            attempt, turn_taken = await asyncio.create_task(running, context=first.context), False
+            if attempt.commit:
+                await self._committer.commit([attempt])
+            if attempt.error and len(jobs) > 1:
+                first.context.run(
+                    self._runtime.events.emit, "narrowed", _ref_of(jobs), attempt.error
+                )
+                first.context = untouched  # it may run again
+            for job, ending in narrowing.note(jobs, attempt):
+                self._advance(job, ending)
+
+    async def _attempt(
+        self, jobs: list[Job], turn_taken: bool = False, successors: Sequence[Claim] = ()
+    ) -> Attempt:
         """Run the handler once."""
-        runtime, handler, claim = self._runtime, self._handler, job.claim
+        runtime, handler, claim = self._runtime, self._handler, jobs[0].claim
         assert claim
         try:
             if handler.interval and not turn_taken:
                 await self._controller.wait_for_turn()
-            if not self._is_clear(claim):
-                await self._check_in(claim)
-            # The limits may have changed since a stored message came, so this can raise too.
-            decoded = job.decoded or DecodedMessage(handler, job.envelope, runtime.limits)
+            if handler.batch or not self._is_clear(claim):
+                await self._check_in([job.claim for job in jobs if job.claim])
         except Exception as error:
             return Attempt(error=error)
-        job.decoded = None  # a later attempt must not see what this one does to the payload
-        decoded.message.id = claim.message_id or ""
-        work = UnitOfWork(runtime, claim, decoded.message, job.ref)
+        ref = _ref_of(jobs)
+        work = UnitOfWork(runtime, claim, ref)
         work.deadline = deadline = Deadline(self._limiter.deadlines, handler.timeout, work.give_up)
         began, emit = time.monotonic(), runtime.events.emit
-        inside = handling.set(job.ref)
-        emit("began", job.ref)
+        inside = handling.set(ref)
+        emit("began", ref, handler.batch and [job.envelope.raw for job in jobs])
         try:
             # Only now: validation runs the user's code too, and may kill the process.
-            await call(handler, runtime.app.middleware, work, decoded.argument())
+            if handler.batch:
+                argument = self._read_batch(jobs, work)
+            else:
+                message, argument = self._read(jobs[0], claim)
+                work.messages = (message,)
+            await call(handler, runtime.app.middleware, work, argument)
             work.check_open()  # it may have swallowed its cancellation
             await work.end()
-            emit("handled", job.ref, work.outgoing)
-            return await self._committer.end_work(job, work)
+            emit("handled", ref, work.outgoing)
+            return await self._committer.end_work(jobs, work, successors)
         except BaseException as error:
             deadline.stop()
-            emit("raised", job.ref, error)
-            cause = self._late(error, began) if deadline.expired else error
-            return Attempt(error=await self._undo(work, cause))
+            emit("raised", ref, error)
+            cause = await self._undo(work, self._late(error, began) if deadline.expired else error)
+            return Attempt(error=cause, blamed=work.blamed if handler.batch else None)
         finally:
             deadline.stop()
             handling.reset(inside)
+
+    def _read(self, job: Job, claim: Claim) -> tuple[Message, Any]:
+        """The message, and what the handler is given for it."""
+        # The limits may have changed since a stored message came, so this can raise too.
+        decoded = job.decoded or DecodedMessage(self._handler, job.envelope, self._runtime.limits)
+        job.decoded = None  # a later attempt must not see what this one does to the payload
+        decoded.message.id = claim.message_id or ""
+        return decoded.message, decoded.argument()
+
+    def _read_batch(self, jobs: list[Job], work: UnitOfWork) -> list[Any]:
+        """Raises if any member is invalid, so that the handler is called without it next time."""
+        work.blamed, read, keys = {}, [], []
+        for place, job in enumerate(jobs):
+            assert job.claim
+            keys.append(job.claim.key)
+            try:
+                read.append(self._read(job, job.claim))
+            except Exception as error:
+                work.blamed[place] = error
+        for invalid in work.blamed.values():
+            raise invalid
+        messages, arguments = zip(*read, strict=True)
+        work.messages = arguments if self._handler.signature.wants_message else messages
+        work.key = batch_key(keys)
+        return list(arguments)
 
     def _is_clear(self, claim: Claim) -> bool:
         """Whether `_check_in` would neither wait nor object."""
@@ -154,13 +224,13 @@ class Runners:
             and self._runtime.claims.is_surely_current(claim)
         )
 
-    async def _check_in(self, claim: Claim) -> None:
+    async def _check_in(self, held: list[Claim]) -> None:
         """The last look before the handler runs, as much may have changed while it waited."""
         admitted, claims = await self._controller.admit(), self._runtime.claims
-        if not await claims.is_current(claim):
+        if not await claims.are_current(held):
             raise Fenced
-        if claim.crashes and admitted and not self._limiter.stopping:
-            await claims.count_crashes(claim)
+        if admitted and not self._limiter.stopping:
+            await asyncio.gather(*(claims.count_crashes(one) for one in held if one.crashes))
         if self._limiter.stopping or not admitted:
             raise Released
 
@@ -186,6 +256,14 @@ class Runners:
         late = TimeoutError(f"the handler ran past its timeout of {self._handler.timeout:g} s")
         late.__cause__ = error  # its traceback shows where the handler was
         return late
+
+
+def _ref_of(jobs: list[Job]) -> MessageRef:
+    """What a run's events and log lines are about. Several messages have no one id."""
+    ref = jobs[0].ref
+    if len(jobs) == 1:
+        return ref
+    return MessageRef(ref.handler, ref.topic, None, max(job.ref.attempt for job in jobs))
 
 
 @types.coroutine

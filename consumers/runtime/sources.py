@@ -49,7 +49,7 @@ class BrokerSource:
         self._pipeline = pipeline
         self._reconnector = reconnector
         self._controllers = controllers
-        self._window = Window(2 * sum(one.concurrency for one in queue.handlers), queue.prefetch)
+        self._window = Window(sum(one.least_window for one in queue.handlers), queue.prefetch)
         self._limit = 1
         self._new_consumer = partial(broker.consumer, queue.subscription, name)
         self._consumer = self._new_consumer(1)  # it connects only if read from
@@ -160,7 +160,8 @@ class StorePoller:
             for name, source in self._sources.items():
                 source.may_have_more = got[name] == room.get(name, 0)
                 if got[name]:
-                    source.start([claim for claim in claims if claim.handler == name])
+                    own = [claim for claim in claims if claim.handler == name]
+                    source.start(own, await self._behind(name, own, room[name]))
             await self._sleeper.sleep(_POLL)
 
     async def _take(self, room: dict[str, int]) -> list[Claim]:
@@ -173,6 +174,18 @@ class StorePoller:
         ended = time.monotonic()
         self._next_poll = ended + min(max(4 * (ended - began), _POLL), _LONGEST_POLL)
         return claims
+
+    async def _behind(self, name: str, claims: list[Claim], room: int) -> list[Claim]:
+        """Only the first message of an ordering key is ever due, but a batch takes the next too."""
+        controller = self._controllers.get(name)
+        if not (controller and (batch := controller.handler.batch)):
+            return []
+        firsts = [one for one in claims if one.ordering_key is not None and one.content]
+        most = max(room, batch.size) - len(claims)
+        if not (firsts and most and controller.flow is Flow.FULL):
+            return []
+        ordering = self._runtime.store.ordering
+        return await self._runtime.claims.behind(ordering, firsts, batch.size - 1, most)
 
     def _room(self, name: str) -> int:
         source, controller = self._sources[name], self._controllers.get(name)
@@ -192,19 +205,24 @@ class _StoreSource:
         queue = pipeline.queue
         self._runtime = runtime
         self._pipeline = pipeline
-        self.window = Window(2 * max(one.concurrency for one in queue.handlers), queue.prefetch)
+        self.window = Window(max(one.least_window for one in queue.handlers), queue.prefetch)
         self.held = 0
         self.may_have_more = False
 
-    def start(self, claims: list[Claim]) -> None:
-        self.held += len(claims)
-        self.window.note_bodies(len(claims), sum(len(one.envelope or b"") for one in claims))
+    def start(self, claims: list[Claim], behind: list[Claim]) -> None:
+        taken = claims + behind
+        self.held += len(taken)
+        self.window.note_bodies(len(taken), sum(len(one.envelope or b"") for one in taken))
+        followers: dict[str | None, list[tuple[Job, Claim]]] = {}
+        for claim in behind:
+            followers.setdefault(claim.ordering_key, []).append((self._job(claim), claim))
         for claim in claims:
-            self._pipeline.resume(
-                Job(self._runtime, self, decode_envelope(claim.envelope or b"")), claim
-            )
+            self._pipeline.resume(self._job(claim), claim, followers.get(claim.ordering_key, ()))
         if self.may_have_more and self.window.size() > self.held:
             self._runtime.wake_poller()
+
+    def _job(self, claim: Claim) -> Job:
+        return Job(self._runtime, self, decode_envelope(claim.envelope or b""))
 
     def finish(self, job: Job) -> None:
         self.held -= 1

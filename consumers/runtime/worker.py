@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from contextvars import copy_context
 from dataclasses import dataclass, replace
 from functools import partial
@@ -104,6 +104,10 @@ class Worker:
         if self._stop.is_set():
             return ["stopping"]
         return [] if self.started.is_set() else ["starting"]
+
+    def holding_back(self) -> AbstractAsyncContextManager[None]:
+        """Meanwhile it takes messages in, but starts no handler."""
+        return self._limiter.alone()
 
     def wake(self) -> None:
         """Look in the store now, not at the next poll."""

@@ -34,6 +34,8 @@ class Clock:
         self._schedule_time = self._start
         self._now = 0.0
         self._releasing = 0
+        self.holds_records = False
+        """Whether the worker gets nothing from the store, not even what is due."""
         self._retries: dict[bytes, _Retry] = {}
         """By the record's key."""
         self._delays: dict[tuple[str, str], float] = {}
@@ -117,7 +119,9 @@ class Clock:
         """`since` is ignored, as this clock makes things come due in the past."""
         with self.record_looks.looking():
             claims, early = [], []
-            for claim in await self._store.records.take(claimant, room):
+            for claim in await self._store.records.take(
+                claimant, {} if self.holds_records else room
+            ):
                 retry = self._retries.get(claim.key)
                 if retry and not self._allows(retry.due):
                     early.append(replace(retry.reschedule, claim=claim, delay=0))

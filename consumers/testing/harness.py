@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -160,7 +160,7 @@ class Harness:
         self._delivered: Counter[bytes] = Counter()
         """The test's own messages, encoded, that have yet to be told from the app's."""
         self._under_way: dict[object, tuple[bytes, dict[str, Result]]] = {}
-        """For each call of `deliver`: its message, encoded, and the results so far by handler."""
+        """Each message that is being delivered, encoded, and its results so far by handler."""
         self._collecting = asyncio.Lock()
         async with AsyncExitStack() as stack:
             folder = stack.enter_context(TemporaryDirectory(prefix="semel-harness-"))
@@ -199,18 +199,44 @@ class Harness:
         raw = raw_message_for(
             topic, payload, str(uuid4()) if id is ... else id, headers, content_type
         )
-        scratch_worker, call, encoded = self._scratch_worker, object(), encode_envelope(raw)
+        [result] = await self._deliver(topic, [raw], self._scratch_worker.send)
+        return result
+
+    async def deliver_batch(
+        self, topic: str, payloads: Iterable[Any], ids: Iterable[MessageId] | None = None
+    ) -> list[Result]:
+        """As `deliver`, for messages that arrive together, as a batch handler would gather them."""
+        payloads = list(payloads)
+        ids = [str(uuid4()) for _ in payloads] if ids is None else list(ids)
+        if len(ids) != len(payloads):
+            raise UsageError(
+                f"deliver_batch got {len(payloads)} payloads and {len(ids)} ids. Give one for each."
+            )
+        raws = [
+            raw_message_for(topic, *pair, None, None) for pair in zip(payloads, ids, strict=True)
+        ]
+        return await self._deliver(topic, raws, self._scratch_worker.send_together)
+
+    async def _deliver(
+        self, topic: str, raws: list[RawMessage], send: Callable[..., Awaitable[None]]
+    ) -> list[Result]:
         check_routed(definition_of(self._app), topic)
-        results: dict[str, Result] = {}
+        calls: dict[object, tuple[bytes, dict[str, Result]]]
+        calls = {object(): (encode_envelope(raw), {}) for raw in raws}
         earlier = len(self.results)
-        self._delivered[encoded] += 1
-        self._under_way[call] = encoded, results
+        self._delivered.update(encoded for encoded, _ in calls.values())
+        self._under_way |= calls
         try:
-            await scratch_worker.send(raw)
+            await send(*raws)
             await self._rest()
         finally:
-            del self._under_way[call]
-        return worst_of([first_turn(one, self.results[earlier:]) for one in results.values()])
+            for call in calls:
+                del self._under_way[call]
+        since = self.results[earlier:]
+        return [
+            worst_of([first_turn(one, since) for one in results.values()])
+            for _, results in calls.values()
+        ]
 
     @property
     def now(self) -> datetime:
@@ -295,8 +321,9 @@ class Harness:
         _settled.set(Result("waiting", ref.handler, ref.topic, ref.message_id, 0))
 
     def _on_acknowledged(self, kind: Kind, ref: MessageRef, raw: RawMessage) -> None:
+        acknowledged = encode_envelope(raw)
         for encoded, results in self._under_way.values():
-            if ref.handler not in results and encoded == encode_envelope(raw):
+            if ref.handler not in results and encoded == acknowledged:
                 results[ref.handler] = _settled.get()
                 return
 

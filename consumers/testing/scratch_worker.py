@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import os
+import time
 from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from datetime import datetime
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 from semel.api.dead_letter import DeadLetter
 from semel.api.definition import Definition
 from semel.api.events import Kind, MessageRef
+from semel.api.policies import Batch
 from semel.brokers.contract import RawMessage, Subscription
 from semel.brokers.topics import matches
 from semel.dedupe.contract import Store
@@ -30,6 +32,8 @@ from semel.testing.clock import Clock
 _TAP = Subscription("semel-testing tap", ("#",))
 """Gets a copy of every message, and so also gives every topic a route."""
 _PAUSE = 0.003
+_WINDOW_IS_FULL = 1.0
+"""Seconds without news after which a worker is taken to have no room for more messages."""
 TO_START = 30.0
 """Seconds that an app always has to start in, however short the timeout for its messages."""
 
@@ -67,7 +71,10 @@ class ScratchWorker:
         self._heard = 0
         self._last: MessageRef | None = None
         self._claimed: dict[MessageRef, None] = {}
+        self._held = 0
+        """How many deliveries the worker has opened, and not yet acknowledged."""
         self.events.listen(self._hear)
+        self.events.listen(self._count_held, "opened", "acknowledged")
         self.events.listen(self._follow, "claimed", "settled", "dropped")
         self.events.listen(self.clock.note_delays, "handled")
 
@@ -92,9 +99,8 @@ class ScratchWorker:
                 self._worker.stop()
                 await self._running
 
-    async def send(self, raw: RawMessage) -> None:
-        [refusal] = await self.services.publish([raw])
-        if refusal:
+    async def send(self, *raws: RawMessage) -> None:
+        for refusal in filter(None, await self.services.publish(raws)):
             raise UsageError(refusal.error)
 
     async def tick(self, name: str, time: datetime) -> None:
@@ -102,6 +108,16 @@ class ScratchWorker:
         request = tick_request(handler, time)
         await self.services.store.ordering.enqueue([request])
         self.events.emit("enqueued", MessageRef(name, handler.topics[0], request.message_id))
+
+    async def send_together(self, *raws: RawMessage) -> None:
+        """No handler starts until the worker has taken in all of these, or as many as it will."""
+        async with self._worker.holding_back():
+            self.clock.holds_records = True
+            try:
+                await self.send(*raws)
+                await self._in_time(self._until_taken_in(), "take the messages in", self._timeout)
+            finally:
+                self.clock.holds_records = False
 
     async def rest(self) -> None:
         """Wait until the worker has done all that it may do now."""
@@ -125,6 +141,16 @@ class ScratchWorker:
 
     async def dead_letters(self) -> list[DeadLetter]:
         return [dead_letter async for dead_letter in listing(self.services, Selection())]
+
+    async def _until_taken_in(self) -> None:
+        heard, since = self._heard, time.monotonic()
+        while time.monotonic() < since + _WINDOW_IS_FULL:
+            ready, unacknowledged = await self._backlog()
+            if not ready and unacknowledged <= self._held and not self._worker.is_busy:
+                return
+            if heard != self._heard:
+                heard, since = self._heard, time.monotonic()
+            await asyncio.sleep(_PAUSE)
 
     async def _until_finished(self, timers: bool) -> None:
         skipped = 0.0
@@ -152,7 +178,7 @@ class ScratchWorker:
     async def _is_at_rest(self) -> bool:
         # Work moves between broker, worker and store, so a round counts only if nothing moved.
         before = self._movement()
-        if self._worker.is_busy or not await self._queues_are_empty():
+        if self._worker.is_busy or any(await self._backlog()):
             return False
         looks = [self.clock.outbox_looks.next()]
         if self._app.handlers:
@@ -167,12 +193,14 @@ class ScratchWorker:
         is_busy = running or self._worker.is_busy or self._worker.is_ticking
         return not (is_busy or self.clock.owes_a_retry() or self._movement() > before)
 
-    async def _queues_are_empty(self) -> bool:
+    async def _backlog(self) -> tuple[int, int]:
+        """How many messages are ready in all queues, and how many unacknowledged."""
+        ready = unacknowledged = 0
         for queue in self._app.queues():
-            backlog = await self.services.broker.backlog(queue.subscription)
-            if backlog and (backlog.ready or backlog.unacknowledged):
-                return False
-        return True
+            if backlog := await self.services.broker.backlog(queue.subscription):
+                ready += backlog.ready or 0
+                unacknowledged += backlog.unacknowledged or 0
+        return ready, unacknowledged
 
     def _movement(self) -> int:
         return self._heard + self.clock.record_looks.found + self.clock.outbox_looks.found
@@ -180,6 +208,9 @@ class ScratchWorker:
     def _hear(self, kind: Kind, ref: MessageRef, detail: Any) -> None:
         self._heard += 1
         self._last = ref
+
+    def _count_held(self, kind: Kind, ref: MessageRef, detail: Any) -> None:
+        self._held += 1 if kind == "opened" else -1
 
     def _follow(self, kind: Kind, ref: MessageRef, detail: Any) -> None:
         if kind == "claimed":
@@ -214,9 +245,15 @@ class ScratchWorker:
 
 
 def _without_flow_control(app: Definition) -> Definition:
-    """A rate limit or a breaker would only make a test wait."""
+    """A rate limit, a breaker or a batch's `wait` would only make a test wait."""
     handlers = {
-        name: dataclasses.replace(handler, rate=None, interval=0, breaker=None)
+        name: dataclasses.replace(
+            handler,
+            rate=None,
+            interval=0,
+            breaker=None,
+            batch=handler.batch and Batch(handler.batch.size, 0),
+        )
         for name, handler in app.handlers.items()
     }
     return dataclasses.replace(app, handlers=handlers)

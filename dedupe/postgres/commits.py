@@ -5,7 +5,7 @@ from itertools import groupby
 from operator import itemgetter
 
 from semel.dedupe.formats import id_bytes
-from semel.dedupe.model import Commit, Fenced, Write, net_effect
+from semel.dedupe.model import Commit, Write, net_effect
 from semel.dedupe.postgres.database import Connection, Database
 from semel.dedupe.postgres.faults import Kind, kind_of
 from semel.dedupe.postgres.ordering import PostgresOrdering
@@ -55,15 +55,17 @@ class Committer:
 
     def fence(self, commits: Sequence[Commit]) -> list[Write]:
         """The statements that make the records done, or raise FENCED if any claim has been lost."""
-        lock = self._ordering.lock_to_leave([commit.claim for commit in commits])
-        if len(commits) == 1 and not lock:
+        members = [one for commit in commits for one in (commit, *commit.others)]
+        lock = self._ordering.lock_to_leave([one.claim for one in members])
+        if len(members) == 1 and not lock:
             return [(self._finish_one(commits[0]), ())]
-        fences = [(one.claim.key, one.claim.token, one.ttl) for one in commits]
+        fences = [(one.claim.key, one.claim.token, one.ttl) for one in members]
         fences.sort(key=itemgetter(0))  # locks in key order cannot deadlock
         finish, arrays = self._sql["finish_all"], tuple(columns(fences))
-        return (
-            [lock, (self._ordering.with_successors(finish), arrays)] if lock else [(finish, arrays)]
-        )
+        if not lock:
+            return [(finish, arrays)]
+        promotions = [self._ordering.promotion(one) for one in commits if one.followers]
+        return [lock, *promotions, (self._ordering.with_successors(finish), arrays)]
 
     async def check_configuration(self, commit: Commit, error: Exception) -> None:
         """Raise `UsageError` if the table or right that a commit lacked is one that semel needs."""
@@ -78,20 +80,21 @@ class Committer:
                 raise
 
     async def finish_one(self, connection: Connection, commit: Commit, left_trace: bool) -> str:
-        """Fill the outbox and make the record done, or raise `Fenced`.
+        """Fill the outbox and make the records done, or raise FENCED.
 
         Returns what is left of that, to be sent with the COMMIT.
         """
-        claim = commit.claim
         if left_trace:
             await connection.execute(RESET_ROLE)
         if commit.outgoing:
             await self.send(connection, self.publishing([commit]))
-        if claim.ordering_key is None:
+        if commit.claim.ordering_key is None and not commit.others:
             return self._finish_one(commit)
-        fence = [claim.key], [claim.token], [commit.ttl]
-        if not await self._ordering.leave_in(connection, [claim], self._sql["finish"], *fence):
-            raise Fenced
+        fence = self.fence([commit])
+        if len(fence) > 1:
+            await self._ordering.lock(connection, fence.pop(0))
+        for statement, args in fence:
+            await connection.execute(statement, *args)
         return ""
 
     def _finish_one(self, commit: Commit) -> str:

@@ -74,6 +74,8 @@ class PostgresEffects:
         if len(group) == 1:
             # The fence comes last, so a commit that is sent again may first meet its own rows.
             [(place, commit)] = group.items()
+            if sqlstate(failure) == FENCED:
+                return {place: Fenced()}
             await self._committer.check_configuration(commit, failure)
             return await self._fenced(group) or {place: failure}
         if sqlstate(failure) == FENCED and (errors := await self._fenced(group)):

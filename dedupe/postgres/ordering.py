@@ -11,7 +11,17 @@ from typing import Any
 import asyncpg
 
 from semel.dedupe.formats import id_bytes
-from semel.dedupe.model import BlockedKey, Claim, ClaimRefusal, ClaimRequest, Record, Write, refusal
+from semel.dedupe.model import (
+    BYTES_BEHIND,
+    BlockedKey,
+    Claim,
+    ClaimRefusal,
+    ClaimRequest,
+    Commit,
+    Record,
+    Write,
+    refusal,
+)
 from semel.dedupe.postgres.database import Connection, Database, lock_id
 from semel.dedupe.postgres.rows import columns, value_of
 from semel.errors import UsageError
@@ -69,6 +79,16 @@ class PostgresOrdering:
         if arrays := columns(rows):
             await connection.execute(self._sql["append"], self._db.app, new[0].handler, *arrays)
 
+    async def behind(self, firsts: Sequence[Claim], each: int, most: int) -> list[Claim]:
+        fences = [one.key for one in firsts], [one.token for one in firsts]
+        rows = await self._db.fetch(self._sql["behind"], *fences, each, most, BYTES_BEHIND)
+        return [value_of(Claim, row) for row in rows]
+
+    def promotion(self, commit: Commit) -> Write:
+        """What makes the followers `running`, between `lock_to_leave` and the fence."""
+        arrays = columns((one.key, one.token, one.life) for one in commit.followers)
+        return self._sql["promote"], (commit.claim.key, *arrays)
+
     async def leave(self, leaving: Leaving, update: str, *args: Any) -> list[asyncpg.Record]:
         """As `leave_in`, in a transaction by itself."""
         if all(one.ordering_key is None for one in leaving):
@@ -81,12 +101,12 @@ class PostgresOrdering:
     ) -> list[asyncpg.Record]:
         """Run an update that clears `lane` and returns `key`, and make each successor due."""
         if lock := self.lock_to_leave(leaving):
-            await self._lock(connection, lock)
+            await self.lock(connection, lock)
             update = self.with_successors(update)
         return await connection.fetch(update, *args)
 
     async def lock_to_append(self, connection: Connection, handlers: Iterable[str]) -> None:
-        await self._lock(connection, self._lock_of(handlers, outright=True))
+        await self.lock(connection, self._lock_of(handlers, outright=True))
 
     def lock_to_leave(self, leaving: Leaving) -> Write | None:
         """What must run before `with_successors`, or None if none of them is ordered."""
@@ -101,7 +121,7 @@ class PostgresOrdering:
         ids = sorted(lock_id(f"{options.schema} lanes {options.app} {one}") for one in handlers)
         return self._sql["lock"], (ids, outright, str(round(options.lease * 1000)))
 
-    async def _lock(self, connection: Connection, lock: Write) -> None:
+    async def lock(self, connection: Connection, lock: Write) -> None:
         isolation = await connection.fetchval(lock[0], *lock[1])
         if isolation in ("repeatable read", "serializable"):
             raise UsageError(

@@ -49,6 +49,42 @@ select key, $1, $2, message_id, content, envelope, microseconds, 'waiting', lane
 from arrivals, clock
 order by key
 
+-- name: behind
+select key, token, handler, message_id, content, life, envelope, lane as ordering_key
+from (
+    select *, sum(length(envelope)) over (order by number, place) as bytes
+    from (
+        select number, claim.token, follower.*
+        from unnest($1::bytea[], $2::bigint[]) with ordinality as claim (key, token, number),
+        lateral (
+            select app, handler, lane, place from semel.records
+            where key = claim.key and token = claim.token
+            limit 1
+        ) head,
+        lateral (
+            select key, handler, message_id, content, life, envelope, lane, place
+            from semel.records
+            where app = head.app and handler = head.handler and lane = head.lane
+                and place > head.place
+            order by place
+            limit $3
+        ) follower
+        order by number, place
+        limit $4
+    ) chosen
+) weighed
+where bytes <= $5
+order by number, place
+
+-- name: promote
+-- The state is not named, or the planner could walk the index of all waiting records.
+update semel.records r
+set state = 'running', owner = (select owner from semel.records where key = $1),
+    token = follower.token, changed_at = statement_timestamp()
+from unnest($2::bytea[], $3::bigint[], $4::bigint[]) as follower (key, token, life)
+where r.key = follower.key and r.life = follower.life
+    and r.state not in ('running', 'done', 'dead') and r.due_at is null
+
 -- name: leave
 -- Around an update that takes heads out of their lanes. The rest sees them as they were before it.
 with gone as (
@@ -64,6 +100,7 @@ with gone as (
         )
         from semel.records head
         where key = any(array(select key from gone))
+        except select key from gone
     ))
 )
 select * from gone

@@ -1,9 +1,9 @@
 """A live transaction: one message's own, open while its handler runs."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import asyncpg
@@ -14,7 +14,7 @@ from semel.dedupe.postgres.database import Connection, Database, cause_of
 from semel.dedupe.postgres.driver import drop, is_lost, nest_transactions, session_of
 from semel.dedupe.postgres.faults import COMMIT_REFUSED, FENCED, Kind, exceeded, kind_of, sqlstate
 from semel.dedupe.postgres.live import LiveConnections
-from semel.dedupe.statements import ends_transaction, leaves_trace, verb
+from semel.dedupe.statements import ends_transaction, leaves_trace, quoted, verb
 from semel.errors import SemelError, Unavailable, UsageError
 
 # Comments, strings, quoted names and function bodies: a semicolon in these ends no statement.
@@ -61,16 +61,38 @@ class PostgresTransaction:
         return int(count) if count.isdecimal() else 0
 
     async def executemany(self, statement: str, rows: Sequence[Sequence[Any]]) -> None:
-        # An argument that cannot be encoded aborts nothing, though earlier rows have been sent.
         with self._running(statement):
-            await self._connection.execute("savepoint semel_many")
-            try:
-                await self._connection.executemany(statement, rows)
-            except Exception as error:
-                if not is_lost(self._connection) and not isinstance(error, OSError):
-                    await self._connection.execute("rollback to semel_many")
-                raise
-            await self._connection.execute("release semel_many")
+            await self._all_or_none(partial(self._connection.executemany, statement, rows))
+
+    async def copy(
+        self, table: str, columns: Sequence[str] | None, rows: Sequence[Sequence[Any]]
+    ) -> None:
+        async def copy() -> None:
+            if columns is None:  # the driver would drop a row's spare values without a word
+                empty = await self._connection.prepare(f"table {quoted(table)} limit 0", name="")
+                if (width := len(empty.get_attributes())) != len(rows[0]):
+                    raise UsageError(
+                        f"ctx.db.copy: table {table!r} has {width} columns, and the rows have "
+                        f"{len(rows[0])} values. Pass columns=."
+                    )
+            schema, _, name = table.rpartition(".")
+            await self._connection.copy_records_to_table(
+                name, records=rows, columns=columns, schema_name=schema or None
+            )
+
+        with self._running():
+            await self._all_or_none(copy)
+
+    async def _all_or_none(self, send: Callable[[], Awaitable[None]]) -> None:
+        """An argument that cannot be encoded aborts nothing, though earlier rows have been sent."""
+        await self._connection.execute("savepoint semel_many")
+        try:
+            await send()
+        except Exception as error:
+            if not is_lost(self._connection) and not isinstance(error, OSError):
+                await self._connection.execute("rollback to semel_many")
+            raise
+        await self._connection.execute("release semel_many")
 
     async def fetch(self, statement: str, args: Sequence[Any]) -> list[Any]:
         with self._running(statement):

@@ -50,31 +50,56 @@ local function partial_error(commands, failed, failure)
   )
 end
 
+-- Whether a record that `behind` has read is still where the claim to its key's first covers it.
+local function stands_behind(claim)
+  local record = load(claim.key)
+  return record and record.life == claim.life and record.state == 'waiting' and not record.due_at
+end
+
+local function finish(record, member, partial)
+  record.attempts = record.attempts + 1
+  if partial then
+    enter(record, 'dead')
+    if member.leaves_ordering_key then leave_ordering_key(record) end
+    record.topic, record.reason = member.topic, 'partial'
+    if not record.size then put_envelope(record, member.envelope) end
+  else
+    make_done(record, member.ttl)
+  end
+  record.error, record.due_at, record.deferred_at = partial, nil, nil
+  save(record)
+end
+
+local function promote(successor, owner)
+  if not stands_behind(successor) then return end
+  local record = load(successor.key)
+  enter(record, 'running')
+  record.owner, record.token, record.crash_counts = owner, successor.token, true
+  save(record)
+end
+
 local answers = each(function(commit)
-  local record = fenced(commit)
+  local record, others = fenced(commit), commit.others or {}
   if not record then return { 'fenced', '' } end
+  for _, other in ipairs(others) do
+    if not (fenced(other) or stands_behind(other)) then return { 'fenced', '' } end
+  end
   local fault = objection(commit.commands)
   if fault then return { 'refused', fault } end
   local failed, failure = apply(commit.commands)
   if failed == 1 then return { 'refused', failure } end
 
-  record.attempts = record.attempts + 1
-  if failed then
-    enter(record, 'dead')
-    if commit.leaves_ordering_key then leave_ordering_key(record) end
-    record.topic, record.reason = commit.topic, 'partial'
-    record.error = partial_error(commit.commands, failed, failure)
-    if not record.size then put_envelope(record, commit.envelope) end
-  else
+  local partial = failed and partial_error(commit.commands, failed, failure)
+  if not partial then
     for _, one in ipairs(commit.outgoing) do
       if one.envelope then publish(one) else cancel(one.message_id) end
     end
-    make_done(record, commit.ttl)
-    record.error = nil
+    for _, successor in ipairs(commit.successors or {}) do promote(successor, record.owner) end
   end
-  record.due_at, record.deferred_at = nil, nil
-  save(record)
-  return failed and { 'partial', record.error }
+  finish(record, commit, partial)
+  -- Each is loaded only now, since the one ahead of it has just made it due.
+  for _, other in ipairs(others) do finish(load(other.key), other, partial) end
+  return partial and { 'partial', partial }
 end)
 save_mark()
 return answers

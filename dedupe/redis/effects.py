@@ -49,15 +49,13 @@ class RedisEffects:
         return errors
 
     def _row(self, commit: Commit) -> dict[str, Any]:
-        return {
-            **fence(commit.claim),
-            "ttl": span_of(commit.ttl),
-            "commands": [staged(write, self._reserved) for write in commit.writes],
-            "outgoing": list(map(_change, commit.outgoing)),
-            "topic": storable(commit.topic),
-            "envelope": commit.envelope,
-            "leaves_ordering_key": commit.leaves_ordering_key,
-        }
+        row = _member(commit)
+        row["commands"] = [staged(write, self._reserved) for write in commit.writes]
+        row["outgoing"] = list(map(_change, commit.outgoing))
+        if commit.others or commit.successors:
+            row["others"] = [_member(one) | {"life": one.claim.life} for one in commit.others]
+            row["successors"] = [fence(one) | {"life": one.life} for one in commit.successors]
+        return row
 
     async def begin(self) -> "RedisTransaction":
         return RedisTransaction(self._server, self._live, self)
@@ -80,6 +78,16 @@ class RedisEffects:
 
 def _change(one: Outgoing | Cancel) -> dict[str, Any]:
     return row_of(one) if isinstance(one, Cancel) else row_of(one, delay=span_of(one.delay))
+
+
+def _member(commit: Commit) -> dict[str, Any]:
+    return {
+        **fence(commit.claim),
+        "ttl": span_of(commit.ttl),
+        "topic": storable(commit.topic),
+        "envelope": commit.envelope,
+        "leaves_ordering_key": commit.leaves_ordering_key,
+    }
 
 
 def _error(kind: bytes, text: bytes) -> Exception:
@@ -108,6 +116,11 @@ class RedisTransaction:
         raise UsageError(_READS_ONLY)
 
     async def executemany(self, statement: str, rows: Sequence[Sequence[Any]]) -> None:
+        raise UsageError(_READS_ONLY)
+
+    async def copy(
+        self, table: str, columns: Sequence[str] | None, rows: Sequence[Sequence[Any]]
+    ) -> None:
         raise UsageError(_READS_ONLY)
 
     async def fetch(self, statement: str, args: Sequence[Any]) -> list[Any]:

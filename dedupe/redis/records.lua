@@ -8,6 +8,16 @@ local function is_abandoned(owner, token)
   return reply_was_lost or not is_live(owner)
 end
 
+-- In the order of `Claim`'s fields, with false for what is missing: a nil would end the list.
+local function as_claim(record, token)
+  return {
+    record.key, token, record.handler, record.message_id or false, record.content or false,
+    record.life, record.attempts, record.crashes, now - (record.deferred_at or now),
+    read_field(body(record), 'envelope') or false, read_field(body(record), 'history') or false,
+    record.ordering_key or false,
+  }
+end
+
 -- Claims a record that is waiting or abandoned.
 local function own(record)
   if record.crash_counts and record.owner and record.owner ~= claimant.worker then
@@ -17,13 +27,7 @@ local function own(record)
   record.owner, record.token = claimant.worker, claimant.token
   record.crash_counts = record.crashes == 0
   save(record)
-  -- In the order of `Claim`'s fields, with false for what is missing: a nil would end the list.
-  return {
-    record.key, record.token, record.handler, record.message_id or false, record.content or false,
-    record.life, record.attempts, record.crashes, now - (record.deferred_at or now),
-    read_field(body(record), 'envelope') or false, read_field(body(record), 'history') or false,
-    record.ordering_key or false,
-  }
+  return as_claim(record, record.token)
 end
 
 local claim = request.claim
@@ -216,6 +220,21 @@ if request.version ~= (stored and unpack_all(stored) or 0) + 1 then return false
 call('HSET', prefix .. 'schedules', request.handler, pack(request.version, request.data))
 if request.tick then enqueue(request.tick) end
 return true
+
+-- name: behind
+-- flags: no-writes
+local claims = {}
+for _, first in ipairs(request.firsts) do
+  local head, room = fenced(first), math.min(request.each, request.most - #claims)
+  local queue = head and head.ordering_key and index_of('lane', head.handler, head.ordering_key)
+  for _, key in ipairs(queue and call('LRANGE', queue, 1, room) or {}) do
+    local record = load(key)
+    if not (record and record.size) then break end -- someone has deleted it by hand
+    if bytes_read + record.size > request.bytes then return claims end
+    claims[#claims + 1] = as_claim(record, first.token)
+  end
+end
+return claims
 
 -- name: blocked
 -- flags: no-writes

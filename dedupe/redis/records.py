@@ -7,6 +7,7 @@ from typing import Any
 
 from semel.dedupe.formats import span_of, time_of
 from semel.dedupe.model import (
+    BYTES_BEHIND,
     BlockedKey,
     Bookmark,
     Claim,
@@ -103,6 +104,11 @@ class RedisOrdering:
     async def enqueue(self, requests: Sequence[ClaimRequest]) -> list[ClaimRefusal | None]:
         answers = await self._lua.each("enqueue", map(request_row, requests))
         return [ClaimRefusal(answer.decode()) if answer else None for answer in answers]
+
+    async def behind(self, firsts: Sequence[Claim], each: int, most: int) -> list[Claim]:
+        limits = {"each": each, "most": most, "bytes": BYTES_BEHIND}
+        rows = await self._lua.run("behind", firsts=list(map(fence, firsts)), **limits)
+        return list(map(claim_of, rows))
 
     async def blocked(self, limit: int) -> list[BlockedKey]:
         start, longest = "-", []

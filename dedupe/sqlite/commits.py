@@ -10,7 +10,7 @@ from typing import Any
 from uuid import UUID
 
 from semel.dedupe.formats import id_bytes, instant_of
-from semel.dedupe.model import Cancel, Commit, Outgoing, Write
+from semel.dedupe.model import Cancel, Commit, Fenced, Outgoing, Write
 from semel.dedupe.sql_outbox import app_of
 from semel.dedupe.sqlite.database import Database, later, now
 from semel.dedupe.sqlite.records import SqliteOrdering
@@ -46,12 +46,21 @@ class Committer:
                 connection.execute(self._sql["publish"], outbox_row(self._app, one))
 
     def finish(self, connection: Connection, commit: Commit) -> bool:
-        """Make the record done, then write and publish. False, with nothing done, if fenced out."""
-        at, claim = now(), commit.claim
-        fence = at, later(at, commit.ttl), claim.key, claim.token
-        if not connection.execute(self._sql["finish"], fence).rowcount:
-            return False
-        self._ordering.move_up(connection, claim)
+        """Make the records done, then write and publish. False, with nothing done, if fenced out.
+
+        If another member of its batch is fenced out, it raises, and the caller must roll back.
+        """
+        if commit.others or commit.successors:
+            self._ordering.promote(connection, commit)
+        at = now()
+        for member in (commit, *commit.others):
+            claim = member.claim
+            fence = at, later(at, member.ttl), claim.key, claim.token
+            if not connection.execute(self._sql["finish"], fence).rowcount:
+                if member is commit:
+                    return False
+                raise Fenced
+            self._ordering.move_up(connection, claim)
         self.send(connection, commit.writes)
         self.publish(connection, commit.outgoing)
         return True

@@ -10,7 +10,7 @@ from semel.dedupe.model import Commit, Fenced, Reply, Write
 from semel.dedupe.sqlite.commits import Committer, bound, split
 from semel.dedupe.sqlite.database import Database
 from semel.dedupe.sqlite.guard import Guard, GuardedConnection
-from semel.dedupe.statements import refuse_transaction_control
+from semel.dedupe.statements import quoted, refuse_transaction_control
 from semel.drivers.sqlite import begin, is_busy, is_outage
 from semel.errors import UnknownError
 
@@ -127,6 +127,13 @@ class SqliteTransaction:
                 connection.execute("release semel_many")
 
         await self._run(executemany)
+
+    async def copy(
+        self, table: str, columns: Sequence[str] | None, rows: Sequence[Sequence[Any]]
+    ) -> None:
+        names = f"({', '.join(map(quoted, columns))})" if columns else ""
+        marks = ", ".join("?" * len(rows[0]))
+        await self.executemany(f"insert into {quoted(table)} {names} values ({marks})", rows)
 
     async def fetch(self, statement: str, args: Sequence[Any]) -> list[Any]:
         def fetch(connection: Connection) -> list[Any]:

@@ -1,6 +1,7 @@
 """A message's record: its claims, and its place in an ordering key."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from operator import itemgetter
 from sqlite3 import Connection, Row
 from typing import Any
@@ -9,11 +10,13 @@ import orjson
 
 from semel.dedupe.formats import id_bytes, id_text
 from semel.dedupe.model import (
+    BYTES_BEHIND,
     BlockedKey,
     Claim,
     Claimant,
     ClaimRefusal,
     ClaimRequest,
+    Commit,
     Record,
     Reschedule,
     Step,
@@ -222,6 +225,27 @@ class SqliteOrdering:
             due_at,
         )
         return bool(connection.execute(self._sql["append"], row).rowcount)
+
+    async def behind(self, firsts: Sequence[Claim], each: int, most: int) -> list[Claim]:
+        def behind(connection: Connection) -> list[Claim]:
+            claims: list[Claim] = []
+            weight = 0
+            for first in firsts:
+                args = first.key, first.token, min(each, most - len(claims))
+                with closing(connection.execute(self._sql["behind"], args)) as rows:
+                    for row in rows:
+                        if (weight := weight + len(row["envelope"])) > BYTES_BEHIND:
+                            return claims
+                        claims.append(Claim(**fields_of(row)))
+            return claims
+
+        return await self._db.main.reader.run(behind)
+
+    def promote(self, connection: Connection, commit: Commit) -> None:
+        """Make the followers `running`, if the commit's own claim holds."""
+        holder = now(), commit.claim.key, commit.claim.token
+        rows = [(*holder, one.key, one.token, one.life) for one in commit.followers]
+        connection.executemany(self._sql["promote"], rows)
 
     def move_up(self, connection: Connection, left: Claim | Record) -> None:
         """If a record was first in its order until this transaction, make the next one due."""

@@ -126,6 +126,24 @@ on conflict (key) do nothing
 -- name: judge_to_enqueue
 select state, content, expires_at <= :now from semel_records where key = :key
 
+-- name: behind
+select r.key, first.token, r.handler, r.message_id, r.content, r.life, r.envelope,
+    r.lane as ordering_key
+from semel_records first
+cross join semel_records r indexed by semel_records_lanes
+where first.key = ? and first.token = ?
+    and r.app = first.app and r.handler = first.handler and r.lane = first.lane
+    and r.place > first.place
+order by r.place
+limit ?
+
+-- name: promote
+update semel_records
+set state = 'running', changed_at = ?1, token = ?5,
+    owner = (select owner from semel_records where key = ?2)
+where key = ?4 and life = ?6 and state = 'waiting' and due_at is null
+    and exists (select 1 from semel_records where key = ?2 and token = ?3)
+
 -- name: move_up
 update semel_records
 set due_at = ?

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from datetime import datetime
 
-from semel import App, Context, Reject, Retry
+from semel import App, Batch, BatchContext, Context, Reject, Retry
 from tests.chaos.receiver import charge
 from tests.faults.ledger import Ledger
 from tests.faults.sequences import Sequences
@@ -14,6 +14,8 @@ MOST_FAILURES = 2
 ACCOUNTS = [f"account-{n}" for n in range(200)]
 CHAINS = [f"{account}/chained" for account in ACCOUNTS]
 TICKS, TICK = "ticks", 0.25
+BUSY_ACCOUNTS = [f"busy-{n}" for n in range(3)]
+"""Those of the ordered batches, which so hold many orders of one account."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Order:
     number: int
     account: str
     way: str
-    """Which handler books it: "staged", "live" or "ordered"."""
+    """Which handler books it: "staged", "live", "ordered", "batch" or "ordered-batch"."""
     takes: float = 0
     """Seconds of work."""
     fails: int = 0
@@ -81,6 +83,25 @@ def build(broker, store, receiver_port, release=0):
     @app.schedule(every=TICK, catch_up="all", overlap=False)
     async def clock(tick: datetime, ctx: Context):
         sequences.append(ctx, TICKS, round(tick.timestamp() / TICK))
+
+    @app.handler("orders.batch", batch=Batch(40, 0.05))
+    async def batch(orders: list[Order], ctx: BatchContext):
+        await asyncio.sleep(max(order.takes for order in orders))
+        for order, message in zip(orders, ctx.messages, strict=True):
+            if orders[0].number % 2:
+                ledger.stage(ctx, order.id)
+            else:
+                await ledger.write_direct(ctx, order.id)
+            if order.rejected and order.number % 2:
+                ctx.reject(message, "as ordered")
+            else:
+                await finish(order, ctx)
+
+    @app.handler("orders.ordered-batch", batch=Batch(40, 0.05), order_by="account", on_dead="skip")
+    async def ordered_batch(orders: list[Order], ctx: BatchContext):
+        for order in orders:
+            sequences.append(ctx, order.account, order.number)
+        await batch(orders, ctx)
 
     @app.handler("receipts", f"receipts.{release}")
     async def receipt(order: Order, ctx: Context):

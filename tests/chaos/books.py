@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field, fields
 
-from tests.chaos.app import ACCOUNTS, MOST_FAILURES, TICKS, Order
+from tests.chaos.app import ACCOUNTS, BUSY_ACCOUNTS, MOST_FAILURES, TICKS, Order
 
 _DUPLICATES = 0.2
 
@@ -20,15 +20,16 @@ def deliveries(count, chance):
 
 
 def _order(number, chance):
+    [way] = chance.choices(("staged", "live", "ordered", "batch", "ordered-batch"), (4, 2, 2, 1, 1))
     return Order(
         id=f"o-{number}",
         number=number,
-        account=chance.choice(ACCOUNTS),
-        way=chance.choices(("staged", "live", "ordered"), (5, 3, 2))[0],
+        account=chance.choice(BUSY_ACCOUNTS if way == "ordered-batch" else ACCOUNTS),
+        way=way,
         takes=round(chance.uniform(0, 0.1), 3) if chance.random() < 0.1 else 0,
         fails=chance.randint(1, MOST_FAILURES) if chance.random() < 0.03 else 0,
         rejected=chance.random() < 0.002,
-        charges=chance.random() < 0.05,
+        charges=chance.random() < 0.05 and "batch" not in way,
         wants_receipt=chance.random() < 0.1,
     )
 

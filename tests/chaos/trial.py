@@ -13,7 +13,7 @@ from semel.drivers.reconnect import Reconnector
 from semel.runtime.services import Services
 from semel.runtime.startup import set_up
 from tests.chaos import books, faults
-from tests.chaos.app import ACCOUNTS, CHAINS, TICKS, build
+from tests.chaos.app import ACCOUNTS, BUSY_ACCOUNTS, CHAINS, TICKS, build
 from tests.chaos.crew import LEASE, Post
 from tests.chaos.receiver import Receiver
 from tests.faults.ledger import Ledger
@@ -174,7 +174,9 @@ class Trial:
         self.rows = await self._ledger.rows()
         async with Services(definition_of(self._app)) as services:
             letters = await services.store.dead_letters.page(Filter(), None, self._plan.messages)
-        sequences = await Sequences(self._store_url).read([*ACCOUNTS, *CHAINS, TICKS])
+        sequences = await Sequences(self._store_url).read(
+            [*ACCOUNTS, *BUSY_ACCOUNTS, *CHAINS, TICKS]
+        )
         sent = self._deliveries[: self._sent]
         findings = books.audit(sent, self.rows, self.receiver.keys, letters, sequences)
         if TICKS not in sequences:

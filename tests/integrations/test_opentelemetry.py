@@ -10,7 +10,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.sdk.trace.sampling import Decision, StaticSampler
 from opentelemetry.trace import SpanKind, StatusCode
 
-from semel import Reject, RetryLater
+from semel import Batch, Reject, RetryLater
 from semel.api import events
 from semel.runtime.drain import Stuck
 
@@ -266,3 +266,21 @@ async def test_crash_test_passes_an_app_whose_lifespan_turns_tracing_on(processe
     test = processes.semel("crashtest", "-A", "traced:app", "--messages", "m.jsonl", cwd=tmp_path)
     assert await test.exited() == 0
     assert "after sending to receipts" in test.output
+
+
+async def test_each_run_of_a_batch_has_a_span_that_links_to_its_members(spans, make_trial):
+    trial = make_trial()
+
+    @trial.app.handler("t", batch=Batch(2, 60))
+    async def book(numbers):
+        assert len(numbers) == 1
+
+    for n in (1, 2):
+        await trial.app.publish("t", n)
+    await trial.drain()
+    whole, *halves = spans.named("process")
+    sent = [span.context.span_id for span in spans.named("send")]
+    assert [link.context.span_id for link in whole.links] == sent
+    assert [half.links[0].context.span_id for half in halves] == sent
+    assert whole.attributes["messaging.batch.message_count"] == 2
+    assert (whole.status.status_code, whole.parent) == (StatusCode.ERROR, None)

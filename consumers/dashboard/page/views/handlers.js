@@ -113,6 +113,7 @@ function state(one) {
     (controls.length ? controls : [usual]).map(badge),
     until && detail(`${counted(one.failures_in_a_row, "failure")} in a row; next try ${trial}`),
     one.rate && detail(`limited to ${one.rate}`),
+    one.batch && detail(`batches of up to ${number(one.batch.size)}`),
   ];
 }
 
