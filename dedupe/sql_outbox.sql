@@ -5,9 +5,6 @@
 id, topic, message_id, created_at, nullif(due_at, {never}) as due_at, refusals, error, timer_at,
     order_key
 
--- name: was_taken
-due_at <> coalesce(timer_at, created_at)
-
 -- name: unsent
 -- All but the timers whose time has not come, without reading those.
 select * from semel.outbox where app = $1 and due_at <= {now}
@@ -17,10 +14,11 @@ union all
 select * from semel.outbox where app = $2
 
 -- name: is_first
--- The >= leaves the index by key as the only way to answer.
+-- The >= leaves the index by key as the only way to answer. Without the || '', SQLite would read that
+-- index from its start within a RETURNING clause.
 id = (
     select id from semel.outbox first {by_key}
-    where app = semel.outbox.app and order_key >= semel.outbox.order_key
+    where app = semel.outbox.app || '' and order_key >= semel.outbox.order_key || ''
     order by order_key, id
     limit 1
 )

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 Milestone: TypeAlias = Literal[
     "received",  # identified, and about to be claimed
-    "enqueued",  # an ordered message waits under its ordering key, to be claimed in turn
+    "enqueued",  # it waits in the store to be claimed; for a tick, the detail is its time
     "claimed",  # the detail is the RawMessage that will run
     "wrote",  # a statement ran in the handler's transaction
     "step-intended",  # for the three of a step, the detail is its name

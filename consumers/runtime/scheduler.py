@@ -147,6 +147,6 @@ class Scheduler:
         self._announced.add(handler.name)
         if request:
             ref = MessageRef(handler.name, handler.topics[0], request.message_id)
-            runtime.events.emit("enqueued", ref)
+            runtime.events.emit("enqueued", ref, tick)
             runtime.wake_poller()
         return True

@@ -317,7 +317,7 @@ class Harness:
         self.results.append(result := result_of(ref, outcome))
         _settled.set(result)
 
-    def _on_enqueued(self, kind: Kind, ref: MessageRef, detail: None) -> None:
+    def _on_enqueued(self, kind: Kind, ref: MessageRef, detail: object) -> None:
         _settled.set(Result("waiting", ref.handler, ref.topic, ref.message_id, 0))
 
     def _on_acknowledged(self, kind: Kind, ref: MessageRef, raw: RawMessage) -> None:

@@ -107,7 +107,8 @@ class ScratchWorker:
         handler = self._app.handlers[name]
         request = tick_request(handler, time)
         await self.services.store.ordering.enqueue([request])
-        self.events.emit("enqueued", MessageRef(name, handler.topics[0], request.message_id))
+        ref = MessageRef(name, handler.topics[0], request.message_id)
+        self.events.emit("enqueued", ref, time)
 
     async def send_together(self, *raws: RawMessage) -> None:
         """No handler starts until the worker has taken in all of these, or as many as it will."""

@@ -99,6 +99,9 @@ for update
 -- name: never
 'infinity'::timestamptz
 
+-- name: was_taken
+(due_at <> coalesce(timer_at, created_at))::integer = 1
+
 -- name: unless_locked
 for update skip locked
 
@@ -165,6 +168,7 @@ delete from semel.handlers where app = $1 and name = $2
 -- Only a plain index scan marks the entries that done records left, so the next one skips them.
 set local enable_bitmapscan = off;
 set local enable_seqscan = off;
+set local max_parallel_workers_per_gather = 0;
 set local jit = off
 
 -- name: record_counts

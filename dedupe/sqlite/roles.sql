@@ -82,6 +82,9 @@ where (record, life, name) = ($1, $2, $3)
 -- name: never
 9e999
 
+-- name: was_taken
+due_at <> coalesce(timer_at, created_at)
+
 -- name: unless_locked
 -- name: in
 in

@@ -145,3 +145,11 @@ async def fail(order: dict, ctx):
             os._exit(7)
         case "wait":
             raise RetryLater(600)
+
+
+nightly = App("nightly")
+
+
+@nightly.schedule("0 3 * * *")
+async def close_day(tick, ctx):
+    ctx.publish("day.closed", tick, at=tick)

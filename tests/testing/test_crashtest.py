@@ -216,3 +216,8 @@ def test_wrong_use_is_refused_in_one_line(arguments, text, world):
     with pytest.raises(SemelError, match=text):
         crashtest(**{"app": apps.simple, "messages": ORDERS} | arguments)
     assert list(world.iterdir()) == []
+
+
+def test_app_with_only_a_schedule_is_killed_within_a_tick():
+    moments = {trial.boundary.moment for trial in crashtest(apps.nightly, []).trials}
+    assert {"after storing the tick", "before the commit", "after sending to day.closed"} <= moments

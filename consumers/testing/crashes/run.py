@@ -97,7 +97,7 @@ class Trail:
     def cross(self, kind: Kind, ref: MessageRef, detail: Any) -> Boundary:
         step = detail if kind.startswith("step-") else None
         words = _OUTCOMES.get(type(detail)) if kind == "settled" else _PLACES.get(kind)
-        if kind == "enqueued" and ref.topic.endswith(":ticks"):
+        if isinstance(detail, datetime):
             words = "after storing the tick"
         place = (words or f"after {kind}").format(step=step, topic=ref.topic)
         first = Boundary(ref.handler, ref.topic, ref.message_id, kind, step, place)

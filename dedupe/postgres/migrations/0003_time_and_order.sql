@@ -18,7 +18,9 @@ for each row when (new.due_at > new.created_at) execute function semel.mark_time
 -- By a digest, since an index entry has a limit on its size and an id has none.
 create index outbox_timers on semel.outbox (app, sha256(message_id)) where timer_at is not null;
 create index outbox_keys on semel.outbox (app, order_key, id) where order_key is not null;
-create index outbox_taken on semel.outbox (app, id) where due_at <> coalesce(timer_at, created_at);
+-- Written as an equality, which the planner takes to be rare among the timers.
+create index outbox_taken on semel.outbox (app, id)
+    where (due_at <> coalesce(timer_at, created_at))::integer = 1;
 
 alter table semel.handlers
     add column schedule_version bigint not null default 0,
