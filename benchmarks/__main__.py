@@ -86,7 +86,7 @@ def one(on, options):
 
 def batches(on, options):
     peers = [peer._replace(style="two") for peer in PEERS]
-    rows = {each.name: row(on, options, each) for each in (BATCH, *peers)}
+    rows = {each.name: row(on, options, each) for each in (*versions(options, BATCH), *peers)}
     names = [peer.name for peer in peers]
     rate_table("Two statements", interleaved(options, rows), names, {BATCH.name: "12x, 6x"})
     if "Redis" in options.brokers:  # FastStream has no batch mode on RabbitMQ

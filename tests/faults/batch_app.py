@@ -1,11 +1,11 @@
-"""A handler that dies of the number $POISON. It takes batches unless $PLAIN is set."""
+"""A handler that dies of the number $POISON. It takes batches where semel has them."""
 
 import os
 
-from semel import App, Batch
+import semel
 from tests.faults.sequences import Sequences
 
-app = App("batches", order_by=os.environ.get("ORDER_BY") or None)
+app = semel.App("batches", order_by=os.environ.get("ORDER_BY") or None)
 sequences = Sequences(os.environ["SEMEL_STORE"])
 
 
@@ -26,7 +26,7 @@ async def append_all(changes, ctx):
         await append(change, ctx)
 
 
-if os.environ.get("PLAIN"):
+if not hasattr(semel, "Batch"):
     app.handler("changes")(append)
 else:
-    app.handler("changes", name="append", batch=Batch(40, 0.5), on_dead="skip")(append_all)
+    app.handler("changes", name="append", batch=semel.Batch(40, 0.5), on_dead="skip")(append_all)

@@ -6,7 +6,6 @@ import pytest
 
 from semel import App
 from tests.faults.sequences import Sequences
-from tests.faults.shop import on
 
 APP = "tests.faults.batch_app:app"
 
@@ -38,11 +37,3 @@ async def test_member_that_kills_its_process_is_the_only_dead_letter(
     assert (dead.message_id, dead.reason) == ("m-25", "crashed")
     numbers = (await Sequences(store_url).read(["k"]))["k"]
     assert (numbers if order_by else sorted(numbers)) == [n for n in range(60) if n != 25]
-
-
-@on(("redis", "redis"))
-async def test_plain_handler_takes_over_a_killed_batch_in_order(broker_url, store_url, processes):
-    variables = await sent(processes, broker_url, store_url, ORDER_BY="key")
-    assert await processes.semel("run", APP, "--lease", "1", POISON=25, **variables).exited() == 3
-    assert await processes.semel("run", APP, "--drain", PLAIN=1, **variables).exited() == 0
-    assert await Sequences(store_url).read(["k"]) == {"k": list(range(60))}
