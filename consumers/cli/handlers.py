@@ -43,7 +43,7 @@ async def retire(
     say(f"Retired {handler}.")
     if done.queue_removed:
         say(f"Removed queue {done.queue}, with {counted(done.dropped, 'message')}.")
-    else:
+    elif not done.was_schedule:
         say(f"Kept queue {done.queue}, which is not this handler's alone.")
     if done.dead:
         say(f"Kept {counted(done.dead, 'dead letter')}: see `semel dlq list`.")

@@ -67,6 +67,7 @@ class Retirement:
     """The backlog that went with the queue."""
     dead: int
     """The dead letters that the handler leaves."""
+    was_schedule: bool = False
 
 
 async def retire(services: Services, name: str, *, force: bool = False) -> Retirement:
@@ -99,8 +100,10 @@ async def retire(services: Services, name: str, *, force: bool = False) -> Retir
     await _unbind(services, details_of(handler).stale)
     if is_own:
         await services.broker.remove(subscription)
+    bookmarks, _ = await store.schedules.read()
     await store.handlers.forget(name)  # last, so that a retirement cut short can be repeated
-    return Retirement(handler.queue, is_own, in_queue, (await _counts(store, names)).dead)
+    dead = (await _counts(store, names)).dead
+    return Retirement(handler.queue, is_own, in_queue, dead, was_schedule=name in bookmarks)
 
 
 async def unbind(services: Services, name: str, *, force: bool = False) -> list[Binding]:

@@ -179,3 +179,9 @@ async def test_reload_restarts_gracefully_and_outlasts_a_syntax_error(processes,
     supervisor.signal(signal.SIGTERM)
     assert await supervisor.exited() == 0
     assert "Traceback" not in supervisor.log and "change detected" not in supervisor.log
+
+
+async def test_due_only_needs_a_drain(errands):
+    worker = errands.run("--due-only")
+    assert await worker.exited() == 2
+    assert "Give --drain too" in worker.log

@@ -284,3 +284,12 @@ async def test_each_run_of_a_batch_has_a_span_that_links_to_its_members(spans, m
     assert [half.links[0].context.span_id for half in halves] == sent
     assert whole.attributes["messaging.batch.message_count"] == 2
     assert (whole.status.status_code, whole.parent) == (StatusCode.ERROR, None)
+
+
+async def test_each_tick_has_a_trace_of_its_own(spans, make_trial):
+    trial = make_trial()
+    trial.app.schedule(every=0.1, name="job")(lambda tick: None)
+    async with trial.running():
+        await trial.settled(2)
+    ticks = spans.named("process")
+    assert len({span.context.trace_id for span in ticks}) == len(ticks) >= 2

@@ -92,7 +92,7 @@ async def test_removed_schedule_stops_and_is_shown_until_it_is_retired(scheduled
     report = await status(trial.services)
     assert [(one.name, one.in_app, one.waiting) for one in report.handlers] == [("job", False, 0)]
     assert [(one.handler, one.next_tick) for one in report.schedules] == [("job", None)]
-    await retire(trial.services, "job")
+    assert (await retire(trial.services, "job")).was_schedule
     assert (await status(trial.services)).schedules == []
 
 
