@@ -189,10 +189,33 @@ class DeadLetters(Protocol):
 
         All of this happens or nothing does: the requests are stored as by `Ordering.enqueue`, the
         dead letter becomes `done` for `ttl`, as MOVED, and the note is written to last as long.
+        Only a conflict leads a copy to the note, so the record of `note.rival` must last as long
+        too: it is prolonged if it is `done`, and made anew if it has expired.
         """
 
     async def discard(self, dead_letters: Sequence[Record], ttl: float | None) -> int:
         """Make them `done` for `ttl`, as DISCARDED, without envelope. Says how many."""
+
+
+class Orphans(Protocol):
+    """Orphaned claims: `running` records with no envelope, whose owner is not among the workers.
+
+    After a worker's crash, the broker brings their messages back. After the store has lost commits
+    it does not, since those messages were acknowledged. One that a worker or an operator has given
+    up has the owner "disowned" or "dismissed", which is no worker's id.
+    """
+
+    async def disown(self, claimant: Claimant) -> None:
+        """Orphan the claimant's own abandoned records that have no envelope. No crash counts."""
+
+    async def of(self, handler: str) -> list[Record]:
+        """All that have not been dismissed, oldest first, without history and steps."""
+
+    async def dismiss(self, orphans: Sequence[Record]) -> int:
+        """Stop counting those that still have the owner that was read, and say how many.
+
+        The records stay, so a message that does return runs as ever, with its logged steps.
+        """
 
 
 class Ordering(Protocol):
@@ -356,6 +379,8 @@ class Store(Protocol):
     def effects(self) -> Effects: ...
     @property
     def dead_letters(self) -> DeadLetters: ...
+    @property
+    def orphans(self) -> Orphans: ...
     @property
     def ordering(self) -> Ordering: ...
     @property

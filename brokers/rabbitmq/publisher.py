@@ -1,14 +1,16 @@
 """Confirmed publishing, on a connection of its own: an alarm stalls all else on that connection."""
 
 import asyncio
+import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from aiormq.exceptions import DeliveryError, PublishError
 
 from semel.brokers.contract import RawMessage, Refusal
-from semel.brokers.rabbitmq.connection import REPLY_TIMEOUT, AmqpConnection
+from semel.brokers.rabbitmq.connection import AmqpConnection
 from semel.brokers.rabbitmq.faults import Closed, Kind, closed_by, faults
 from semel.brokers.rabbitmq.messages import Unsendable, properties_of
 from semel.brokers.rabbitmq.topology import Topology
@@ -16,8 +18,12 @@ from semel.brokers.raw_messages import flaw, unrouted
 from semel.errors import Unavailable
 
 _ALARM_POLL = 0.25
-_RUN_RAW_MESSAGES = 1000
+_RUN_MESSAGES = 1000
 _RUN_BYTES = 2**20
+_ELECTION_TRIES = 8
+"""With their pauses, about 5 s. Counted, since one nack for a silent leader can take longer."""
+_CALM = 120.0
+"""Longer than the relay waits between tries, so that a full queue holds up the rest only once."""
 _NACKED = Refusal(
     "RabbitMQ did not take the message: a queue is full or has lost its quorum. "
     "Check the queues bound to this topic."
@@ -43,6 +49,8 @@ class Publisher:
         self._flight: asyncio.Task[None] | None = None
         self._waiting: list[tuple[list[_Outgoing], asyncio.Future[None]]] = []
         self._sending: asyncio.Task[None] | None = None
+        self._was_nacked = False
+        self._doubts, self._last_doubt = 0, -math.inf
 
     async def publish(self, raw_messages: Sequence[RawMessage]) -> list[Refusal | None]:
         batch = [_Outgoing(raw) for raw in raw_messages]
@@ -68,9 +76,15 @@ class Publisher:
         while calls := len(self._waiting):
             wanted = [each for batch, sent in self._waiting if not sent.done() for each in batch]
             try:
+                if not (self._connection and self._connection.is_reusable):
+                    # A queue with no leader may nack a channel's first message and take the next,
+                    # which would then have overtaken it.
+                    for run in _runs(wanted[:1]):
+                        await self._send_or_single_out(run)
                 for run in _runs(wanted):
                     await self._send_or_single_out(run)
             except Exception as error:
+                self._doubts = 0  # an election may follow
                 self._end_calls(calls, error)
             else:
                 self._end_calls(calls, None)
@@ -88,17 +102,39 @@ class Publisher:
 
     async def _send_or_single_out(self, run: list[_Outgoing]) -> None:
         """RabbitMQ rejects a message by closing the channel, and does not say which it was."""
-        if await self._send(run) is None:
+        if not await self._send(run) and run[-1].answered:
             return
         for each in run:
-            if not each.answered and (rejection := await self._send([each])):
-                remedy = "Change the message, or the server's limit or permission."
-                each.answer(Refusal(f"RabbitMQ rejected the message ({rejection}). {remedy}"))
+            pause = 0.0
+            while not each.answered:
+                rejection = await self._send([each])
+                if rejection and not (rejection.kind is Kind.UNKNOWN and self._may_be_election()):
+                    remedy = "Change the message, or the server's limit or permission."
+                    each.answer(Refusal(f"RabbitMQ rejected the message ({rejection}). {remedy}"))
+                elif not each.answered:
+                    await asyncio.sleep(pause := min(2 * pause + 0.1, 1))
+                elif pause and not each.refusal:
+                    self._doubts = 0  # that election is over
+
+    def _may_be_election(self) -> bool:
+        """Whether to send a message again, after a nack or a crash of the channel.
+
+        A queue between two leaders causes both. So do a full queue and some bad messages, and
+        only time tells them apart.
+        """
+        now = time.monotonic()
+        self._doubts = 1 if now > self._last_doubt + _CALM else self._doubts + 1
+        self._last_doubt = now
+        return self._doubts <= _ELECTION_TRIES
 
     async def _send(self, run: list[_Outgoing]) -> Closed | None:
         """Send and await the confirms. Returns the rejection, if one of the run met with one."""
         connection = await self._connected()
         await self._land(connection)  # A run that an alarm held up may have the same ids.
+        if self._was_nacked:
+            # A channel that first met a queue while its leader was dead keeps asking that node.
+            self._was_nacked = False
+            await connection.reopen()
         self._flight = connection.spawn(self._fly(connection, run))
         try:
             await self._land(connection)
@@ -115,6 +151,10 @@ class Publisher:
         for error in await asyncio.gather(*sends, return_exceptions=True):
             if error:
                 connection.fail(closed_by(error))
+        # Only the last ones can be sent again: any other would come after one that followed it.
+        if run[-1].refusal is _NACKED and self._may_be_election():
+            for each in takewhile(lambda each: each.refusal is _NACKED, reversed(run)):
+                each.refusal, each.answered = None, False
 
     async def _publish(self, connection: AmqpConnection, outgoing: _Outgoing) -> None:
         raw = outgoing.raw
@@ -132,13 +172,14 @@ class Publisher:
         except PublishError:
             outgoing.answer(unrouted(raw))
         except DeliveryError:
+            self._was_nacked = True
             outgoing.answer(_NACKED)
         else:
             outgoing.answer(None)
 
     async def _land(self, connection: AmqpConnection) -> None:
         """Wait until nothing is in flight."""
-        deadline = time.monotonic() + REPLY_TIMEOUT
+        deadline = time.monotonic() + connection.reply_timeout
         while not connection.fault:
             # The connection stays: each new one would leave more copies waiting in the server.
             if await connection.is_blocked():
@@ -149,15 +190,15 @@ class Publisher:
             if not self._flight or self._flight.done():
                 return
             if time.monotonic() > deadline:
-                connection.fail(Closed(f"no answer in {REPLY_TIMEOUT:g} s"))
+                connection.abandon(f"no answer in {connection.reply_timeout:g} s")
             await connection.watch(self._flight, _ALARM_POLL)
         raise connection.fault
 
     async def _connected(self) -> AmqpConnection:
-        if self._connection and not self._connection.fault:
+        if self._connection and self._connection.is_reusable:
             return self._connection
         await self._disconnect()
-        connection = await AmqpConnection.open(self._topology.url, confirms=True)
+        connection = await self._topology.nodes.connect(confirms=True)
         try:
             await self._topology.declare_exchange(connection)
         except BaseException:
@@ -185,7 +226,7 @@ def _runs(batch: list[_Outgoing]) -> Iterator[list[_Outgoing]]:
             continue
         message_id, body = each.raw.message_id or "", each.raw.body
         if run and (
-            message_id in run or len(run) == _RUN_RAW_MESSAGES or size + len(body) > _RUN_BYTES
+            message_id in run or len(run) == _RUN_MESSAGES or size + len(body) > _RUN_BYTES
         ):
             yield list(run.values())
             run, size = {}, 0

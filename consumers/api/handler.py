@@ -109,7 +109,7 @@ class Handler:
     def window(self) -> int:
         """How many of its messages a process holds at once: enough for commits to be shared."""
         size = self.batch.size if self.batch else 1
-        usual = min(self.concurrency * size * _PREFETCH_PER_RUN, max(1024, self.least_window))
+        usual = min(self.concurrency * size * _PREFETCH_PER_RUN, max(1000, self.least_window))
         if self.interval:  # more than a second's worth would only wait here, not in the broker
             usual = min(usual, size * max(self.concurrency, round(1 / self.interval)))
         return min(self.prefetch or usual, _PREFETCH_LIMIT)

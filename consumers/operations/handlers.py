@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import count, groupby
 from operator import itemgetter
 
@@ -15,7 +16,7 @@ from semel.dedupe.model import Claim, Claimant, Counts, FlowControl, Reschedule
 from semel.drivers.text import counted, one_line
 from semel.errors import SemelError, UsageError
 from semel.messages.envelope import decode_envelope
-from semel.operations.status import registrations, subscription_of, workers
+from semel.operations.status import check_handler, registrations, subscription_of, workers
 from semel.runtime.deploys import Binding, Deploy, details_of, with_details
 from semel.runtime.flow_control import change_flow_control
 from semel.runtime.services import Services
@@ -70,6 +71,21 @@ class Retirement:
     was_schedule: bool = False
 
 
+@dataclass(frozen=True)
+class Orphan:
+    message_id: str | None
+    claimed_at: datetime | None
+
+
+async def orphans(services: Services, name: str, *, dismiss: bool = False) -> list[Orphan]:
+    await check_handler(services, name)
+    store = await services.migrated_store()
+    found = await store.orphans.of(name)
+    if dismiss:
+        await store.orphans.dismiss(found)
+    return [Orphan(one.message_id, one.changed_at) for one in found]
+
+
 async def retire(services: Services, name: str, *, force: bool = False) -> Retirement:
     """Its done records stay until they expire."""
     store = await services.migrated_store()
@@ -90,7 +106,7 @@ async def retire(services: Services, name: str, *, force: bool = False) -> Retir
     names = [name, handler.queue, unread_name(handler.queue)] if is_own else [name]
     subscription = subscription_of(handler)
     backlog = (is_own and await services.broker.backlog(subscription)) or Backlog(0, 0)
-    in_queue = backlog.ready + (backlog.unacknowledged or 0)
+    in_queue = (backlog.ready or 0) + (backlog.unacknowledged or 0)
     if not force:
         in_queue += await _left_in(services, details_of(handler).stale)
         _refuse_leftovers(name, in_queue, await _counts(store, names))
@@ -140,7 +156,7 @@ async def _left_in(services: Services, stale: list[Binding]) -> int:
         # A queue that exists apart from its topics keeps what it has.
         if not (in_use and await broker.backlog(replace(subscription, topics=()))):
             backlog = await broker.backlog(subscription) or Backlog(0, 0)
-            left += backlog.ready + (backlog.unacknowledged or 0)
+            left += (backlog.ready or 0) + (backlog.unacknowledged or 0)
     return left
 
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import TypeAlias, TypeVar
 
@@ -29,6 +29,7 @@ Throughput: TypeAlias = Mapping[str, Rates | None]
 INTERVAL = LONGEST_INTERVAL
 """Seconds between looks. Stats are no fresher than heartbeats."""
 _SILENT = 2 * LONGEST_INTERVAL
+_IN_TRANSIT = 0.5
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,9 @@ class HandlerStatus:
     """Set while the breaker is open: when the next message may try."""
     failures_in_a_row: int
     batch: Batch | None
+    orphaned: int | None
+    """Claims that no worker has, if they outnumber what the broker could deliver again. None if
+    there are some, and no word from the broker."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +119,20 @@ class Status:
 
 
 async def status(services: Services) -> Status:
+    report = await _look(services)
+    if not any(one.orphaned for one in report.handlers):
+        return report
+    # Just after a crash, a message can be on its way from the broker to its new worker.
+    await asyncio.sleep(_IN_TRANSIT)
+    suspects, report = {one.name for one in report.handlers if one.orphaned}, await _look(services)
+    rows = [
+        one if one.name in suspects or not one.orphaned else replace(one, orphaned=0)
+        for one in report.handlers
+    ]
+    return replace(report, handlers=rows)
+
+
+async def _look(services: Services) -> Status:
     store = await services.migrated_store()
     known = await registrations(services)
     try:
@@ -145,9 +163,11 @@ async def status(services: Services) -> Status:
             breaker_open_until=control.open_until if handler and handler.breaker else None,
             failures_in_a_row=control.failures,
             batch=handler.batch if handler else None,
+            orphaned=_orphaned(count.orphaned, backlog, broker_error) if one else 0,
         )
 
-    others = [name for name in sorted(counts) if name not in known and counts[name] != Counts()]
+    left = (name for name, one in counts.items() if one.running or one.waiting or one.dead)
+    others = sorted(name for name in left if name not in known)
     rows = [row(name) for name in (*known, *others)]
     outbox = await store.outbox.counts()
     held = [
@@ -173,6 +193,13 @@ async def _schedules(services: Services) -> list[ScheduleStatus]:
         return ScheduleStatus(name, position.schedule, position.last_tick, next_tick)
 
     return [row(name) for name in own | dict.fromkeys(sorted(bookmarks))]
+
+
+def _orphaned(claims: int, backlog: Backlog | None, broker_error: str | None) -> int | None:
+    if claims and (broker_error or (backlog and backlog.ready is None)):
+        return None
+    to_come = (backlog.ready or 0) + (backlog.unacknowledged or 0) if backlog else 0
+    return claims if claims > to_come else 0
 
 
 def holder_of(first: Record) -> Holder:

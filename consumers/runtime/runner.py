@@ -1,6 +1,7 @@
 """Running a handler's jobs, at most `concurrency` at a time."""
 
 import asyncio
+import gc
 import time
 import types
 from collections import deque
@@ -23,6 +24,7 @@ from semel.runtime.committer import Committer, Crashed, Released
 from semel.runtime.decoding import DecodedMessage
 from semel.runtime.flow_control import FlowController
 from semel.runtime.job import Advance, Attempt, Job, Runtime
+from semel.runtime.window import BUDGET
 
 _SLICE = 0.005
 """Seconds for which a runner takes job after job, before commits and other handlers get a turn."""
@@ -52,6 +54,7 @@ class Runners:
         """How many of the runners have not been kept by a job."""
         batch = self._handler.batch
         self._gatherer = Gatherer(batch, runtime, self._enqueue) if batch else None
+        self._uncollected = 0
         self._limiter.watchers.append(self._start)
 
     def put(self, job: Job) -> None:
@@ -196,6 +199,7 @@ class Runners:
         # The limits may have changed since a stored message came, so this can raise too.
         decoded = job.decoded or DecodedMessage(self._handler, job.envelope, self._runtime.limits)
         job.decoded = None  # a later attempt must not see what this one does to the payload
+        self._collect_garbage(len(decoded.message.body))
         decoded.message.id = claim.message_id or ""
         return decoded.message, decoded.argument()
 
@@ -215,6 +219,13 @@ class Runners:
         work.messages = arguments if self._handler.signature.wants_message else messages
         work.key = batch_key(keys)
         return list(arguments)
+
+    def _collect_garbage(self, size: int) -> None:
+        """Python counts objects, not bytes, so a few cycles can hold any number of large bodies."""
+        self._uncollected += size
+        if self._uncollected > BUDGET:
+            self._uncollected = 0
+            gc.collect()
 
     def _is_clear(self, claim: Claim) -> bool:
         """Whether `_check_in` would neither wait nor object."""

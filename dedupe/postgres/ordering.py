@@ -37,13 +37,13 @@ class PostgresOrdering:
     async def enqueue(self, requests: Sequence[ClaimRequest]) -> list[ClaimRefusal | None]:
         if not requests:
             return []
-        try:
-            async with self._db.transaction() as connection:
+        async with self._db.transaction() as connection:
+            try:
                 return await self.enqueue_in(connection, requests)
-        except asyncpg.UniqueViolationError:
-            if len({each.key for each in requests}) < len(requests):
-                raise
-            return await self.enqueue(requests)  # a claim or a letter has taken one of the keys
+            except asyncpg.UniqueViolationError:  # the transaction is aborted
+                if len({each.key for each in requests}) < len(requests):
+                    raise
+        return await self.enqueue(requests)  # a claim or a letter has taken one of the keys
 
     async def enqueue_in(
         self, connection: Connection, requests: Sequence[ClaimRequest]

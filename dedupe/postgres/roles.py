@@ -13,6 +13,7 @@ from semel.dedupe.formats import id_bytes, id_text, span_of, storable
 from semel.dedupe.model import (
     Bookmark,
     Claim,
+    Claimant,
     ClaimRequest,
     Counts,
     Fenced,
@@ -44,9 +45,13 @@ class PostgresTables:
 
     change = read
 
-    async def read_by_index(self, name: str, *args: Any) -> list[Fields]:
+    async def by_index(self, name: str, *args: Any) -> list[asyncpg.Record]:
+        """Run a statement that must stay away from the done records."""
         async with self.db.transaction(setup=self.sql["by_index"]) as connection:
-            return list(map(_fields, await connection.fetch(self.sql[name], *args)))
+            return list(await connection.fetch(self.sql[name], *args))
+
+    async def read_by_index(self, name: str, *args: Any) -> list[Fields]:
+        return list(map(_fields, await self.by_index(name, *args)))
 
     async def change_in_turn(self, names: Sequence[str], *args: Any) -> list[Fields]:
         turn = lock_id(f"{self.db.options.schema} outbox {self.app}")
@@ -104,20 +109,23 @@ class PostgresDeadLetters(sql_roles.SqlDeadLetters[PostgresTables]):
         note: Note | None,
     ) -> Move:
         sql, span = self._tables.sql, span_of(ttl)
-        try:
-            async with self._tables.db.transaction() as connection:
-                # The ordering lock also makes the writers of a handler's notes take turns.
-                await self._ordering.lock_to_append(connection, {one.handler for one in requests})
-                if refusal := await self._refusal(connection, dead_letter, requests, note):
-                    return refusal
+        async with self._tables.db.transaction() as connection:
+            # The ordering lock also makes the writers of a handler's notes take turns.
+            await self._ordering.lock_to_append(connection, {one.handler for one in requests})
+            if refusal := await self._refusal(connection, dead_letter, requests, note):
+                return refusal
+            try:
                 for request in requests:
                     await self._ordering.append(connection, [request])
                 await connection.execute(sql["mark_moved"], dead_letter.key, span)
                 if note:
                     row = note.key, self._app, note.handler, id_bytes(note.message_id)
                     await connection.execute(sql["write_note"], *row, note.after, span)
-        except asyncpg.UniqueViolationError:  # a claim has just taken the key
-            return Move.TAKEN
+                    if rival := note.rival:
+                        kept = rival.key, *row[1:], rival.content, span
+                        await connection.execute(sql["keep_rival"], *kept)
+            except asyncpg.UniqueViolationError:  # the transaction is aborted
+                return Move.TAKEN  # by a claim, just now
         return Move.DONE
 
     async def _refusal(
@@ -146,6 +154,16 @@ class PostgresDeadLetters(sql_roles.SqlDeadLetters[PostgresTables]):
         in_lock_order = columns(map(as_read, sorted(dead_letters, key=lambda one: one.key)))
         sql = self._tables.sql["discard"]
         return len(await self._ordering.leave(dead_letters, sql, *in_lock_order, span_of(ttl)))
+
+
+class PostgresOrphans(sql_roles.SqlOrphans[PostgresTables]):
+    async def disown(self, claimant: Claimant) -> None:
+        tokens = claimant.token, claimant.held
+        await self._tables.by_index("disown", self._app, claimant.worker, *tokens)
+
+    async def of(self, handler: str) -> list[Record]:
+        rows = await self._tables.by_index("orphans", self._app, handler)
+        return [Record(**_fields(row)) for row in rows]
 
 
 class PostgresSteps(sql_roles.SqlSteps[PostgresTables]):
@@ -227,14 +245,14 @@ class PostgresSchedules(sql_roles.SqlSchedules[PostgresTables]):
 
     async def swap(self, handler: str, bookmark: Bookmark, tick: ClaimRequest | None) -> bool:
         db, sql = self._tables.db, self._tables.sql["swap_bookmark"]
-        try:
-            async with db.transaction() as connection:
-                if not await connection.fetch(sql, self._app, handler, *astuple(bookmark)):
-                    return False
+        async with db.transaction() as connection:
+            if not await connection.fetch(sql, self._app, handler, *astuple(bookmark)):
+                return False
+            try:
                 if tick:
                     await self._ordering.enqueue_in(connection, [tick])
-        except asyncpg.UniqueViolationError:  # an imported dead letter has just taken the key
-            return False
+            except asyncpg.UniqueViolationError:  # an imported dead letter has just taken the key
+                return False  # and the transaction is aborted
         return True
 
 
@@ -252,7 +270,5 @@ class PostgresHandlers(sql_roles.SqlHandlers[PostgresTables]):
         await self._tables.change("forget", self._app, name)
 
     async def counts(self) -> dict[str, Counts]:
-        sql = self._tables.sql
-        async with self._tables.db.transaction(setup=sql["by_index"]) as connection:
-            rows = await connection.fetch(sql["record_counts"], self._app)
+        rows = await self._tables.by_index("record_counts", self._app)
         return {handler: Counts(*counts) for handler, *counts in rows}

@@ -14,6 +14,7 @@ from semel.dedupe.formats import id_bytes, instant_of, span_of
 from semel.dedupe.model import (
     Bookmark,
     Claim,
+    Claimant,
     ClaimRequest,
     Counts,
     Fenced,
@@ -131,6 +132,8 @@ class SqliteDeadLetters(sql_roles.SqlDeadLetters[BothFiles]):
             if note:
                 row = note.key, self._app, note.handler, id_bytes(note.message_id)
                 self._run(main, "write_note", *row, note.after, span, now=at)
+                if rival := note.rival:
+                    self._run(main, "keep_rival", rival.key, *row[1:], rival.content, span, now=at)
             return Move.DONE
 
         return await self._db.main.write(move)
@@ -161,6 +164,22 @@ class SqliteDeadLetters(sql_roles.SqlDeadLetters[BothFiles]):
             return count
 
         return await self._db.main.write(discard) if dead_letters else 0
+
+
+class SqliteOrphans(sql_roles.SqlOrphans[SqliteTables]):
+    def __init__(self, main: SqliteTables, side: SqliteTables) -> None:
+        super().__init__(main)
+        self._side = side
+
+    async def disown(self, claimant: Claimant) -> None:
+        args = self._app, claimant.worker, claimant.token, claimant.held
+        if await self._tables.read("unheld", *args):  # a read waits for no transaction
+            await self._tables.change("disown", *args)
+
+    async def of(self, handler: str) -> list[Record]:
+        [workers] = await self._side.read("worker_ids")
+        rows = await self._tables.read("orphans", self._app, workers["ids"], handler)
+        return [Record(**row) for row in rows]
 
 
 class SqliteSteps(sql_roles.SqlSteps[SqliteTables]):

@@ -17,6 +17,7 @@ from semel.dedupe.sqlite.roles import (
     BothFiles,
     SqliteDeadLetters,
     SqliteHandlers,
+    SqliteOrphans,
     SqliteOutbox,
     SqliteSchedules,
     SqliteSteps,
@@ -42,6 +43,7 @@ class SqliteStore:
         self.outbox = SqliteOutbox(main)
         self.schedules = SqliteSchedules(main)
         self.workers = SqliteWorkers(side)
+        self.orphans = SqliteOrphans(main, side)
         self.handlers = SqliteHandlers(main, side)
 
     def forbid_creation(self) -> None:
