@@ -91,7 +91,7 @@ class Committer:
         if commit.claim.ordering_key is None and not commit.others:
             return self._finish_one(commit)
         fence = self.fence([commit])
-        if len(fence) > 1:
+        if len(fence) > 1:  # it begins with the ordering lock, whose answer must be checked
             await self._ordering.lock(connection, fence.pop(0))
         for statement, args in fence:
             await connection.execute(statement, *args)
