@@ -111,7 +111,7 @@ def build(broker, store, receiver_port, release=0):
     async def finish(order, ctx):
         if order.wants_receipt:
             ctx.publish("receipts", order, delay=order.number % 2 / 10)
-            if not os.environ["SABOTAGE"]:  # a doubled order would start it again, for good
+            if os.environ["REMINDERS"]:
                 ctx.publish("receipts", order, id=f"{order.id}/reminder", delay=86400)
         if order.rejected:
             raise Reject("as ordered")

@@ -66,7 +66,7 @@ def unplanned_failures(log):
 
 def set_apart(lost, gone):
     """What is lost, without and with the effects of the orders that a server itself has lost."""
-    theirs = [one for one in lost if re.search(r"o-\d+", one)[0] in gone]
+    theirs = [one for one in lost if gone.intersection(re.findall(r"o-\d+", one)[:1])]
     return [one for one in lost if one not in theirs], theirs
 
 

@@ -44,6 +44,8 @@ class Recovery(NamedTuple):
 class FailoverTrial(Trial):
     """`broker` and `store` are each the cluster or a single server. No worker is ever struck."""
 
+    _starts_reminders = False
+
     def __init__(self, plan, cluster, broker, store, folder):
         super().__init__(plan, broker, store, folder)
         self._cluster = cluster

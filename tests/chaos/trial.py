@@ -47,6 +47,9 @@ class NoNetwork:
 class Trial:
     """`store` is None for SQLite. Logs and SQLite's files go to `folder`."""
 
+    _starts_reminders = True
+    """A lost receipt or a doubled order would leave one, for which the last drain would wait."""
+
     def __init__(self, plan, broker, store, folder):
         self._plan = plan
         self._servers = {"broker": broker, "store": store}
@@ -114,6 +117,7 @@ class Trial:
             RECEIVER=self.receiver.port,
             RELEASE=release,
             SABOTAGE=self._plan.sabotage or "",
+            REMINDERS="yes" if self._starts_reminders and not self._plan.sabotage else "",
         )
 
     async def _torment(self, posts):
