@@ -12,7 +12,6 @@ import typer
 
 from semel.api.definition import Definition
 from semel.app import App, definition_of
-from semel.drivers.sqlite import path_of
 from semel.errors import SemelError, UsageError
 from semel.processes.loading import load_app
 from semel.processes.program import run_loop
@@ -141,6 +140,8 @@ creating = partial(connected, create=True)
 
 def _is_begun_here(app: Definition) -> bool:
     """Publishing makes only the default broker's file, and the store beside it is then no typo."""
+    from semel.drivers.sqlite import path_of  # only now, so that `semel --help` loads no driver
+
     given = app.broker, app.store, os.environ.get("SEMEL_BROKER"), os.environ.get("SEMEL_STORE")
     return not any(given) and path_of(app.url("broker")).exists()
 
