@@ -48,6 +48,8 @@ class PostgresTransaction:
         self._fault: SemelError | None = None
         self._left_trace = False
         self._committing = False
+        self._has_own_idle_limit = False
+        """The ordering lock sets one. If that strikes, the worker has stalled, not the handler."""
         self._released = False
 
     async def apply(self, writes: Sequence[Write]) -> None:
@@ -122,6 +124,8 @@ class PostgresTransaction:
         if commit.writes:
             await self.apply(commit.writes)
         self._session.guard = None
+        is_ordered = any(one.claim.ordering_key is not None for one in (commit, *commit.others))
+        self._has_own_idle_limit = is_ordered and not is_lost(self._connection)
         try:
             with self._running(own=True):
                 fence = await self._committer.finish_one(self._connection, commit, self._left_trace)
@@ -212,7 +216,7 @@ class PostgresTransaction:
             return None  # it began as READ WRITE, so this is the handler's doing
         cause = cause_of(error, self._connection, self._session)
         kind = kind_of(cause)
-        if kind is Kind.LIMIT and is_lost(self._connection):
+        if kind is Kind.LIMIT and is_lost(self._connection) and not self._has_own_idle_limit:
             return UsageError(exceeded(cause))
         if kind is Kind.OUTAGE or (kind is Kind.LIMIT and own):
             return self._db.fault(cause)

@@ -11,7 +11,9 @@ import pytest
 
 from semel import Retry
 from semel.dedupe.model import Commit
+from semel.dedupe.postgres.ordering import PostgresOrdering
 from semel.errors import Unavailable, UsageError
+from tests.dedupe import cast
 from tests.dedupe.cast import HOUR, Worker, dead_letters, find
 from tests.servers import Postgres
 from tests.servers.server import PASSWORD, USER
@@ -300,3 +302,21 @@ async def test_wait_for_a_pooled_connection_ends(store, admin, monkeypatch):
         with pytest.raises(Unavailable, match="no answer in time"):
             await store.now()
     await holders
+
+
+async def test_worker_that_stalls_with_the_ordering_lock_meets_an_outage(
+    store, connect, monkeypatch
+):
+    async def lock_and_stall(*args):
+        await lock(*args)
+        await asyncio.sleep(0.6)
+
+    await store.ordering.enqueue([cast.request("m", ordering_key="a")])
+    [claim] = await (await Worker(store).join()).take()
+    lock = PostgresOrdering.lock
+    monkeypatch.setattr(PostgresOrdering, "lock", lock_and_stall)
+    transaction = await connect(lease=0.3).effects.begin()
+    with pytest.raises(Unavailable):
+        await transaction.commit(Commit(claim, HOUR))
+    with pytest.raises(Unavailable):
+        await transaction.rollback()
