@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 
 from tests.chaos.app import ACCOUNTS, BUSY_ACCOUNTS, MOST_FAILURES, TICKS, Order
 
+WAYS = "staged", "live", "ordered", "batch", "ordered-batch"
 _DUPLICATES = 0.2
 
 
@@ -21,7 +22,7 @@ def deliveries(count, chance):
 
 
 def _order(number, chance):
-    [way] = chance.choices(("staged", "live", "ordered", "batch", "ordered-batch"), (4, 2, 2, 1, 1))
+    [way] = chance.choices(WAYS, (4, 2, 2, 1, 1))
     return Order(
         id=f"o-{number}",
         number=number,

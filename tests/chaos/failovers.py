@@ -28,7 +28,6 @@ _TICK = 0.1
 _PART = 0.03
 """How much of a failover's remaining messages each tick sends, so that some are left."""
 _PATIENCE = 60
-_WAYS = "staged", "live", "ordered"
 
 
 class Recovery(NamedTuple):
@@ -170,7 +169,7 @@ class FailoverTrial(Trial):
         else:
             return set()  # RabbitMQ keeps no acknowledged message, so it gets no such excuse
         with client:
-            entries = [entry for way in _WAYS for _, entry in client.xrange(f"orders.{way}")]
+            entries = [entry for way in books.WAYS for _, entry in client.xrange(f"orders.{way}")]
         sent = {order.id for order in self._deliveries[: self._sent]}
         return sent - {entry[b"message_id"].decode() for entry in entries}
 
