@@ -168,6 +168,8 @@ def _raw(given: object, place: str, default_id: str) -> tuple[RawMessage, bool]:
         id = default_id if entry.id is msgspec.UNSET else entry.id
         raw = raw_message_for(entry.topic, entry.payload, id, entry.headers, entry.content_type)
         return raw, entry.before_timers
+    except UnicodeDecodeError:
+        raise UsageError(f"{place}: the text is not UTF-8. Save it as UTF-8.") from None
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise UsageError(f"{place}: {one_line(str(error), 200)}. {_FORM}") from None
     except UsageError as error:
