@@ -22,6 +22,7 @@ from semel.messages.envelope import encode_envelope
 from semel.messages.limits import Limits
 from semel.messages.outgoing import envelope_for
 from semel.runtime.decoding import DecodedMessage
+from semel.runtime.heartbeat import Heartbeat
 from semel.runtime.job import Runtime
 from semel.runtime.tasks import Sleeper
 
@@ -72,11 +73,12 @@ class Scheduler:
         """The first and the last time of an unbroken run of looks."""
         self.is_idle = not self._schedules
 
-    async def run(self, *, once: bool) -> None:
+    async def run(self, heartbeat: Heartbeat, *, once: bool) -> None:
         """`once` is for a drain, which ticks that keep coming would never let end."""
         until = None
         while self._schedules:
             self.is_idle = False
+            await heartbeat.identity()  # until it has joined, others would take it for gone
             bookmarks, now = await self._call(self._runtime.store.schedules.read)
             missed_before = self._note_look(now) - _ON_TIME
             until = (until or now) if once else now

@@ -180,7 +180,7 @@ class Worker:
             for reader in readers:
                 sources.spawn(reader.feed())
             sources.spawn(StorePoller(runtime, pipelines, controllers, self._poll_sleeper).feed())
-            sources.spawn(self._scheduler.run(once=self._options.drain))
+            sources.spawn(self._scheduler.run(heartbeat, once=self._options.drain))
             if self._options.drain:
                 sources.spawn(self._stop_when_drained(relay))
             chores.spawn(relay.run())

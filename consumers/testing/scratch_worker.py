@@ -88,7 +88,7 @@ class ScratchWorker:
             self._running = asyncio.create_task(self._worker.run())
             try:
                 limit = max(self._timeout, TO_START)
-                await self._in_time(self._worker.started.wait(), "start", limit)
+                await self._in_time(self._until_started(), "start", limit)
             except BaseException:
                 self._running.cancel()
                 await asyncio.wait([self._running])
@@ -151,6 +151,12 @@ class ScratchWorker:
                 return
             if heard != self._heard:
                 heard, since = self._heard, time.monotonic()
+            await asyncio.sleep(_PAUSE)
+
+    async def _until_started(self) -> None:
+        """Schedules must have their start before a test can move the clock."""
+        await self._worker.started.wait()
+        while self._worker.is_ticking:
             await asyncio.sleep(_PAUSE)
 
     async def _until_finished(self, timers: bool) -> None:

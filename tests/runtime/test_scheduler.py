@@ -44,6 +44,16 @@ async def move_back(trial, **downtime):
     assert await trial.store.schedules.swap("job", Bookmark(bookmark.version + 1, data), None)
 
 
+def join_late(monkeypatch, workers):
+    join = workers.join
+
+    async def late(self, member):
+        await asyncio.sleep(0.4)
+        await join(self, member)
+
+    monkeypatch.setattr(workers, "join", late)
+
+
 async def test_each_tick_takes_effect_once_on_several_workers(scheduled):
     one, other = scheduled(every=0.1), scheduled(every=0.1)
     async with one.running(), other.running():
@@ -73,10 +83,13 @@ async def test_changed_schedule_starts_from_now(scheduled):
     assert all(tick > began for tick in await ticks_of(new))
 
 
-async def test_in_a_deploy_the_newer_schedule_counts_while_its_worker_lives(scheduled, caplog):
+async def test_in_a_deploy_the_newer_schedule_counts_while_its_worker_lives(
+    scheduled, caplog, monkeypatch
+):
     old, new = scheduled(every=0.1), scheduled("0 3 1 1 *")
     async with old.running():
         await old.settled(1)
+        join_late(monkeypatch, type(old.store.workers))
         async with new.running():
             await eventually(lambda: "as a newer worker has it" in caplog.text)
             stored = (await old.store.schedules.read())[0]
