@@ -11,7 +11,7 @@ from semel.api.deadlines import Deadline
 from semel.api.events import Events, MessageRef
 from semel.api.guards import Guards, is_write
 from semel.dedupe.contract import Store, Transaction
-from semel.dedupe.model import Claim, Outgoing, TransactionEnded, Write
+from semel.dedupe.model import Cancel, Claim, Outgoing, TransactionEnded, Write
 from semel.dedupe.statements import verb
 from semel.drivers.reconnect import Reconnector
 from semel.errors import NonRetryable, SemelError, UsageError
@@ -62,6 +62,7 @@ class Orm(Protocol):
 class UnitOfWork:
     __slots__ = (
         "_guards",
+        "blamed",
         "claim",
         "deadline",
         "effects",
@@ -69,8 +70,9 @@ class UnitOfWork:
         "fault",
         "handled",
         "journal",
+        "key",
         "lock",
-        "message",
+        "messages",
         "ordinals",
         "orm",
         "outgoing",
@@ -82,19 +84,22 @@ class UnitOfWork:
     )
 
     deadline: Deadline
-    """Set when its handler is about to be called."""
+    messages: tuple[Message, ...]
+    """Both are set when its handler is about to be called."""
+    blamed: dict[int, Exception]
+    """Only for a batch: why a member is invalid or has been rejected, by its place."""
 
-    def __init__(
-        self, worker: WorkerContext, claim: Claim, message: Message, ref: MessageRef
-    ) -> None:
+    def __init__(self, worker: WorkerContext, claim: Claim, ref: MessageRef) -> None:
+        """For a batch, `claim` is that of its first member."""
         self.worker = worker
         self.claim = claim
-        self.message = message
+        self.key = claim.key
+        """What the ids of its outgoing messages derive from."""
         self.ref = ref
         self.writes: list[Write] = []
         self.sent = 0
         """How many of the writes the transaction has. A savepoint can take them out of it again."""
-        self.outgoing: list[Outgoing] = []
+        self.outgoing: list[Outgoing | Cancel] = []
         self.ordinals = count()
         """One for each publish. Safe to draw from in several threads."""
         self.effects = 0

@@ -25,6 +25,7 @@ from semel.cli.output import (
 )
 from semel.dashboard.access import Access
 from semel.dashboard.monitor import Monitor
+from semel.dedupe.model import OutboxCounts
 from semel.drivers.text import counted
 from semel.errors import SemelError
 from semel.operations import inspection
@@ -37,6 +38,7 @@ from semel.operations.status import (
     HandlerStatus,
     Holder,
     Rates,
+    ScheduleStatus,
     Sighting,
     Status,
     Throughput,
@@ -135,13 +137,12 @@ def _print_status(report: Status, throughput: Throughput | None = None) -> None:
         table(["blocked key", "handler", "behind", "held by"], rows)
         if len(report.held_keys) == BLOCKED_KEYS:
             say(f"These are the {BLOCKED_KEYS} longest; there may be more.")
+    if report.schedules:
+        say()
+        rows = (_schedule_row(one, report.time) for one in report.schedules)
+        table(["schedule", "last tick", "next tick", "when"], rows)
     say()
-    outbox = report.outbox
-    if outbox.oldest:
-        size, oldest = counted(outbox.size, "message"), relative(outbox.oldest, report.time)
-        say(f"Outbox: {size}, {outbox.refused:,} refused, the oldest from {oldest}.")
-    else:
-        say("Outbox: empty.")
+    _print_outbox(report.outbox, report.time)
     say()
     if report.workers:
         table(["worker", "host", "pid", "heartbeat", "handlers"], map(_worker_row, report.workers))
@@ -151,6 +152,24 @@ def _print_status(report: Status, throughput: Throughput | None = None) -> None:
         for role, stall in worker.score.stalls.items():
             waited = f"worker {worker.id} has waited {stall.seconds:.0f} s for the {role}"
             paragraph(f"{waited}: {stall.error}", "Warning: ")
+
+
+def _print_outbox(outbox: OutboxCounts, now: datetime) -> None:
+    more = "more than " * outbox.more_timers
+    size = more + counted(outbox.size, "message")
+    if outbox.oldest:
+        behind = f", {outbox.behind:,} behind others of their keys" if outbox.behind else ""
+        oldest = relative(outbox.oldest, now)
+        say(f"Outbox: {size}, {outbox.refused:,} refused{behind}, the oldest from {oldest}.")
+    else:
+        say(f"Outbox: {size}, none due." if outbox.size else "Outbox: empty.")
+    if outbox.timers:
+        say(f"Timers: {more}{outbox.timers:,} pending.")
+
+
+def _schedule_row(one: ScheduleStatus, now: datetime) -> tuple[object, ...]:
+    ticks = (tick and relative(tick, now) for tick in (one.last_tick, one.next_tick))
+    return one.handler, *ticks, one.schedule
 
 
 def _handler_row(one: HandlerStatus, throughput: Throughput | None) -> tuple[object, ...]:
@@ -168,6 +187,8 @@ def _flow_control(one: HandlerStatus, now: datetime) -> list[str]:
     if until := one.breaker_open_until:
         trial = f"a message may try {relative(until, now) if until > now else 'now'}"
         controls.append(f"breaker open after {counted(one.failures_in_a_row, 'failure')}, {trial}")
+    if one.batch:
+        controls.append(f"batches of up to {one.batch.size:,}, gathered for {one.batch.wait:g} s")
     return [*controls, f"limited to {one.rate}"] if one.rate else controls
 
 

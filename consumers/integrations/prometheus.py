@@ -71,6 +71,7 @@ def exposition(
             "Time from a handler's return until its commit is durable.",
             {name: one.commits for name, one in handlers.items()},
         ),
+        _failed_batches(handlers),
         _relayed(totals),
         _gauge("reachable", "1 if this server answers.", "server", reachable),
         _gauge("stalled", "1 while a worker is waiting for this server.", "server", stalled),
@@ -88,6 +89,14 @@ def _messages(handlers: Mapping[str, HandlerTotals]) -> Metric:
     for name, one in handlers.items():
         for outcome, reason in _ENDINGS:
             family.add_metric([name, outcome, reason], one.outcomes.get(reason or outcome, 0))
+    return family
+
+
+def _failed_batches(handlers: Mapping[str, HandlerTotals]) -> Metric:
+    help = "Runs of several messages that were rolled back."
+    family = CounterMetricFamily("semel_failed_batches", help, labels=["handler"])
+    for name, one in handlers.items():
+        family.add_metric([name], one.failed_batches)
     return family
 
 
@@ -126,4 +135,14 @@ def _store_wide(status: Status) -> Iterator[Metric]:
     yield GaugeMetricFamily(
         "semel_outbox_refused_messages", "Those that the broker has refused.", outbox.refused
     )
-    yield GaugeMetricFamily("semel_outbox_age_seconds", "Age of the outbox's oldest message.", age)
+    yield GaugeMetricFamily(
+        "semel_outbox_behind_messages", "Those behind others of their keys.", outbox.behind
+    )
+    yield GaugeMetricFamily("semel_outbox_timers", "Those that are not yet due.", outbox.timers)
+    yield GaugeMetricFamily("semel_outbox_age_seconds", "The longest wait of a due message.", age)
+    lags = {
+        one.handler: max((status.time - one.next_tick).total_seconds(), 0)
+        for one in status.schedules
+        if one.next_tick
+    }
+    yield _gauge("schedule_lag_seconds", "How long its next tick is overdue.", "handler", lags)

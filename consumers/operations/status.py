@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import TypeAlias, TypeVar
 
+from semel.api.policies import Batch
 from semel.brokers.contract import Backlog, Subscription
 from semel.dedupe.model import Counts, FlowControl, Member, OutboxCounts, Record, Registration
 from semel.errors import SemelError, Unavailable, UsageError
 from semel.monitoring.counters import OUTCOMES, Stats, stats_in
 from semel.runtime.heartbeat import LONGEST_INTERVAL
+from semel.runtime.scheduler import position_in
 from semel.runtime.services import Services
 
 T = TypeVar("T")
@@ -52,6 +54,7 @@ class HandlerStatus:
     breaker_open_until: datetime | None
     """Set while the breaker is open: when the next message may try."""
     failures_in_a_row: int
+    batch: Batch | None
     orphaned: int | None
     """Claims that no worker has, if they outnumber what the broker could deliver again. None if
     there are some, and no word from the broker."""
@@ -75,6 +78,16 @@ class BlockedKeyStatus:
     key: str | None
     behind: int
     held_by: Holder
+
+
+@dataclass(frozen=True)
+class ScheduleStatus:
+    handler: str
+    schedule: str
+    """As the store has it, or else as the app has it."""
+    last_tick: datetime | None
+    next_tick: datetime | None
+    """In the past while no worker runs it. None unless the app and the store agree on it."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +115,7 @@ class Status:
     workers: Sequence[WorkerStatus]
     broker_error: str | None
     """Why the backlogs are unknown, if they are."""
+    schedules: Sequence[ScheduleStatus] = ()
 
 
 async def status(services: Services) -> Status:
@@ -148,6 +162,7 @@ async def _look(services: Services) -> Status:
             rate=handler.rate if handler else None,
             breaker_open_until=control.open_until if handler and handler.breaker else None,
             failures_in_a_row=control.failures,
+            batch=handler.batch if handler else None,
             orphaned=_orphaned(count.orphaned, backlog, broker_error) if one else 0,
         )
 
@@ -161,7 +176,23 @@ async def _look(services: Services) -> Status:
         )
         for hold in await store.ordering.blocked(BLOCKED_KEYS)
     ]
-    return Status(services.definition.name, now, rows, held, outbox, team, broker_error)
+    schedules = await _schedules(services)
+    return Status(services.definition.name, now, rows, held, outbox, team, broker_error, schedules)
+
+
+async def _schedules(services: Services) -> list[ScheduleStatus]:
+    bookmarks, _ = await services.store.schedules.read()
+    own = {name: one.schedule for name, one in services.definition.handlers.items() if one.schedule}
+
+    def row(name: str) -> ScheduleStatus:
+        schedule, position = own.get(name), position_in(bookmarks.get(name))
+        if not position:
+            return ScheduleStatus(name, str(schedule), None, None)
+        is_current = schedule and str(schedule) == position.schedule
+        next_tick = schedule.next_after(position.through) if schedule and is_current else None
+        return ScheduleStatus(name, position.schedule, position.last_tick, next_tick)
+
+    return [row(name) for name in own | dict.fromkeys(sorted(bookmarks))]
 
 
 def _orphaned(claims: int, backlog: Backlog | None, broker_error: str | None) -> int | None:
@@ -223,9 +254,11 @@ async def promptly(role: str, request: Awaitable[T], patience: float = PATIENCE)
 async def _backlogs(
     services: Services, known: dict[str, Registration]
 ) -> dict[str, Backlog | None]:
+    scheduled = [name for name, one in services.definition.handlers.items() if one.schedule]
     return {
         name: await promptly("broker", services.broker.backlog(subscription_of(handler)))
         for name, handler in known.items()
+        if name not in scheduled
     }
 
 

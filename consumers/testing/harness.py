@@ -2,10 +2,11 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from functools import partial
 from operator import attrgetter
 from tempfile import TemporaryDirectory
@@ -22,11 +23,12 @@ from semel.brokers.topics import matches
 from semel.dedupe.contract import Transaction
 from semel.errors import Duration, UsageError, seconds
 from semel.messages import codecs
-from semel.messages.envelope import encode_envelope
+from semel.messages.envelope import decode_envelope, encode_envelope
 from semel.messages.limits import Limits
 from semel.messages.message import Message
 from semel.messages.outcomes import Dead, Outcome, OutcomeName, Waiting
-from semel.messages.outgoing import MessageId
+from semel.messages.outgoing import MessageId, instant
+from semel.operations import outbox
 from semel.testing.scratch_worker import (
     ScratchWorker,
     check_routed,
@@ -53,6 +55,18 @@ class Result:
     exception: BaseException | None = field(default=None, repr=False, compare=False)
     by_handler: Mapping[str, "Result"] = field(default_factory=dict, repr=False, compare=False)
     """From `deliver`: the result in each handler of the topic."""
+
+
+@dataclass(frozen=True)
+class Timer:
+    """A message that was published with `delay=` or `at=`, and is neither sent nor cancelled."""
+
+    id: str
+    topic: str
+    payload: Any
+    headers: Mapping[str, Any]
+    due_at: datetime
+    """By the harness's clock."""
 
 
 def result_of(ref: MessageRef, outcome: Outcome) -> Result:
@@ -115,10 +129,17 @@ class Harness:
 
     `state` replaces what the lifespan yields; the lifespan still runs. `store` is a URL to use, as
     it is, instead of a new SQLite file. No call waits for longer than `timeout`.
+    `now` is where its clock starts, for schedules and for `at=`.
     """
 
     def __init__(
-        self, app: App, *, state: Any = ..., store: str | None = None, timeout: Duration = 60
+        self,
+        app: App,
+        *,
+        state: Any = ...,
+        store: str | None = None,
+        timeout: Duration = 60,
+        now: datetime | None = None,
     ) -> None:
         if not isinstance(app, App):
             raise UsageError(f"Harness got a {type(app).__name__}. Pass the semel App.")
@@ -126,6 +147,7 @@ class Harness:
         self._state = state
         self._store = store
         self._timeout = seconds(timeout, "timeout")
+        self._start = None if now is None else instant(now, "now")
         self._opened: ScratchWorker | None = None
         self.results: list[Result] = []
         """Every result so far, in order: also of retries, and of messages that handlers sent."""
@@ -138,7 +160,7 @@ class Harness:
         self._delivered: Counter[bytes] = Counter()
         """The test's own messages, encoded, that have yet to be told from the app's."""
         self._under_way: dict[object, tuple[bytes, dict[str, Result]]] = {}
-        """For each call of `deliver`: its message, encoded, and the results so far by handler."""
+        """Each message that is being delivered, encoded, and its results so far by handler."""
         self._collecting = asyncio.Lock()
         async with AsyncExitStack() as stack:
             folder = stack.enter_context(TemporaryDirectory(prefix="semel-harness-"))
@@ -147,7 +169,7 @@ class Harness:
             stack.enter_context(redirected(self._app, *urls))
             await stack.enter_async_context(self._app)
             scratch_worker = ScratchWorker(
-                _with_state(definition_of(self._app), self._state), self._timeout
+                _with_state(definition_of(self._app), self._state), self._timeout, start=self._start
             )
             scratch_worker.events.listen(self._on_settled, "settled")
             scratch_worker.events.listen(self._on_enqueued, "enqueued")
@@ -177,21 +199,52 @@ class Harness:
         raw = raw_message_for(
             topic, payload, str(uuid4()) if id is ... else id, headers, content_type
         )
-        scratch_worker, call, encoded = self._scratch_worker, object(), encode_envelope(raw)
+        [result] = await self._deliver(topic, [raw], self._scratch_worker.send)
+        return result
+
+    async def deliver_batch(
+        self, topic: str, payloads: Iterable[Any], ids: Iterable[MessageId] | None = None
+    ) -> list[Result]:
+        """As `deliver`, for messages that arrive together, as a batch handler would gather them."""
+        payloads = list(payloads)
+        ids = [str(uuid4()) for _ in payloads] if ids is None else list(ids)
+        if len(ids) != len(payloads):
+            raise UsageError(
+                f"deliver_batch got {len(payloads)} payloads and {len(ids)} ids. Give one for each."
+            )
+        raws = [
+            raw_message_for(topic, *pair, None, None) for pair in zip(payloads, ids, strict=True)
+        ]
+        return await self._deliver(topic, raws, self._scratch_worker.send_together)
+
+    async def _deliver(
+        self, topic: str, raws: list[RawMessage], send: Callable[..., Awaitable[None]]
+    ) -> list[Result]:
         check_routed(definition_of(self._app), topic)
-        results: dict[str, Result] = {}
+        calls: dict[object, tuple[bytes, dict[str, Result]]]
+        calls = {object(): (encode_envelope(raw), {}) for raw in raws}
         earlier = len(self.results)
-        self._delivered[encoded] += 1
-        self._under_way[call] = encoded, results
+        self._delivered.update(encoded for encoded, _ in calls.values())
+        self._under_way |= calls
         try:
-            await scratch_worker.send(raw)
+            await send(*raws)
             await self._rest()
         finally:
-            del self._under_way[call]
-        return worst_of([first_turn(one, self.results[earlier:]) for one in results.values()])
+            for call in calls:
+                del self._under_way[call]
+        since = self.results[earlier:]
+        return [
+            worst_of([first_turn(one, since) for one in results.values()])
+            for _, results in calls.values()
+        ]
+
+    @property
+    def now(self) -> datetime:
+        """The time on its clock, which only `advance` moves."""
+        return self._scratch_worker.clock.now
 
     async def advance(self, duration: Duration) -> None:
-        """Let time pass for retries, delays, steps and TTLs. Nothing runs until `drain`."""
+        """Let time pass for retries, timers, ticks, steps and TTLs. Nothing runs until `drain`."""
         await self._scratch_worker.clock.advance(seconds(duration, "advance", zero=True))
 
     async def drain(self) -> list[Result]:
@@ -204,6 +257,19 @@ class Harness:
     def published(self, topic: str = "#") -> list[Message]:
         """What the app has sent so far on a topic, which may have wildcards."""
         return [message for message in self._published if matches(topic, message.topic)]
+
+    async def scheduled(self, topic: str = "#") -> list[Timer]:
+        """The pending timers on a topic, which may have wildcards, soonest first."""
+        worker, timers = self._scratch_worker, []
+        ids = {one.message_id: 0 async for one in outbox.listing(worker.services) if one.timer_at}
+        for id in ids:
+            for queued in await worker.services.store.outbox.find(id):
+                if queued.timer_at and matches(topic, queued.topic):
+                    raw = decode_envelope(queued.envelope or b"").raw
+                    message = message_of(raw, definition_of(self._app).limits)
+                    facts = id, raw.topic, message.payload, message.headers
+                    timers.append(Timer(*facts, worker.clock.due_time(queued)))
+        return sorted(timers, key=attrgetter("due_at"))
 
     async def dead_letters(self) -> list[DeadLetter]:
         """Oldest first."""
@@ -251,12 +317,13 @@ class Harness:
         self.results.append(result := result_of(ref, outcome))
         _settled.set(result)
 
-    def _on_enqueued(self, kind: Kind, ref: MessageRef, detail: None) -> None:
+    def _on_enqueued(self, kind: Kind, ref: MessageRef, detail: object) -> None:
         _settled.set(Result("waiting", ref.handler, ref.topic, ref.message_id, 0))
 
     def _on_acknowledged(self, kind: Kind, ref: MessageRef, raw: RawMessage) -> None:
+        acknowledged = encode_envelope(raw)
         for encoded, results in self._under_way.values():
-            if ref.handler not in results and encoded == encode_envelope(raw):
+            if ref.handler not in results and encoded == acknowledged:
                 results[ref.handler] = _settled.get()
                 return
 

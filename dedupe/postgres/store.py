@@ -15,10 +15,12 @@ from semel.dedupe.postgres.roles import (
     PostgresHandlers,
     PostgresOrphans,
     PostgresOutbox,
+    PostgresSchedules,
     PostgresSteps,
     PostgresTables,
     PostgresWorkers,
 )
+from semel.dedupe.sql_outbox import ordered
 from semel.dedupe.sql_roles import SqlFlowControls
 from semel.drivers.creation import never_set_up
 from semel.errors import UsageError
@@ -39,6 +41,7 @@ class PostgresStore:
         self.flow_control = SqlFlowControls(tables)
         self.steps = PostgresSteps(tables)
         self.outbox = PostgresOutbox(tables)
+        self.schedules = PostgresSchedules(tables)
         self.workers = PostgresWorkers(tables)
         self.orphans = PostgresOrphans(tables)
         self.handlers = PostgresHandlers(tables)
@@ -97,7 +100,7 @@ class PostgresStore:
         return now
 
     async def advance(self, seconds: float) -> None:
-        await self._db.fetch(self._sql["advance"], self._db.app, seconds)
+        await self._db.fetch(self._sql["advance"], self._db.app, seconds, ordered(self._db.app))
 
     async def close(self) -> None:
         self.outbox.close()

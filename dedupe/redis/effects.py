@@ -8,7 +8,7 @@ from redis.asyncio import Redis
 from redis.exceptions import ResponseError
 
 from semel.dedupe.formats import span_of, storable
-from semel.dedupe.model import Commit, Fenced, PartialCommit, Reply, Write
+from semel.dedupe.model import Cancel, Commit, Fenced, Outgoing, PartialCommit, Reply, Write
 from semel.dedupe.redis.commands import encoded, reading, staged
 from semel.dedupe.redis.database import Database
 from semel.dedupe.redis.rows import fence, row_of
@@ -49,15 +49,13 @@ class RedisEffects:
         return errors
 
     def _row(self, commit: Commit) -> dict[str, Any]:
-        return {
-            **fence(commit.claim),
-            "ttl": span_of(commit.ttl),
-            "commands": [staged(write, self._reserved) for write in commit.writes],
-            "outgoing": [row_of(one, delay=span_of(one.delay)) for one in commit.outgoing],
-            "topic": storable(commit.topic),
-            "envelope": commit.envelope,
-            "leaves_ordering_key": commit.leaves_ordering_key,
-        }
+        row = _member(commit)
+        row["commands"] = [staged(write, self._reserved) for write in commit.writes]
+        row["outgoing"] = list(map(_change, commit.outgoing))
+        if commit.others or commit.successors:
+            row["others"] = [_member(one) | {"life": one.claim.life} for one in commit.others]
+            row["successors"] = [fence(one) | {"life": one.life} for one in commit.successors]
+        return row
 
     async def begin(self) -> "RedisTransaction":
         return RedisTransaction(self._server, self._live, self)
@@ -76,6 +74,20 @@ class RedisEffects:
             ) from None
         finally:
             await server.close()
+
+
+def _change(one: Outgoing | Cancel) -> dict[str, Any]:
+    return row_of(one) if isinstance(one, Cancel) else row_of(one, delay=span_of(one.delay))
+
+
+def _member(commit: Commit) -> dict[str, Any]:
+    return {
+        **fence(commit.claim),
+        "ttl": span_of(commit.ttl),
+        "topic": storable(commit.topic),
+        "envelope": commit.envelope,
+        "leaves_ordering_key": commit.leaves_ordering_key,
+    }
 
 
 def _error(kind: bytes, text: bytes) -> Exception:
@@ -104,6 +116,11 @@ class RedisTransaction:
         raise UsageError(_READS_ONLY)
 
     async def executemany(self, statement: str, rows: Sequence[Sequence[Any]]) -> None:
+        raise UsageError(_READS_ONLY)
+
+    async def copy(
+        self, table: str, columns: Sequence[str] | None, rows: Sequence[Sequence[Any]]
+    ) -> None:
         raise UsageError(_READS_ONLY)
 
     async def fetch(self, statement: str, args: Sequence[Any]) -> list[Any]:

@@ -8,6 +8,16 @@ local function is_abandoned(owner, token)
   return reply_was_lost or not is_live(owner)
 end
 
+-- In the order of `Claim`'s fields, with false for what is missing: a nil would end the list.
+local function as_claim(record, token)
+  return {
+    record.key, token, record.handler, record.message_id or false, record.content or false,
+    record.life, record.attempts, record.crashes, now - (record.deferred_at or now),
+    read_field(body(record), 'envelope') or false, read_field(body(record), 'history') or false,
+    record.ordering_key or false,
+  }
+end
+
 -- Claims a record that is waiting or abandoned.
 local function own(record)
   if record.crash_counts and record.owner and record.owner ~= claimant.worker then
@@ -17,13 +27,7 @@ local function own(record)
   record.owner, record.token = claimant.worker, claimant.token
   record.crash_counts = record.crashes == 0
   save(record)
-  -- In the order of `Claim`'s fields, with false for what is missing: a nil would end the list.
-  return {
-    record.key, record.token, record.handler, record.message_id or false, record.content or false,
-    record.life, record.attempts, record.crashes, now - (record.deferred_at or now),
-    read_field(body(record), 'envelope') or false, read_field(body(record), 'history') or false,
-    record.ordering_key or false,
-  }
+  return as_claim(record, record.token)
 end
 
 -- The owner's records that have no envelope. Clears away any that someone has deleted by hand.
@@ -57,6 +61,27 @@ end
 local function same_life()
   local record = load(claim.key)
   if record and record.life == request.life then return record end
+end
+
+local function append(incoming)
+  local queue = incoming.ordering_key and index_of('lane', incoming.handler, incoming.ordering_key)
+  local length = queue and call('RPUSH', queue, incoming.key) or 1
+  local record = {
+    key = incoming.key, handler = incoming.handler, message_id = incoming.message_id,
+    content = incoming.content, life = now, changed_at = now, attempts = 0, crashes = 0,
+    state = 'waiting', ordering_key = incoming.ordering_key, due_at = length == 1 and now or nil,
+  }
+  put_envelope(record, incoming.envelope)
+  save(record)
+end
+
+local function enqueue(incoming)
+  local record, lingers = load(incoming.key)
+  if lingers then call('DEL', body(incoming)) end
+  if not record then return append(incoming) end
+  local seen = refusal(incoming, record, false)
+  if seen == 'running' then hand_over(record, incoming.envelope) end
+  return seen
 end
 
 -- name: claim
@@ -227,26 +252,35 @@ return each(function(orphan)
 end)
 
 -- name: enqueue
-local function append(incoming)
-  local queue = incoming.ordering_key and index_of('lane', incoming.handler, incoming.ordering_key)
-  local length = queue and call('RPUSH', queue, incoming.key) or 1
-  local record = {
-    key = incoming.key, handler = incoming.handler, message_id = incoming.message_id,
-    content = incoming.content, life = now, changed_at = now, attempts = 0, crashes = 0,
-    state = 'waiting', ordering_key = incoming.ordering_key, due_at = length == 1 and now or nil,
-  }
-  put_envelope(record, incoming.envelope)
-  save(record)
-end
+return each(enqueue)
 
-return each(function(incoming)
-  local record, lingers = load(incoming.key)
-  if lingers then call('DEL', body(incoming)) end
-  if not record then return append(incoming) end
-  local seen = refusal(incoming, record, false)
-  if seen == 'running' then hand_over(record, incoming.envelope) end
-  return seen
-end)
+-- name: bookmarks
+-- flags: no-writes
+local stored, bookmarks = call('HGETALL', prefix .. 'schedules'), {}
+for i = 1, #stored, 2 do bookmarks[#bookmarks + 1] = { stored[i], unpack_all(stored[i + 1]) } end
+return { bookmarks, now }
+
+-- name: swap_bookmark
+local stored = call('HGET', prefix .. 'schedules', request.handler)
+if request.version ~= (stored and unpack_all(stored) or 0) + 1 then return false end
+call('HSET', prefix .. 'schedules', request.handler, pack(request.version, request.data))
+if request.tick then enqueue(request.tick) end
+return true
+
+-- name: behind
+-- flags: no-writes
+local claims = {}
+for _, first in ipairs(request.firsts) do
+  local head, room = fenced(first), math.min(request.each, request.most - #claims)
+  local queue = head and head.ordering_key and index_of('lane', head.handler, head.ordering_key)
+  for _, key in ipairs(queue and call('LRANGE', queue, 1, room) or {}) do
+    local record = load(key)
+    if not (record and record.size) then break end -- someone has deleted it by hand
+    if bytes_read + record.size > request.bytes then return claims end
+    claims[#claims + 1] = as_claim(record, first.token)
+  end
+end
+return claims
 
 -- name: blocked
 -- flags: no-writes

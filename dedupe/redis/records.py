@@ -7,7 +7,9 @@ from typing import Any
 
 from semel.dedupe.formats import span_of, time_of
 from semel.dedupe.model import (
+    BYTES_BEHIND,
     BlockedKey,
+    Bookmark,
     Claim,
     Claimant,
     ClaimRefusal,
@@ -119,6 +121,11 @@ class RedisOrdering:
         answers = await self._lua.each("enqueue", map(request_row, requests))
         return [ClaimRefusal(answer.decode()) if answer else None for answer in answers]
 
+    async def behind(self, firsts: Sequence[Claim], each: int, most: int) -> list[Claim]:
+        limits = {"each": each, "most": most, "bytes": BYTES_BEHIND}
+        rows = await self._lua.run("behind", firsts=list(map(fence, firsts)), **limits)
+        return list(map(claim_of, rows))
+
     async def blocked(self, limit: int) -> list[BlockedKey]:
         start, longest = "-", []
         while start:
@@ -136,6 +143,19 @@ class RedisOrdering:
 def _longest_then_oldest(row: list[Any]) -> tuple[int, int]:
     behind, first = row
     return -behind, first[b"changed_at"]
+
+
+class RedisSchedules:
+    def __init__(self, database: Database) -> None:
+        self._lua = database.scripts(__file__)
+
+    async def read(self) -> tuple[dict[str, Bookmark], datetime]:
+        rows, now = await self._lua.run("bookmarks")
+        return {handler.decode(): Bookmark(*fields) for handler, *fields in rows}, time_of(now)
+
+    async def swap(self, handler: str, bookmark: Bookmark, tick: ClaimRequest | None) -> bool:
+        request = row_of(bookmark, handler=handler, tick=request_row(tick) if tick else None)
+        return bool(await self._lua.run("swap_bookmark", **request))
 
 
 class RedisSteps:

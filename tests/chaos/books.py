@@ -4,8 +4,9 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field, fields
 
-from tests.chaos.app import ACCOUNTS, MOST_FAILURES, Order
+from tests.chaos.app import ACCOUNTS, BUSY_ACCOUNTS, MOST_FAILURES, TICKS, Order
 
+WAYS = "staged", "live", "ordered", "batch", "ordered-batch"
 _DUPLICATES = 0.2
 
 
@@ -21,15 +22,16 @@ def deliveries(count, chance):
 
 
 def _order(number, chance):
+    [way] = chance.choices(WAYS, (4, 2, 2, 1, 1))
     return Order(
         id=f"o-{number}",
         number=number,
-        account=chance.choice(ACCOUNTS),
-        way=chance.choices(("staged", "live", "ordered"), (5, 3, 2))[0],
+        account=chance.choice(BUSY_ACCOUNTS if way == "ordered-batch" else ACCOUNTS),
+        way=way,
         takes=round(chance.uniform(0, 0.1), 3) if chance.random() < 0.1 else 0,
         fails=chance.randint(1, MOST_FAILURES) if chance.random() < 0.03 else 0,
         rejected=chance.random() < 0.002,
-        charges=chance.random() < 0.05,
+        charges=chance.random() < 0.05 and "batch" not in way,
         wants_receipt=chance.random() < 0.1,
     )
 
@@ -38,7 +40,8 @@ def rows_due(orders):
     """The ledger that these orders should leave: by id, the attempt that writes the row."""
     booked = [order for order in orders if not order.rejected]
     receipts = {order.receipt_id: 1 for order in booked if order.wants_receipt}
-    return {order.id: order.fails + 1 for order in booked} | receipts
+    chained = {order.chained_id: 1 for order in booked if order.way == "ordered"}
+    return {order.id: order.fails + 1 for order in booked} | receipts | chained
 
 
 @dataclass
@@ -64,7 +67,7 @@ def unplanned_failures(log):
 
 def set_apart(lost, gone):
     """What is lost, without and with the effects of the orders that a server itself has lost."""
-    theirs = [one for one in lost if re.search(r"o-\d+", one)[0] in gone]
+    theirs = [one for one in lost if gone.intersection(re.findall(r"o-\d+", one)[:1])]
     return [one for one in lost if one not in theirs], theirs
 
 
@@ -75,6 +78,9 @@ def audit(orders, rows, charges, letters, sequences):
     wanted = Counter([*(f"row {id}" for id in due), *(f"charge {id}" for id in charged)])
     found = Counter(f"row {row.id}" for row in rows)
     found.update({f"charge {id}": len(keys) for id, keys in charges.items()})
+    if ticks := sequences.get(TICKS):
+        wanted.update(f"tick {number}" for number in range(min(ticks), max(ticks) + 1))
+        found.update(f"tick {number}" for number in ticks)
     rejected = Counter({f"{order.id} rejected: as ordered" for order in orders if order.rejected})
     dead = Counter(f"{one.message_id} {one.reason}: {one.error}" for one in letters)
     return Findings(

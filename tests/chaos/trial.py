@@ -13,7 +13,7 @@ from semel.drivers.reconnect import Reconnector
 from semel.runtime.services import Services
 from semel.runtime.startup import set_up
 from tests.chaos import books, faults
-from tests.chaos.app import ACCOUNTS, build
+from tests.chaos.app import ACCOUNTS, BUSY_ACCOUNTS, CHAINS, TICKS, build
 from tests.chaos.crew import LEASE, Post
 from tests.chaos.receiver import Receiver
 from tests.faults.ledger import Ledger
@@ -46,6 +46,9 @@ class NoNetwork:
 
 class Trial:
     """`store` is None for SQLite. Logs and SQLite's files go to `folder`."""
+
+    _starts_reminders = True
+    """A lost receipt or a doubled order would leave one, for which the last drain would wait."""
 
     def __init__(self, plan, broker, store, folder):
         self._plan = plan
@@ -114,6 +117,7 @@ class Trial:
             RECEIVER=self.receiver.port,
             RELEASE=release,
             SABOTAGE=self._plan.sabotage or "",
+            REMINDERS="yes" if self._starts_reminders and not self._plan.sabotage else "",
         )
 
     async def _torment(self, posts):
@@ -186,7 +190,11 @@ class Trial:
         self.rows = await Ledger(self._books_url()).rows()
         async with Services(definition_of(self._app)) as services:
             letters = await services.store.dead_letters.page(Filter(), None, self._plan.messages)
-        sent, sequences = self._deliveries[: self._sent], Sequences(self._books_url())
-        return books.audit(
-            sent, self.rows, self.receiver.keys, letters, await sequences.read(ACCOUNTS)
+        sequences = await Sequences(self._books_url()).read(
+            [*ACCOUNTS, *BUSY_ACCOUNTS, *CHAINS, TICKS]
         )
+        sent = self._deliveries[: self._sent]
+        findings = books.audit(sent, self.rows, self.receiver.keys, letters, sequences)
+        if TICKS not in sequences:
+            findings.lost.append("every tick")
+        return findings

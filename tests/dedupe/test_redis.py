@@ -315,7 +315,14 @@ async def test_finished_work_leaves_no_keys_that_grow(store, worker, rival, clie
     await store.outbox.remove([one.id for one in await store.outbox.take(10, HOUR)])
     await worker.take()
     names = {name.decode().partition(".#.")[2] for name in await client.keys()}
-    assert names == {"migrations", "workers", "indexed", "owners:book", "outbox:serial"}
+    assert names == {
+        "migrations",
+        "workers",
+        "indexed",
+        "owners:book",
+        "outbox:serial",
+        "outbox:mark",
+    }
     assert await client.smembers("semel:shop.#.owners:book") == {worker.id.encode()}
 
 
@@ -495,3 +502,18 @@ async def test_acl_never_stops_a_commit_halfway(own_server):
     await client.execute_command("ACL", "SETUSER", "default", "-pexpireat")
     with pytest.raises(UsageError, match="may not run PEXPIREAT"):
         await store.migrate()
+
+
+async def test_timer_that_the_release_has_discarded_is_cleared_from_the_indexes(
+    store, worker, client
+):
+    await worker.finish("m", outgoing=[outgoing(str(number), HOUR) for number in range(9)])
+    member = f"{4:018}"
+    await client.delete(f"semel:shop.#.message:{member}")
+    for index in "outbox", "outbox:due":
+        await client.zrem(f"semel:shop.#.{index}", member)
+    assert await store.outbox.take(9, HOUR) == []
+    await worker.finish("n", outgoing=[outgoing("plain"), outgoing("last", HOUR)])
+    [plain] = await store.outbox.find("plain")
+    counts = await store.outbox.counts()
+    assert (counts.size, counts.timers, counts.oldest) == (10, 9, plain.created_at)
