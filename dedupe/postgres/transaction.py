@@ -46,6 +46,7 @@ class PostgresTransaction:
         self._connection = connection
         self._session = session_of(connection)
         self._fault: SemelError | None = None
+        self._reads_before = self._session.reads
         self._left_trace = False
         self._committing = False
         self._has_own_idle_limit = False
@@ -157,7 +158,8 @@ class PostgresTransaction:
             if self._fault:
                 drop(self._connection)  # with whatever was set outside the transaction
             await self._release()
-            if self._session.cut_for:  # so the handler's timeout may have been the server's fault
+            if self._session.cut_for and self._session.reads == self._reads_before:
+                # Its last statement got no answer at all, so a timeout was the server's fault.
                 self._fault = self._fault or self._db.fault(ConnectionError(self._session.cut_for))
         if self._fault:
             raise self._fault
@@ -190,6 +192,7 @@ class PostgresTransaction:
             self._fault = TransactionEnded()
         if self._fault:
             raise self._fault
+        self._reads_before = self._session.reads
         self._left_trace |= any(map(leaves_trace, statements))
         try:
             if not self._connection.is_in_transaction():

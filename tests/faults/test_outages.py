@@ -54,7 +54,7 @@ async def test_commit_whose_reply_is_lost_takes_effect_once(shop, store_url, pro
     async with shop.worker().running():
         await shop.send(first := Order("a", way))  # Redis has the script after this one
         await shop.journal.wait("acknowledged")
-        lost = network.lose_reply(b"RPUSH" if shop.ledger.on_redis else b"commit; ")
+        lost = network.lose_reply(b"RPUSH" if shop.ledger.on_redis else b".finish(")
         await shop.send(second := Order("b", way))
         await shop.journal.wait("acknowledged", id="b")
 

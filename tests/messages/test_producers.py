@@ -11,6 +11,7 @@ import pika
 import pytest
 import redis
 
+from semel.runtime.startup import set_up
 from semel.app import definition_of
 from tests.test_docs import ROOT, blocks
 
@@ -163,6 +164,7 @@ async def test_handlers_share_a_queue_of_someone_elses_and_a_stray_waits_for_its
 
     fixed = make_trial(rabbitmq_url)
     booking(fixed, "#", "orders", queue="legacy")
+    await set_up(fixed.services, accepted=["orders"])  # it takes over the topics of `refunds`
     await fixed.replay()
     await fixed.drain()
     assert await fixed.ledger() == ["orders 0", "orders 2", "refunds 1"]
