@@ -191,8 +191,7 @@ def test_a_payloads_fractions_are_real_floats(kind):
 
 
 def test_digits_are_kept_while_their_float_lives_and_no_longer():
-    from semel.messages import numerals
-    from semel.messages import codecs
+    from semel.messages import codecs, numerals
 
     kept = codecs.from_json(LONG.encode())
     for _ in range(20):

@@ -11,8 +11,8 @@ import pika
 import pytest
 import redis
 
-from semel.runtime.startup import set_up
 from semel.app import definition_of
+from semel.runtime.startup import set_up
 from tests.test_docs import ROOT, blocks
 
 PAYMENT = {"id": "p-1", "cents": 250}
