@@ -56,7 +56,7 @@ pytest: .venv/development ## The tests of `make test`, without the lint
 	$(BIN)/python -m tests.servers
 	$(BIN)/pytest -n $(WORKERS) $(ARGS)
 
-test-slow: ## The tests that `make test` leaves out: purging a million records
+test-slow: ## The tests that `make test` leaves out: more pairs of servers, more failovers, a million records
 	$(MAKE) pytest ARGS='-m slow $(ARGS)'
 
 test-newest-servers: ## Test brokers and stores on the newest servers; needs micromamba

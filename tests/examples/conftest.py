@@ -29,6 +29,6 @@ def serve(monkeypatch):
         yield serve
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
 def scratch(request):
     return request.getfixturevalue("postgres_url") if request.param == "postgres" else None

@@ -3,13 +3,23 @@
 import asyncio
 import random
 import signal
+from itertools import product
+
+import pytest
 
 from tests.faults.app import Order
+from tests.faults.shop import on
 from tests.waiting import eventually
 
 _MESSAGES = 3000
+_ALWAYS = ("rabbitmq", "postgres"), ("redis", "redis"), ("embedded", "sqlite")
+_PAIRS = [
+    pytest.param(*pair, marks=() if pair in _ALWAYS else pytest.mark.slow)
+    for pair in product(("rabbitmq", "redis", "embedded"), ("postgres", "redis", "sqlite"))
+]
 
 
+@on(*_PAIRS)
 async def test_each_message_takes_effect_once_through_duplicates_and_kills(shop):
     chance = random.Random(1)
     orders = [Order(f"o-{n}", ("staged", "direct")[n % 2]) for n in range(_MESSAGES)]

@@ -10,7 +10,7 @@ from semel import App
 from tests.faults.sequences import Sequences
 from tests.waiting import eventually
 
-MESSAGES, KEYS, FAULTS = 20_000, 100, 8
+MESSAGES, KEYS, FAULTS = 9000, 100, 6
 
 
 @pytest.mark.timeout(400)

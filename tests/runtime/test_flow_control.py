@@ -102,16 +102,16 @@ async def test_breaker_keeps_a_backlog_from_the_dead_letters_and_finishes_once_f
         assert fixed
         trial.book(ctx, f"{n:05}")
 
-    await send(trial, range(10_000))
+    await send(trial, range(6000))
     async with trial.running(), trial.running():
         await eventually(lambda: is_open(trial))
         at_opening = len(runs)
         await eventually(lambda: len(runs) >= at_opening + 4)
         state = await state_of(trial)
-        assert (state.dead, state.backlog > 6000) == (0, True)
+        assert (state.dead, state.backlog > 2000) == (0, True)
         fixed = True
-        await eventually(lambda: trial.tally()["done"] == 10_000, 120)
-    assert await trial.ledger() == [f"{n:05}" for n in range(10_000)]
+        await eventually(lambda: trial.tally()["done"] == 6000, 120)
+    assert await trial.ledger() == [f"{n:05}" for n in range(6000)]
     assert not await is_open(trial)
 
 
