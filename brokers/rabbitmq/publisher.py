@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -20,6 +20,8 @@ from semel.errors import Unavailable
 _ALARM_POLL = 0.25
 _RUN_MESSAGES = 1000
 _RUN_BYTES = 2**20
+_MOST_TOPICS = 100
+"""Beyond this many, topics hold ids, and a round trip for each would never end."""
 _ELECTION_TRIES = 8
 """With their pauses, about 5 s. Counted, since one nack for a silent leader can take longer."""
 _CALM = 120.0
@@ -50,6 +52,8 @@ class Publisher:
         self._waiting: list[tuple[list[_Outgoing], asyncio.Future[None]]] = []
         self._sending: asyncio.Task[None] | None = None
         self._was_nacked = False
+        self._known_topics: set[str] = set()
+        """Those that the present channel has had an answer for."""
         self._doubts, self._last_doubt = 0, -math.inf
 
     async def publish(self, raw_messages: Sequence[RawMessage]) -> list[Refusal | None]:
@@ -77,17 +81,23 @@ class Publisher:
             wanted = [each for batch, sent in self._waiting if not sent.done() for each in batch]
             try:
                 if not (self._connection and self._connection.is_reusable):
-                    # A queue with no leader may nack a channel's first message and take the next,
-                    # which would then have overtaken it.
-                    for run in _runs(wanted[:1]):
-                        await self._send_or_single_out(run)
-                for run in _runs(wanted):
+                    self._known_topics.clear()
+                for run in _runs(wanted, self._goes_alone):
                     await self._send_or_single_out(run)
+                    if len(run) == 1 and self._goes_alone(run[0].raw):
+                        self._known_topics.add(run[0].raw.topic)
             except Exception as error:
                 self._doubts = 0  # an election may follow
                 self._end_calls(calls, error)
             else:
                 self._end_calls(calls, None)
+
+    def _goes_alone(self, raw: RawMessage) -> bool:
+        """A queue with no leader may nack a channel's first message for it, and take the next.
+
+        That one would then have overtaken the first. The queues are not known here, but topics are.
+        """
+        return raw.topic not in self._known_topics and len(self._known_topics) < _MOST_TOPICS
 
     def _end_calls(self, calls: int, error: Exception | None) -> None:
         """Let the oldest calls return. The error goes to those that still lack an answer."""
@@ -173,6 +183,7 @@ class Publisher:
             outgoing.answer(unrouted(raw))
         except DeliveryError:
             self._was_nacked = True
+            self._known_topics.clear()
             outgoing.answer(_NACKED)
         else:
             outgoing.answer(None)
@@ -213,7 +224,9 @@ class Publisher:
             await connection.close()
 
 
-def _runs(batch: list[_Outgoing]) -> Iterator[list[_Outgoing]]:
+def _runs(
+    batch: list[_Outgoing], goes_alone: Callable[[RawMessage], bool]
+) -> Iterator[list[_Outgoing]]:
     """What to have in flight at once.
 
     No id twice, since aiormq tells by its id which message was returned. A large body goes alone,
@@ -225,12 +238,14 @@ def _runs(batch: list[_Outgoing]) -> Iterator[list[_Outgoing]]:
         if each.answered:
             continue
         message_id, body = each.raw.message_id or "", each.raw.body
-        if run and (
-            message_id in run or len(run) == _RUN_MESSAGES or size + len(body) > _RUN_BYTES
-        ):
+        is_full = len(run) == _RUN_MESSAGES or size + len(body) > _RUN_BYTES
+        if run and (is_full or message_id in run or goes_alone(each.raw)):
             yield list(run.values())
             run, size = {}, 0
-        run[message_id] = each
-        size += len(body)
+        if goes_alone(each.raw):
+            yield [each]
+        else:
+            run[message_id] = each
+            size += len(body)
     if run:
         yield list(run.values())

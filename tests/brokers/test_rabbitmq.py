@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from decimal import Decimal
 
 import aio_pika
+import aiormq
 import pika
 import pytest
 from msgspec.structs import replace
@@ -272,6 +273,25 @@ async def test_a_full_queue_refuses_without_saying_unrouted(broker, channel, bri
     taken, refusal, other = await broker.publish(numbered(2, "tight") + numbered(1))
     assert (taken, other, refusal.unrouted) == (None, None, False)
     assert "full" in refusal.error
+
+
+async def test_no_message_overtakes_one_that_an_election_nacks(broker, monkeypatch):
+    """A queue with no leader nacks the first message that a channel has for it."""
+    queue = Subscription("shop.audit", ("b",))
+    await broker.declare(ORDERS)
+    await broker.declare(queue)
+    publish, nacked = aiormq.Channel.basic_publish, []
+
+    async def during_an_election(channel, body, **options):
+        if options["routing_key"] == "b" and not nacked:
+            nacked.append(body)
+            raise aiormq.exceptions.DeliveryError(None, aiormq.spec.Basic.Nack())
+        return await publish(channel, body, **options)
+
+    monkeypatch.setattr(aiormq.Channel, "basic_publish", during_an_election)
+    assert await broker.publish(numbered(2, start=7) + numbered(3, "b")) == [None] * 5
+    assert nacked
+    assert numbers(await take(broker.consumer(queue, "a", 3), 3)) == [0, 1, 2]
 
 
 async def test_an_import_restores_the_first_topic(broker, channel):

@@ -149,6 +149,7 @@ class FailoverTrial(Trial):
     async def _publish(self, orders):
         async def publish():
             if refusal := next(filter(None, await self._producer.publish(raw_messages)), None):
+                print(f"    sending again, after a refusal: {refusal.error}")
                 raise Unavailable(refusal.error)
 
         raw_messages = list(map(_raw, orders))
