@@ -310,7 +310,7 @@ class Outbox(Protocol):
         """For each id, count a refusal, keep its error, and make it due after the delay."""
 
     async def hurry(self) -> None:
-        """Make every refused message due now."""
+        """Make every refused message due now, and any that waits behind a deleted one."""
 
     async def page(self, after: int, limit: int, *, refused: bool = False) -> list[Queued]:
         """The next messages by id, or the next refused ones, without envelopes."""

@@ -67,6 +67,7 @@ class SqlOutbox(Generic[T]):
 
     async def hurry(self) -> None:
         await self._tables.change("hurry", *self._apps)
+        await self._tables.change_in_turn(["free_keys"], self._ordered)
 
     async def page(self, after: int, limit: int, *, refused: bool = False) -> list[Queued]:
         statement = "refused_page" if refused else "outbox_page"

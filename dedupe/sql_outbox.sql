@@ -82,6 +82,15 @@ where id {in}(
     {unless_locked}
 ){end_in}
 
+-- name: free_keys
+-- A key's first message is still set aside if the one ahead of it was deleted by hand.
+update semel.outbox set due_at = created_at
+where (due_at = {never}) is true and id {in}(
+    select min(id) from semel.outbox {by_key}
+    where app = $1 and order_key is not null
+    group by order_key
+){end_in}
+
 -- name: cancel
 delete from semel.outbox {by_timer}
 where app = $1 and timer_at is not null and {digest}(message_id) = {digest}($2)

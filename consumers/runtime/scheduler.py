@@ -22,6 +22,7 @@ from semel.messages.envelope import encode_envelope
 from semel.messages.limits import Limits
 from semel.messages.outgoing import envelope_for
 from semel.runtime.decoding import DecodedMessage
+from semel.runtime.deploys import Deploy
 from semel.runtime.heartbeat import Heartbeat
 from semel.runtime.job import Runtime
 from semel.runtime.tasks import Sleeper
@@ -40,8 +41,8 @@ class Position(Struct, frozen=True):
     """A bookmark's data. A field may be added, with a default; none may be renamed or removed."""
 
     schedule: str
-    process: str
-    """The last to start with the schedule. While it lives, workers that have another stand by."""
+    processes: set[str]
+    """Those that have the schedule. While any lives, workers that have another stand by."""
     through: datetime
     """Every tick up to this time has been stored or skipped."""
     last_tick: datetime | None = None
@@ -112,11 +113,13 @@ class Scheduler:
         if not old or old.schedule != str(schedule):
             if old and name in self._announced and await self._stands_by(name, old):
                 return _POLL
+            if not old:
+                await self._register(handler)
             last_tick = old.last_tick if old else None
-            if await swap(Position(str(schedule), self._process, now, last_tick)):
+            if await swap(Position(str(schedule), {self._process}, now, last_tick)):
                 log.info("schedule %s starts from now: %s", name, schedule)
-        elif name not in self._announced:
-            await swap(replace(old, process=self._process))
+        elif name not in self._announced or self._process not in old.processes:
+            await swap(replace(old, processes=await self._living(old) | {self._process}))
         elif (first := schedule.next_after(old.through)) > now:
             return (first - now).total_seconds()
         else:
@@ -129,14 +132,24 @@ class Scheduler:
 
     async def _stands_by(self, name: str, position: Position) -> bool:
         """During a deploy two versions of a schedule run, and the one that started last counts."""
-        members = await self._call(self._runtime.store.workers.members)
-        if not any(member.process == position.process for member in members):
+        if not await self._living(position):
             self._standing_by.discard(name)
             return False
         if name not in self._standing_by:
             self._standing_by.add(name)
             log.warning("schedule %s is now %s, as a newer worker has it", name, position.schedule)
         return True
+
+    async def _living(self, position: Position) -> set[str]:
+        members = await self._call(self._runtime.store.workers.members)
+        return position.processes & {member.process for member in members}
+
+    async def _register(self, handler: Handler) -> None:
+        """A bookmark needs its handler's registration, which may have gone since the start."""
+        handlers = self._runtime.store.handlers
+        if all(one.name != handler.name for one in await self._call(handlers.known)):
+            deploy = Deploy({handler.name: handler}, known=())
+            await self._call(partial(handlers.remember, list(deploy.registrations())))
 
     async def _swap(
         self, handler: Handler, old: Bookmark, position: Position, tick: datetime | None = None

@@ -14,6 +14,7 @@ from semel.operations.handlers import retire
 from semel.operations.status import status
 from semel.runtime import scheduler
 from semel.runtime.drain import Stuck
+from tests.trial import on_sql
 from tests.waiting import eventually
 
 
@@ -96,6 +97,29 @@ async def test_in_a_deploy_the_newer_schedule_counts_while_its_worker_lives(
             await asyncio.sleep(0.3)
             assert (await old.store.schedules.read())[0] == stored
         await old.settled(len(old.outcomes) + 3)
+
+
+async def test_newer_schedule_counts_until_the_last_of_its_workers_has_gone(scheduled, caplog):
+    old, new = scheduled("0 3 1 1 *"), scheduled(every=0.1)
+    async with old.running():
+        await eventually(lambda: old.worker.wake() or not old.worker.is_ticking)
+        async with new.running():
+            await eventually(lambda: old.worker.wake() or "newer worker" in caplog.text)
+            await scheduled(every=0.1).drain()
+            old.worker.wake()
+            await asyncio.sleep(0.3)
+            [shown] = (await status(new.services)).schedules
+            assert shown.next_tick
+
+
+async def test_schedule_goes_on_if_the_store_forgets_it_under_a_worker(scheduled):
+    """As when it is retired while that worker is silent, or a failover loses its registration."""
+    trial = scheduled(every=0.1)
+    async with trial.running():
+        await trial.settled(1)
+        await trial.store.handlers.forget("job")
+        await trial.settled(len(trial.outcomes) + 3)
+    assert [one.name for one in await trial.store.handlers.known()] == ["job"]
 
 
 async def test_removed_schedule_stops_and_is_shown_until_it_is_retired(scheduled, trial):
@@ -209,3 +233,21 @@ async def test_drain_names_the_refusal_that_holds_back_a_key(trial):
     with pytest.raises(Stuck, match="nowhere"):
         await trial.deliver()
     assert await trial.ledger() == ["b"]
+
+
+@on_sql
+async def test_next_worker_frees_a_key_whose_first_message_was_deleted_by_hand(trial, store_url):
+    @trial.app.handler("t")
+    async def book(payload, ctx):
+        if payload:
+            trial.book(ctx, *payload)
+            return
+        for topic, entry in ("nowhere", "a"), ("t", "b"), ("t", "c"):
+            ctx.publish(topic, [entry], order_key="key")
+
+    with pytest.raises(Stuck):
+        await trial.deliver()
+    table = "semel.outbox" if store_url.startswith("postgres") else "semel_outbox"
+    await trial.app.execute(f"delete from {table} where topic = 'nowhere'")
+    await trial.drain()
+    assert await trial.ledger() == ["b", "c"]
