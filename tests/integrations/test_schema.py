@@ -10,7 +10,9 @@ import pytest
 
 from semel import App
 from semel.errors import UsageError
+from tests.dedupe.cast import HOUR, outgoing
 from tests.processes import ROOT
+from tests.trial import on_sql
 from tests.waiting import eventually
 
 
@@ -69,6 +71,41 @@ async def test_worker_needs_only_the_documented_grants(printed, postgres_url, pr
     async with app.running():
         await eventually(lambda: owner.fetchval("select entry from ledger"))
     await owner.close()
+
+
+async def test_producer_cancels_with_only_the_documented_grants(postgres_url, make_trial):
+    await make_trial(store=postgres_url).store.migrate()
+    web = f"web_{urlsplit(postgres_url).path[1:]}"
+    page = " ".join((ROOT / "docs/deployment.md").read_text().split())
+    [sentence] = re.findall(r"A producer that cancels timers .*?\. ", page)
+    owner = await asyncpg.connect(postgres_url)
+    await owner.execute(f"""
+        create role {web} login password 'swordfish'; grant usage on schema semel to {web};
+        grant select on {", ".join(re.findall(r"semel[.][a-z]+", sentence))} to {web};
+        grant delete on semel.outbox to {web}
+    """)
+    app = make_trial(store=postgres_url.replace("//semel:", f"//{web}:")).app
+    await app.publish("t", {}, id="timer", delay=600, tx=owner)
+    await app.cancel("timer")
+    assert await owner.fetch("select from semel.outbox") == []
+    await owner.close()
+
+
+@on_sql
+async def test_delayed_message_added_between_two_statements_of_a_migration_is_a_timer(
+    make_trial, store_url
+):
+    """psql commits each statement by itself, while producers of 0.1.0 go on."""
+    store = make_trial(store=store_url).store
+    released, later = store.schema().split("-- Migration 3")
+    run = store.effects.execute
+    await run(released, ())
+    statements = re.split(r"(?<=;)\n\n", later)
+    for statement in statements:
+        await run(statement, ())
+        sql, args = store.outbox.addition(outgoing("timer", HOUR))
+        await run(sql, args)
+    assert (await store.outbox.counts()).timers == len(statements)
 
 
 async def test_sqlite_schema_is_all_that_a_worker_would_create(printed, make_trial, tmp_path):
