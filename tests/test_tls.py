@@ -8,6 +8,7 @@ import trustme
 from semel.errors import SemelError, UsageError
 from tests.servers import Postgres, RabbitMQ, Redis
 from tests.servers.ports import LOOPBACK
+from tests.waiting import eventually
 
 
 class Secured:
@@ -136,6 +137,35 @@ async def test_message_passes_over_tls_and_a_wrong_ca_is_named(
             with pytest.raises(SemelError, match=f"^{role} .*{fault}.* Check .*{option}") as error:
                 await trial_with(ca, [role]).drain()
             assert "\n" not in str(error.value) and "swordfish" not in str(error.value)
+
+
+@pytest.mark.slow
+async def test_each_node_of_an_amqps_url_is_checked_by_its_own_name_and_can_take_over(
+    certificates, private_server, proxy, make_trial
+):
+    server = private_server(SecuredRabbitMQ(certificates))
+    url = server.tls_url("ca.pem")
+    first, second = proxy(url), proxy(url)
+    # The certificate is for the address alone, so the node that is listed by name must be refused.
+    hosts = f"localhost:{server.tls_port},{LOOPBACK}:{first.port},{LOOPBACK}:{second.port}"
+    trial = make_trial(url.replace(f"{LOOPBACK}:{server.tls_port}", hosts))
+
+    @trial.app.handler("t")
+    async def book(payload, ctx):
+        trial.book(ctx, f"{payload} at attempt {ctx.attempt}")
+
+    second.down()
+    async with trial.running(lease=2):
+        await trial.app.publish("t", "before")
+        await trial.settled(1)
+        second.up()
+        first.down()
+        await trial.app.publish("t", "after")
+        await eventually(lambda: trial.tally()["done"] == 2)
+    assert await trial.ledger() == ["after at attempt 1", "before at attempt 1"]
+    second.down()
+    with pytest.raises(UsageError, match=r"localhost:\d+: [^;]*certificate verify failed"):
+        await trial.app.publish("t", "refused")
 
 
 async def test_tls_at_rabbitmqs_plain_port_is_named(rabbitmq_url, make_trial):

@@ -91,6 +91,8 @@ class Stats(Struct, frozen=True):
     """By handler, then by one of OUTCOMES."""
     stalls: dict[str, Stall] = {}
     """By "store" or "broker". Empty while the worker can make progress."""
+    is_busy: bool = True
+    """Whether it holds any message. A worker that does not say may."""
 
 
 def stats_in(packed: bytes) -> Stats:
@@ -127,9 +129,10 @@ class Counters:
         self._taken = deepcopy(self.totals)
         return new
 
-    def packed(self, stalls: dict[str, Stall]) -> bytes:
+    def packed(self, stalls: dict[str, Stall], is_busy: bool) -> bytes:
         outcomes = {name: one.by_outcome() for name, one in self._handlers.items()}
-        return msgspec.msgpack.encode(Stats(time.monotonic() - self._since, outcomes, stalls))
+        seconds = time.monotonic() - self._since
+        return msgspec.msgpack.encode(Stats(seconds, outcomes, stalls, is_busy))
 
     def summary(self) -> str:
         counts = [one.by_outcome() for one in self._handlers.values()]

@@ -113,6 +113,7 @@ async def retire(services: Services, name: str, *, force: bool = False) -> Retir
     for worker in team:  # silent for their lease: deregistering them frees what they were running
         await store.workers.deregister(worker.process)
     await _make_dead(store, names)
+    await store.orphans.dismiss(await store.orphans.of(name))  # nothing will deliver those
     await _unbind(services, details_of(handler).stale)
     if is_own:
         await services.broker.remove(subscription)

@@ -1,16 +1,20 @@
 """Knowing when nothing is left to do."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from semel.api.handler import Queue
-from semel.dedupe.model import Counts
+from semel.dedupe.model import Counts, Record
 from semel.drivers.reconnect import Reconnector
 from semel.drivers.text import counted, one_line
 from semel.errors import SemelError
+from semel.monitoring.counters import stats_in
 from semel.runtime.services import Services
+
+log = logging.getLogger("semel")
 
 _PAUSE = 0.1
 _TO_REDELIVER = 3.0
@@ -42,8 +46,10 @@ class Drain:
         self._broker = broker
         self._progress = progress
         self._due_only = due_only
-        self._orphaned: dict[str, tuple[int, float]] = {}
-        """By handler, how many claims are orphaned, and since when it has been that many."""
+        self._orphaned: dict[str, list[Record]] = {}
+        self._orphaned_since = 0.0
+        self._hides_held = False
+        """Whether the broker leaves out of its count the messages that workers hold."""
 
     async def wait(self) -> None:
         """Return once nothing is left, or raise `Stuck` once nothing that is left can move."""
@@ -52,7 +58,7 @@ class Drain:
         while (look := await self._look()) is None or look != earlier:
             earlier = look
             await asyncio.sleep(_PAUSE)
-        if stuck := look[1]:
+        if stuck := look[1] + await self._judge_orphans():
             raise Stuck(" ".join(stuck))
 
     async def _look(self) -> tuple[int, list[str]] | None:
@@ -68,7 +74,7 @@ class Drain:
             stuck = [text for _, texts in held for text in texts]
             stuck += await self._in_store(counts, paused)
             stuck += await self._in_outbox()
-            stuck += self._orphans(counts, [queue for queue, texts in held if not texts])
+            await self._await_orphans(counts, [queue for queue, texts in held if not texts])
         except _Moving:
             return None
         return (progress, list(dict.fromkeys(stuck))) if progress == self._progress() else None
@@ -79,6 +85,7 @@ class Drain:
         backlog = await self._broker.call(
             partial(self._services.broker.backlog, queue.subscription)
         )
+        self._hides_held |= bool(backlog and backlog.unacknowledged is None)
         if backlog and backlog.ready is None:
             return [
                 f"the broker does not let this user count queue {queue.subscription.queue!r}, so "
@@ -109,17 +116,33 @@ class Drain:
                 )
         return stuck
 
-    def _orphans(self, counts: Mapping[str, Counts], empty: list[Queue]) -> list[str]:
+    async def _await_orphans(self, counts: Mapping[str, Counts], empty: list[Queue]) -> None:
         """A broker may hide what a silent worker holds, so it gets time to deliver that again."""
-        now, stuck = time.monotonic(), []
-        for name in (name for queue in empty for name in queue.names_in_store):
-            if not (count := counts.get(name, Counts()).orphaned):
-                continue
-            if self._orphaned.get(name, (0, 0))[0] != count:
-                self._orphaned[name] = count, now
-            if now < self._orphaned[name][1] + max(self._services.lease / 2, _TO_REDELIVER):
-                raise _Moving
-            stuck.append(describe_orphans(name, count))
+        orphaned = {
+            name: await self._store.call(partial(self._services.store.orphans.of, name))
+            for queue in empty
+            for name in queue.names_in_store
+            if counts.get(name, Counts()).orphaned
+        }
+        if orphaned != self._orphaned:
+            self._orphaned, self._orphaned_since = orphaned, time.monotonic()
+        patience = max(self._services.lease / 2, _TO_REDELIVER)
+        if orphaned and time.monotonic() < self._orphaned_since + patience:
+            raise _Moving
+
+    async def _judge_orphans(self) -> list[str]:
+        """A worker may hold a message without its claim, as when it stops or has lost its lease."""
+        stuck, in_doubt = [], self._orphaned and self._hides_held
+        members = await self._store.call(self._services.store.workers.members) if in_doubt else []
+        others = [one for one in members if one.process != self._services.process]
+        for name, orphans in self._orphaned.items():
+            if any(name in one.handlers and stats_in(one.score).is_busy for one in others):
+                log.warning(
+                    "handler %r has %s, unless a busy worker has the message. See `semel status`.",
+                    *(name, counted(len(orphans), "orphaned claim")),
+                )
+            else:
+                stuck.append(describe_orphans(name, len(orphans)))
         return stuck
 
     async def _in_outbox(self) -> list[str]:

@@ -188,7 +188,12 @@ class Runners:
         except BaseException as error:
             deadline.stop()
             emit("raised", ref, error)
-            cause = await self._undo(work, self._late(error, began) if deadline.expired else error)
+            late = self._late(error) if deadline.expired else None
+            cause = await self._undo(work, late or error)
+            # Only now, since undoing waits for the store's answers, and so shows it to be silent.
+            is_late = cause is late and isinstance(late, TimeoutError)
+            if is_late and runtime.reconnector.last_fault > began:
+                cause = Unavailable("the handler timed out during an outage of the store.")
             return Attempt(error=cause, blamed=work.blamed if handler.batch else None)
         finally:
             deadline.stop()
@@ -258,12 +263,10 @@ class Runners:
         failure.__cause__ = cause
         return failure
 
-    def _late(self, error: BaseException, began: float) -> Exception:
+    def _late(self, error: BaseException) -> Exception:
         """Why the deadline cut a handler short."""
         if self._limiter.out_of_grace:
             return Released()
-        if self._runtime.reconnector.last_fault > began:
-            return Unavailable("the handler timed out during an outage of the store.")
         late = TimeoutError(f"the handler ran past its timeout of {self._handler.timeout:g} s")
         late.__cause__ = error  # its traceback shows where the handler was
         return late

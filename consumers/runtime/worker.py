@@ -145,7 +145,9 @@ class Worker:
             trace_events(self.events, self._app)  # only now: the lifespan may set the provider
             names = tuple(handler.name for handler in self._handlers)
             self.counters.start_clock()
-            heartbeat = Heartbeat(services, names, lambda: self.counters.packed(self.stalls()))
+            heartbeat = Heartbeat(
+                services, names, lambda: self.counters.packed(self.stalls(), self.is_busy)
+            )
             failure = None
             try:
                 async with heartbeat.beating():

@@ -1,5 +1,6 @@
 """A handler's commands, and the script that applies them and makes their records done."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -108,6 +109,7 @@ class RedisTransaction:
         self._effects = effects
         self._held: list[Write] = []
         self._fault: Unavailable | None = None
+        self._reading: asyncio.Task[Any] | None = None
 
     async def apply(self, writes: Sequence[Write]) -> None:
         self._held += writes
@@ -130,11 +132,18 @@ class RedisTransaction:
         return [] if reply is None else [reply]
 
     async def fetchval(self, statement: str, args: Sequence[Any]) -> Any:
+        """A read outlasts the handler's timeout, since only its end shows who was to blame."""
+        self._reading = read = asyncio.create_task(self._read(reading(statement, args)))
+        read.add_done_callback(lambda _: read.cancelled() or read.exception())
+        await asyncio.wait([read])
+        return read.result()
+
+    async def _read(self, command: list[bytes]) -> Any:
         client: Any = self._client
         try:
             with self._server.faults(users=True):
                 # The client reshapes replies by the command's name, but not by one in bytes.
-                return await client.execute_command(*reading(statement, args))
+                return await client.execute_command(*command)
         except Unavailable as outage:
             self._fault = outage  # it sticks, even if the handler swallows it
             raise
@@ -155,5 +164,7 @@ class RedisTransaction:
 
     async def rollback(self) -> None:
         self._held.clear()
+        if self._reading:
+            await asyncio.wait([self._reading])
         if self._fault:
             raise self._fault

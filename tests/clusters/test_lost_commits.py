@@ -7,12 +7,14 @@ import time
 import pytest
 import redis
 
+from semel.operations.handlers import retire
 from semel.operations.status import status
 from semel.runtime.drain import Stuck
 from tests.conftest import _running
+from tests.dedupe.cast import Worker
 from tests.faults.app import Order
 from tests.faults.conftest import shop  # noqa: F401
-from tests.faults.shop import Shop, each_broker_and_store
+from tests.faults.shop import Shop, each_broker_and_store, on
 from tests.servers.postgres_cluster import PostgresCluster
 from tests.waiting import eventually
 
@@ -89,3 +91,49 @@ async def test_claim_is_reported_only_once_the_broker_has_nothing_to_deliver_aga
     await shop.send(order)
     await shop.drain()
     await shop.assert_booked_once(order)
+
+
+@on(("rabbitmq", "sqlite"))
+async def test_drain_does_not_fail_for_a_message_that_another_worker_still_runs(shop, caplog):
+    """RabbitMQ does not tell that the worker holds it."""
+    worker = shop.spawn()
+    await shop.send(order := Order("a", held=True))
+    await shop.journal.wait("held")
+    await shop.deregister(worker)  # as when it has been cut off from the store for a lease
+    await shop.next_heartbeat(worker)
+    await shop.drain()
+    assert "1 orphaned claim, unless a busy worker has the message" in caplog.text
+    shop.release()
+    await shop.until_booked(1)
+    await shop.assert_booked_once(order)
+
+
+async def test_drain_gives_the_broker_time_after_each_crash(make_trial, monkeypatch):
+    monkeypatch.setattr("semel.runtime.drain._TO_REDELIVER", 1.5)
+    trial = make_trial()
+    trial.app.handler("t", name="book")(lambda payload: None)
+    await trial.store.migrate()
+    first = await Worker(trial.store).join()
+    await first.claim("a")
+    await first.die()
+    drain = asyncio.create_task(trial.drain(lease=1))
+    await asyncio.sleep(0.7)  # it has begun to wait for "a"
+    second = await Worker(trial.store).join()
+    await second.claim("b")
+    await trial.store.orphans.dismiss(await trial.store.orphans.of("book"))
+    await second.die()
+    crashed = time.monotonic()
+    with pytest.raises(Stuck, match="1 orphaned claim"):
+        await drain
+    assert time.monotonic() > crashed + 1.4
+
+
+async def test_a_retired_handlers_orphans_do_not_fail_one_that_gets_its_name(make_trial):
+    trial = make_trial()
+    trial.app.handler("t", name="book")(lambda payload: None)
+    await trial.drain()
+    crashing = await Worker(trial.store).join()
+    await crashing.claim("a")
+    await crashing.die()
+    await retire(make_trial().services, "book", force=True)
+    await trial.drain(lease=1)

@@ -140,3 +140,40 @@ async def test_delivery_held_past_the_consumer_timeout_takes_effect_once(
 
         await shop.assert_booked_once(slow, later)
         assert len(shop.journal.find("began", id="slow")) == 1
+
+
+@pytest.mark.parametrize(
+    ("store_url", "use"),
+    [("redis", "read"), ("redis", "step"), ("postgres", "step")],
+    indirect=["store_url"],
+)
+async def test_a_timeout_that_comes_before_silence_is_noticed_spends_no_attempt(
+    store_url, use, proxy, make_trial
+):
+    network, attempts = proxy(store_url), []
+    trial = make_trial(store=network.url)
+
+    @trial.app.handler("t", timeout=0.3)
+    async def handle(payload, ctx):
+        attempts.append(ctx.attempt)
+        for name in ("first", "second"):
+            await (ctx.db.fetchval("GET", name) if use == "read" else ctx.step(name, str))
+            if len(attempts) == 1:
+                network.silence()
+        trial.book(ctx, "m")
+
+    await trial.app.publish("t", {})
+    await trial.drain(lease=2)
+    assert (set(attempts), await trial.ledger()) == ({1}, ["m"])
+
+
+async def test_a_timeout_amid_reads_that_redis_answers_is_the_handlers(redis_url, make_trial):
+    trial = make_trial(store=redis_url)
+
+    @trial.app.handler("t", timeout=0.05)
+    async def poll(payload, ctx):
+        while not await ctx.db.fetchval("GET", "never"):
+            pass
+
+    await trial.deliver()
+    assert trial.tally() == {"waiting": 2, "failed": 1}
