@@ -110,8 +110,9 @@ class RedisNodes(RedisServer):
                 host, port = redirect.host or host, redirect.port
                 asking = not isinstance(redirect, MovedError)
                 self._is_map_stale |= not asking
-            except (exceptions.ConnectionError, exceptions.TimeoutError):
-                self._last_failed = f"{host}:{port}"
+            except (exceptions.ConnectionError, exceptions.TimeoutError, asyncio.CancelledError):
+                # A caller with less patience than the socket would ask a silent node for ever.
+                self._last_failed, self._is_map_stale = f"{host}:{port}", True
                 raise
         raise exceptions.ConnectionError(f"the nodes disagree about the slot of {key!r}")
 
