@@ -1,5 +1,6 @@
 """A handler whose messages are the ticks of a schedule."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -9,6 +10,8 @@ from semel.api.handler import DEFAULTS, Handler, Options, build_handler, check_o
 from semel.api.policies import Breaker, Retry
 from semel.api.schedules import Schedule
 from semel.errors import Duration, UsageError
+
+_EXAMPLE = "Write it as `async def job(tick: datetime, ctx: Context)`."
 
 
 class ScheduleOptions(TypedDict, total=False):
@@ -37,6 +40,10 @@ def build_scheduled_handler(
         choices = ", ".join(["every", "tz", "catch_up", "overlap", "name", *known])
         raise UsageError(f"there is no option {option!r}. Choose from {choices}.")
     check_options(options)
+    if not isinstance(overlap, bool):
+        raise UsageError(f"overlap={overlap!r} is not valid. Give True or False.")
+    if next(iter(inspect.signature(function).parameters), "ctx") in ("ctx", "context"):
+        raise UsageError(f"its first parameter must take the time of the tick. {_EXAMPLE}")
     inherited = {option: value for option, value in defaults.items() if option in known}
     # As someone else's queue, it is never declared, unbound or removed, by this release or 0.1.0.
     queue = f"{app}.{name}:ticks"
@@ -55,6 +62,6 @@ def build_scheduled_handler(
         except ValueError:
             raise UsageError(
                 f"its first parameter is annotated {validator.name}, and gets the time of the "
-                "tick. Write it as `async def job(tick: datetime, ctx: Context)`."
+                f"tick. {_EXAMPLE}"
             ) from None
     return replace(handler, schedule=schedule, fingerprints={})

@@ -78,6 +78,8 @@ def schedule_of(
         raise UsageError(f'catch_up={catch_up!r} is not valid. Give "latest", "all" or "none".')
     if every is None:
         return Schedule(_checked(cron), _zone(tz), catch_up)
+    if isinstance(every, bool):
+        raise UsageError(f"every={every} is not a duration. Give seconds or a timedelta.")
     if (interval := seconds(every, "every")) < _SHORTEST:
         raise UsageError(f"every={every!r} is too short to keep. Give {_SHORTEST} s or more.")
     return Schedule(timedelta(seconds=interval), _zone(tz), catch_up)

@@ -49,6 +49,8 @@ async def pass_time(t, steps, **step):
         ({"every": "5m"}, "not a duration"),
         ({"every": 5, "catch_up": True}, '"latest", "all" or "none"'),
         ({"every": 5, "order_by": "id"}, "no option 'order_by'"),
+        ({"every": True}, "not a duration"),
+        ({"every": 5, "overlap": "no"}, "True or False"),
         ({"every": 5, "retry": 3}, "a Retry"),
     ],
 )
@@ -63,6 +65,12 @@ def test_first_parameter_must_take_a_time(annotation):
 
     with pytest.raises(UsageError, match="tick: datetime"):
         App("shop").schedule(every=5)(job)
+
+
+@pytest.mark.parametrize("job", [lambda: None, lambda ctx: None])
+def test_function_without_a_tick_is_refused(job):
+    with pytest.raises(UsageError, match="tick: datetime"):
+        App("shop").schedule(every=5, name="job")(job)
 
 
 def test_decorator_without_a_time_is_refused():
