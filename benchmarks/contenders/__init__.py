@@ -29,13 +29,13 @@ def semel(name, distinct, style="stage", *options, app="app"):
 def faststream(connections):
     module = f"{_HERE}.with_faststream"
     name = f"FastStream, {connections} connections"
-    return Contender(name, module, ("-m", module, "work"), 2000, connections=connections)
+    return Contender(name, module, ("-m", module, "work"), 4000, connections=connections)
 
 
 def dramatiq(processes, threads):
     module = f"{_HERE}.with_dramatiq"
     worker = ("-m", "dramatiq", module, f"-p{processes}", f"-t{threads}")
-    return Contender(f"Dramatiq, {processes} x {threads} threads", module, worker, 2000)
+    return Contender(f"Dramatiq, {processes} x {threads} threads", module, worker, 4000)
 
 
 def celery(processes):
@@ -55,8 +55,8 @@ BATCHING_PEER = faststream(1)._replace(
 BARE = STAGE._replace(name="a bare loop, as the limit", worker=("-m", f"{_HERE}.bare_loop"))
 
 # Keep these at the best of CANDIDATES, which `--only peers` compares.
-PEERS = (faststream(8), dramatiq(1, 8), celery(4))
-DISTANT_PEERS = (faststream(32), dramatiq(1, 32), celery(16))
+PEERS = (faststream(64), dramatiq(2, 8), celery(4))
+DISTANT_PEERS = (faststream(64), dramatiq(2, 8), celery(16))
 CANDIDATES = (
     *(faststream(connections) for connections in (8, 16, 32, 64)),
     *(dramatiq(processes, threads) for processes in (1, 2) for threads in (4, 8, 16, 32)),
