@@ -3,6 +3,7 @@
 from semel.api.context import BatchContext, Context, SyncBatchContext, SyncContext
 from semel.api.dead_letter import DeadLetter, DeadLetterDetail, DeadLetterGroup, LoggedStep, Tally
 from semel.api.policies import Batch, Breaker, Retry
+from semel.api.router import Router
 from semel.app import App
 from semel.drivers.version import VERSION as __version__
 from semel.errors import (
@@ -37,6 +38,7 @@ __all__ = [
     "Reject",
     "Retry",
     "RetryLater",
+    "Router",
     "SemelError",
     "SyncBatchContext",
     "SyncContext",

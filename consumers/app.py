@@ -1,24 +1,20 @@
 """The app: where handlers are registered, and messages published from outside a handler."""
 
 import asyncio
-import inspect
 import re
-import sys
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
-from datetime import datetime, tzinfo
+from datetime import datetime
 from functools import partial
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Self, Unpack
 from uuid import uuid4
 
-from semel.api.dead_letter import DeadLetter
 from semel.api.definition import Definition
 from semel.api.events import handling
-from semel.api.handler import DEFAULTS, Options, build_handler, check_name, check_options, is_count
-from semel.api.scheduled_handler import ScheduleOptions, build_scheduled_handler
-from semel.api.schedules import CatchUp, schedule_of
+from semel.api.handler import DEFAULTS, Options, check_name, check_options, is_count
+from semel.api.router import Place, Registration, Registry
 from semel.dedupe.model import Cancel
 from semel.errors import Duration, PublishError, UsageError, seconds
 from semel.integrations import background
@@ -29,7 +25,6 @@ from semel.messages.outgoing import (
     IfUnrouted,
     MessageId,
     OrderKey,
-    check_topic,
     checked_id,
     envelope_for,
     for_outbox,
@@ -39,15 +34,10 @@ from semel.operations.dead_letters import DeadLetters
 from semel.runtime.services import DEFAULT_LEASE, Services
 from semel.runtime.worker import RunOptions, Worker
 
-F = TypeVar("F", bound=Callable[..., Any])
-Lifespan = TypeVar("Lifespan", bound=Callable[["App"], AsyncIterator[Any]])
-Middleware = TypeVar("Middleware", bound=Callable[..., Awaitable[Any]])
-OnDead = TypeVar("OnDead", bound=Callable[[DeadLetter], Any])
-
 _LIMITS = Limits()
 
 
-class App:
+class App(Registry):
     """A set of handlers, with their broker and store. With no handlers, it is a producer.
 
     The URLs default to SEMEL_BROKER and SEMEL_STORE; with neither, both are embedded in `./.semel`.
@@ -92,81 +82,8 @@ class App:
         """What `semel dlq` does, in Python."""
         return DeadLetters(self._services)
 
-    def handler(
-        self, topic: str, *more_topics: str, name: str | None = None, **options: Unpack[Options]
-    ) -> Callable[[F], F]:
-        """Have the decorated function take effect once for each message on these topics."""
-        if callable(topic):
-            raise UsageError('@app.handler needs a topic. Write @app.handler("orders.paid").')
-        topics = (topic, *more_topics)
-        scope = sys._getframe(1).f_locals
-
-        def register(function: F) -> F:
-            known_as = name or getattr(function, "__name__", None) or repr(function)
-            try:
-                check_options(options)
-                for each in topics:
-                    check_topic(each)
-                chosen = self._defaults | options
-                if chosen["batch"]:  # batches that run at once would lock each other's rows
-                    chosen["concurrency"] = options.get("concurrency", 1)
-                handler = build_handler(self.name, known_as, topics, function, chosen, scope)
-                self._definition.add(handler)
-            except UsageError as error:
-                raise UsageError(f"handler {known_as!r}: {error}") from None
-            return function
-
-        return register
-
-    def schedule(
-        self,
-        cron: str | None = None,
-        *,
-        every: Duration | None = None,
-        tz: str | tzinfo = "UTC",
-        catch_up: CatchUp = "latest",
-        overlap: bool = True,
-        name: str | None = None,
-        **options: Unpack[ScheduleOptions],
-    ) -> Callable[[F], F]:
-        """Have the decorated function take effect once for each tick, on any number of workers."""
-        if callable(cron):
-            raise UsageError('@app.schedule needs a time. Write @app.schedule("0 3 * * *").')
-        scope = sys._getframe(1).f_locals
-
-        def register(function: F) -> F:
-            known_as = name or getattr(function, "__name__", None) or repr(function)
-            try:
-                schedule = schedule_of(cron, every, tz, catch_up)
-                handler = build_scheduled_handler(
-                    self.name, known_as, function, schedule, overlap, self._defaults, options, scope
-                )
-                self._definition.add(handler)
-            except UsageError as error:
-                raise UsageError(f"schedule {known_as!r}: {error}") from None
-            return function
-
-        return register
-
-    def lifespan(self, function: Lifespan) -> Lifespan:
-        """Run an async generator of the app around each worker. It yields `ctx.state`."""
-        _check_hook("lifespan", function, inspect.isasyncgenfunction, "(app): ... yield", 1)
-        if self._definition.lifespan:
-            raise UsageError(f"app {self.name!r} already has a lifespan. Merge the two.")
-        self._definition.lifespan = partial(asynccontextmanager(function), self)
-        return function
-
-    def middleware(self, function: Middleware) -> Middleware:
-        """Wrap every run of a handler. The first one registered is the outermost."""
-        _check_hook("middleware", function, inspect.iscoroutinefunction, "(ctx, call_next)", 2)
-        self._definition.middleware.append(function)
-        return function
-
-    def on_dead(self, function: OnDead) -> OnDead:
-        """Tell a function of each new dead letter. A crash just then can skip the call."""
-        _check_hook("on_dead", function, callable, "(dead_letter)", 1)
-        self._definition.on_dead.append(function)
-        return function
+    def _register(self, registration: Registration) -> None:
+        registration(Place(self, self._definition, self._defaults))
 
     async def execute(self, sql: str, *args: Any) -> None:
         """Run a statement on the store, one worker at a time. For creating tables."""
@@ -338,15 +255,3 @@ def _refuse_in_handler(call: str, instead: str) -> None:
             f"handler {ref.handler!r}: {call} would happen outside the message's transaction, "
             f"and again on every retry. Use {instead}."
         )
-
-
-def _check_hook(
-    hook: str, function: Callable[..., Any], is_kind: Callable[[Any], bool], form: str, arity: int
-) -> None:
-    try:
-        inspect.signature(function).bind(*[None] * arity)
-        fits = is_kind(function)
-    except TypeError:
-        fits = False
-    if not fits:
-        raise UsageError(f"@app.{hook} got the wrong kind of function. Write `async def f{form}`.")

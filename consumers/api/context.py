@@ -4,10 +4,11 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import wraps
-from typing import Any, NoReturn, TypeVar, Unpack, cast
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, Unpack, cast, overload
 
 from semel.api.events import handling
-from semel.api.steps import StepCall, StepOptions, hash_of_input
+from semel.api.hooks import Routers
+from semel.api.steps import CallOptions, StepCall, StepOptions, hash_of_input
 from semel.api.threads import Bridge
 from semel.api.unit_of_work import UnitOfWork
 from semel.dedupe.model import Cancel
@@ -25,6 +26,13 @@ from semel.messages.outgoing import (
     for_outbox,
 )
 from semel.messages.snapshots import snapshot
+
+if TYPE_CHECKING:  # the default keeps a bare `Context` valid, and `typing` has none before 3.13
+    import typing_extensions
+
+    State = typing_extensions.TypeVar("State", covariant=True, default=Any)
+else:
+    State = TypeVar("State", covariant=True)
 
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Coroutine[Any, Any, Any]])
@@ -122,11 +130,17 @@ def _rows_to_copy(rows: Iterable[Sequence[Any]], columns: Sequence[str] | None) 
     return copied
 
 
-class _BaseContext:
-    __slots__ = ("_work",)
+class _BaseContext(Generic[State]):
+    __slots__ = ("_routers", "_work")
 
-    def __init__(self, work: UnitOfWork) -> None:
+    def __init__(self, work: UnitOfWork, routers: Routers = ()) -> None:
         self._work = work
+        self._routers = routers
+
+    @property
+    def handler(self) -> str:
+        """The handler's name."""
+        return self._work.ref.handler
 
     @property
     def message(self) -> Message:
@@ -143,9 +157,9 @@ class _BaseContext:
         return self._work.ref.attempt
 
     @property
-    def state(self) -> Any:
-        """What the app's lifespan yielded."""
-        return self._work.worker.state
+    def state(self) -> State:
+        """What the lifespan yielded. Write its type as in `Context[Services]`."""
+        return cast(State, self._work.worker.states.within(self._routers))
 
     def stage(self, sql: str, *args: Any) -> None:
         """Queue a write for the commit. On a Redis store: a command and its arguments."""
@@ -189,7 +203,7 @@ class _BaseContext:
         return idempotency_key(self._work.claim.key, step, hash_of_input(self._work, step, input))
 
 
-class Context(_BaseContext):
+class Context(_BaseContext[State]):
     """An async handler's second parameter. It refuses all use once its attempt has ended."""
 
     __slots__ = ()
@@ -197,6 +211,21 @@ class Context(_BaseContext):
     @property
     def db(self) -> Database:
         return Database(self._work)
+
+    @overload
+    async def step(
+        self,
+        name: str,
+        act: Callable[[str], Any],
+        *,
+        returns: type[T],
+        **options: Unpack[CallOptions],
+    ) -> T: ...
+
+    @overload
+    async def step(
+        self, name: str, act: Callable[[str], Any], **options: Unpack[StepOptions]
+    ) -> Any: ...
 
     @_must_be_awaited("ctx")
     async def step(
@@ -252,18 +281,31 @@ class SyncDatabase:
         return self._wait(self._db.connection)
 
 
-class SyncContext(_BaseContext):
+class SyncContext(_BaseContext[State]):
     """A plain `def` handler's second parameter: `Context`, with nothing to await."""
 
     __slots__ = ("_bridge",)
 
-    def __init__(self, work: UnitOfWork) -> None:
-        super().__init__(work)
+    def __init__(self, work: UnitOfWork, routers: Routers = ()) -> None:
+        super().__init__(work, routers)
         self._bridge = Bridge("a plain handler's ctx")
 
     @property
     def db(self) -> SyncDatabase:
         return SyncDatabase(self._work, self._wait)
+
+    @overload
+    def step(
+        self,
+        name: str,
+        act: Callable[[str], Any],
+        *,
+        returns: type[T],
+        **options: Unpack[CallOptions],
+    ) -> T: ...
+
+    @overload
+    def step(self, name: str, act: Callable[[str], Any], **options: Unpack[StepOptions]) -> Any: ...
 
     def step(self, name: str, act: Callable[[str], Any], **options: Unpack[StepOptions]) -> Any:
         call = StepCall(self._work, name, act, **options)
@@ -280,7 +322,7 @@ class SyncContext(_BaseContext):
         return self._bridge.wait(on_loop())
 
 
-class _OfBatch(_BaseContext):
+class _OfBatch(_BaseContext[State]):
     """Members differ from run to run, so whatever is tied to one message is refused."""
 
     __slots__ = ()
@@ -317,13 +359,13 @@ class _OfBatch(_BaseContext):
         )
 
 
-class BatchContext(_OfBatch, Context):
+class BatchContext(_OfBatch[State], Context[State]):
     """An async batch handler's second parameter."""
 
     __slots__ = ()
 
 
-class SyncBatchContext(_OfBatch, SyncContext):
+class SyncBatchContext(_OfBatch[State], SyncContext[State]):
     """A `def` batch handler's second parameter: `BatchContext`, with nothing to await."""
 
     __slots__ = ()

@@ -1,14 +1,11 @@
 """All that an `App` has been told, in the form that workers and commands read."""
 
 import os
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from itertools import product
-from typing import Any
 
-from semel.api.dead_letter import DeadLetter
 from semel.api.handler import Handler, Queue
+from semel.api.hooks import Hook
 from semel.brokers.topics import overlap
 from semel.errors import UsageError
 from semel.messages.limits import Limits
@@ -27,13 +24,19 @@ class Definition:
     pool_size: int
     limits: Limits
     handlers: dict[str, Handler] = field(default_factory=dict)
-    lifespan: Callable[[], AbstractAsyncContextManager[Any]] | None = None
-    middleware: list[Callable[..., Awaitable[Any]]] = field(default_factory=list)
-    on_dead: list[Callable[[DeadLetter], Any]] = field(default_factory=list)
+    lifespans: list[Hook] = field(default_factory=list)
+    """Their functions take no argument, and return a context manager."""
+    middleware: list[Hook] = field(default_factory=list)
+    on_dead: list[Hook] = field(default_factory=list)
+    included: dict[object, str] = field(default_factory=dict)
+    """Each router, and the module that included it."""
 
     def add(self, handler: Handler) -> None:
-        if handler.name in self.handlers:
-            raise UsageError('that name is taken. Rename the function, or pass name="...".')
+        if namesake := self.handlers.get(handler.name):
+            raise UsageError(
+                f"that name is taken, in {namesake.function.__module__}. "
+                'Rename the function, or pass name="...".'
+            )
         for other in self.handlers.values():
             if other.queue == handler.queue and any(
                 overlap(*pair) for pair in product(other.topics, handler.topics)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal, TypedDict
 
+from semel.api.hooks import Routers
 from semel.api.policies import Batch, Breaker, Retry, interval_of
 from semel.api.schedules import Schedule
 from semel.api.signature import Signature, read_signature
@@ -99,6 +100,7 @@ class Handler:
     """The options that read a message before its claim, as text that deploys can compare."""
     schedule: Schedule | None = None
     """If set, its messages are ticks, which come by way of the store and from no broker."""
+    routers: Routers = ()
 
     @property
     def least_window(self) -> int:

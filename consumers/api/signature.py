@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from inspect import Parameter
+from itertools import filterfalse
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, get_args, get_origin, get_type_hints
 
@@ -124,7 +125,7 @@ def _context_parameter(
 
 def _context_class(parameter: inspect.Parameter) -> str | None:
     # By name, so that the class may be imported for type checking only.
-    name = _annotation_text(parameter).rpartition(".")[2]
+    name = _annotation_text(parameter).partition("[")[0].rpartition(".")[2]
     return name if any(name in names for names in _CONTEXTS.values()) else None
 
 
@@ -150,7 +151,7 @@ def _session_parameter(
 ) -> SessionParameter | None:
     """Found without importing SQLAlchemy. `resolve` evaluates a parameter's annotation."""
     expected = "AsyncSession" if is_async else "Session"
-    for parameter in parameters:
+    for parameter in filterfalse(_context_class, parameters):
         annotation = _annotation(parameter, resolve)
         for kind in (annotation, *get_args(annotation)):  # also within Annotated and `| None`
             if (declared := _session_class(kind)) == expected:

@@ -33,11 +33,9 @@ Errors = type[BaseException] | tuple[type[BaseException], ...]
 T = TypeVar("T")
 
 
-class StepOptions(TypedDict, total=False):
+class CallOptions(TypedDict, total=False):
     input: Any
     """What the call depends on. By default, the message."""
-    returns: Any
-    """A type to convert the logged result to."""
     idempotent: bool | Duration
     """Whether, or for how long, the external service honours the key."""
     reconcile: Callable[[str], Any] | None
@@ -47,6 +45,11 @@ class StepOptions(TypedDict, total=False):
     on_unknown: Literal["dead-letter", "repeat"]
     not_applied: Errors
     """Errors of `act` that prove the call had no effect."""
+
+
+class StepOptions(CallOptions, total=False):
+    returns: Any
+    """A type to convert the logged result to."""
 
 
 def hash_of_input(work: UnitOfWork, name: str, input: Any) -> bytes:

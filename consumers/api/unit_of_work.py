@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from semel.api.deadlines import Deadline
 from semel.api.events import Events, MessageRef
 from semel.api.guards import Guards, is_write
+from semel.api.hooks import States
 from semel.dedupe.contract import Store, Transaction
 from semel.dedupe.model import Cancel, Claim, Outgoing, TransactionEnded, Write
 from semel.dedupe.statements import verb
@@ -33,7 +34,7 @@ class WorkerContext:
     reconnector: Reconnector
     events: Events
     limits: Limits
-    state: Any
+    states: States
     acting: set[tuple[bytes, str]] = field(default_factory=set)
     """The record and name of each step whose call is under way in this worker."""
 

@@ -4,34 +4,36 @@ import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 from semel.api import threads
 from semel.api.context import BatchContext, Context, SyncBatchContext, SyncContext
 from semel.api.guards import Reruns, reruns
 from semel.api.handler import Handler
+from semel.api.hooks import Hook
 from semel.api.unit_of_work import UnitOfWork
 from semel.errors import UsageError
 
-Middleware: TypeAlias = Callable[..., Awaitable[Any]]
-
 
 def call(
-    handler: Handler, middleware: Sequence[Middleware], work: UnitOfWork, argument: Any
+    handler: Handler, middleware: Sequence[Hook], work: UnitOfWork, argument: Any
 ) -> Awaitable[Any]:
     if not middleware:
         return _call_handler(handler, work, argument)
     rest = partial(call, handler, middleware[1:], work, argument)
-    return _Layer(work, rest).run(middleware[0], (BatchContext if handler.batch else Context)(work))
+    function, routers = middleware[0]
+    context = (BatchContext if handler.batch else Context)(work, routers)
+    return _Layer(work, rest).run(function, context)
 
 
 async def _call_handler(handler: Handler, work: UnitOfWork, argument: Any) -> Any:
     signature = handler.signature
-    context: Context | SyncContext
+    kind: type[Context | SyncContext]
     if handler.batch:
-        context = BatchContext(work) if signature.is_async else SyncBatchContext(work)
+        kind = BatchContext if signature.is_async else SyncBatchContext
     else:
-        context = Context(work) if signature.is_async else SyncContext(work)
+        kind = Context if signature.is_async else SyncContext
+    context = kind(work, handler.routers)
     keywords = {signature.context: context} if signature.context else {}
     if signature.session:
         keywords[signature.session.name] = signature.session.open(work)
@@ -82,7 +84,7 @@ class _Layer:
         self._unfinished = False
         self._raised: BaseException | None = None
 
-    async def run(self, middleware: Middleware, context: Context) -> Any:
+    async def run(self, middleware: Callable[..., Any], context: Context) -> Any:
         result = await middleware(context, self._call_next)
         self._may_enter = False
         if self._raised:

@@ -9,6 +9,7 @@ from semel.api import threads
 from semel.api.dead_letter import DeadLetter
 from semel.api.events import MessageRef
 from semel.api.handler import DEFAULTS
+from semel.api.hooks import around
 from semel.dedupe.model import Claim, Commit, Record
 from semel.drivers.reconnect import BatchRequest
 from semel.drivers.text import one_line
@@ -71,8 +72,9 @@ class DeadLetterWriter:
             attempts=ref.attempt,
             died_at=datetime.now(UTC),
         )
-        for hook in self._runtime.app.on_dead:
-            call = asyncio.wait_for(threads.call(hook, dead_letter), _HOOK_TIMEOUT)
+        handler = self._runtime.app.handlers.get(ref.handler)
+        for hook in around(handler.routers if handler else (), self._runtime.app.on_dead):
+            call = asyncio.wait_for(threads.call(hook.function, dead_letter), _HOOK_TIMEOUT)
             # Gathered, so that even a cancellation within the hook is only its own failure.
             [result] = await asyncio.gather(call, return_exceptions=True)
             if isinstance(result, BaseException):

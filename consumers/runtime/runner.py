@@ -11,6 +11,7 @@ from typing import Any, cast
 
 from semel.api.deadlines import Deadline
 from semel.api.events import MessageRef, handling
+from semel.api.hooks import around
 from semel.api.policies import Flow
 from semel.api.unit_of_work import UnitOfWork
 from semel.dedupe.model import Claim, Fenced
@@ -45,6 +46,7 @@ class Runners:
         self._limiter = runtime.limiter
         self._controller = controller
         self._handler = controller.handler
+        self._middleware = around(self._handler.routers, runtime.app.middleware)
         self._committer = committer
         self._advance = advance
         self._queue: deque[list[Job]] = deque()
@@ -180,7 +182,7 @@ class Runners:
             else:
                 message, argument = self._read(jobs[0], claim)
                 work.messages = (message,)
-            await call(handler, runtime.app.middleware, work, argument)
+            await call(handler, self._middleware, work, argument)
             work.check_open()  # it may have swallowed its cancellation
             await work.end()
             emit("handled", ref, work.outgoing)

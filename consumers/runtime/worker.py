@@ -8,11 +8,11 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from contextvars import copy_context
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 from semel.api.definition import Definition
 from semel.api.events import Events
 from semel.api.handler import Queue
+from semel.api.hooks import States
 from semel.drivers.reconnect import Reconnector
 from semel.monitoring.counters import Counters, Stall
 from semel.monitoring.logs import log_events
@@ -140,27 +140,21 @@ class Worker:
         """Work until stopped or drained. At start-up, a server that is down is an error."""
         async with self.services as services, AsyncExitStack() as stack:
             await set_up(services)
-            lifespan = self._app.lifespan
-            state = await stack.enter_async_context(lifespan()) if lifespan else None
+            states = States()
+            await states.enter(self._app.lifespans, stack)
             trace_events(self.events, self._app)  # only now: the lifespan may set the provider
             names = tuple(handler.name for handler in self._handlers)
             self.counters.start_clock()
             heartbeat = Heartbeat(
                 services, names, lambda: self.counters.packed(self.stalls(), self.is_busy)
             )
-            failure = None
-            try:
-                async with heartbeat.beating():
-                    await self._work(state, heartbeat)
-                log.info("app %s has stopped: %s", self._app.name, self.counters.summary())
-            except Exception as error:
-                failure = error  # kept from the lifespan, whose code after `yield` must run
-        if failure:
-            raise failure
+            async with heartbeat.beating():
+                await self._work(states, heartbeat)
+            log.info("app %s has stopped: %s", self._app.name, self.counters.summary())
 
-    async def _work(self, state: Any, heartbeat: Heartbeat) -> None:
+    async def _work(self, states: States, heartbeat: Heartbeat) -> None:
         self._messages = Tasks(self._stop.set)  # anew, to inherit the lifespan's context
-        runtime = self._runtime(state, heartbeat)
+        runtime = self._runtime(states, heartbeat)
         controllers = {one.name: FlowController(one, runtime) for one in self._handlers}
         await read_flow_controls(runtime, controllers.values())
         pipelines = [Pipeline(runtime, queue, controllers) for queue in self._queues]
@@ -199,10 +193,10 @@ class Worker:
             await self._stop.wait()
             await self._wind_down(sources, runtime.claims)
 
-    def _runtime(self, state: Any, heartbeat: Heartbeat) -> Runtime:
+    def _runtime(self, states: States, heartbeat: Heartbeat) -> Runtime:
         store, spawn = self.services.store, self._messages.spawn
         return Runtime(
-            *(store, self._store, self.events, self._app.limits, state),
+            *(store, self._store, self.events, self._app.limits, states),
             app=self._app,
             claims=Claims(store.records, self._store, heartbeat, spawn),
             limiter=self._limiter,

@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from contextlib import AsyncExitStack, asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -17,6 +17,7 @@ from uuid import uuid4
 from semel.api.dead_letter import DeadLetter
 from semel.api.definition import Definition
 from semel.api.events import Kind, MessageRef
+from semel.api.hooks import Hook, States
 from semel.app import App, definition_of, redirected
 from semel.brokers.contract import RawMessage
 from semel.brokers.topics import matches
@@ -127,7 +128,7 @@ _settled: ContextVar[Result] = ContextVar("semel.testing.settled")
 class Harness:
     """Runs the app's real worker on a scratch broker and store, for the span of `async with`.
 
-    `state` replaces what the lifespan yields; the lifespan still runs. `store` is a URL to use, as
+    `state` replaces what the lifespans yield; they still run. `store` is a URL to use, as
     it is, instead of a new SQLite file. No call waits for longer than `timeout`.
     `now` is where its clock starts, for schedules and for `at=`.
     """
@@ -331,7 +332,8 @@ class Harness:
 def _with_state(app: Definition, state: Any) -> Definition:
     @asynccontextmanager
     async def lifespan() -> AsyncIterator[Any]:
-        async with app.lifespan() if app.lifespan else nullcontext():
+        async with AsyncExitStack() as stack:
+            await States().enter(app.lifespans, stack)
             yield state
 
-    return app if state is ... else replace(app, lifespan=lifespan)
+    return app if state is ... else replace(app, lifespans=[Hook(lifespan)])

@@ -66,10 +66,10 @@ def source_of(app: App | str) -> Imported | str:
 
 def _contributors(app: App) -> list[str]:
     known = definition_of(app)
-    lifespan = getattr(known.lifespan, "func", None)
     functions = [one.function for one in known.handlers.values()]
-    functions += [*known.middleware, *known.on_dead]
-    return [one.__module__ for one in (*functions, lifespan) if inspect.isfunction(one)]
+    functions += [hook.written for hook in (*known.middleware, *known.on_dead, *known.lifespans)]
+    modules = [one.__module__ for one in functions if inspect.isfunction(one)]
+    return [*modules, *known.included.values()]
 
 
 def load_source(source: Imported | str) -> App:
