@@ -18,6 +18,7 @@ from semel.errors import (
 from semel.messages.envelope import Failure
 from semel.messages.identity import by_content
 from semel.messages.message import Message
+from semel.monitoring.logs import LogFilter
 from semel.operations.dead_letters import DeadLetters
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "DeadLetterGroup",
     "DeadLetters",
     "Failure",
+    "LogFilter",
     "LoggedStep",
     "Message",
     "NotApplied",

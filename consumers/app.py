@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 from datetime import datetime
@@ -29,6 +29,7 @@ from semel.messages.outgoing import (
     envelope_for,
     for_outbox,
 )
+from semel.messages.propagation import checked_names
 from semel.monitoring.tracing import publishing
 from semel.operations.dead_letters import DeadLetters
 from semel.runtime.services import DEFAULT_LEASE, Services
@@ -41,6 +42,7 @@ class App(Registry):
     """A set of handlers, with their broker and store. With no handlers, it is a producer.
 
     The URLs default to SEMEL_BROKER and SEMEL_STORE; with neither, both are embedded in `./.semel`.
+    `propagate` names headers that go from a message to all that its handler publishes and logs.
     Other keywords are defaults for every handler's options.
     """
 
@@ -54,6 +56,7 @@ class App(Registry):
         trim: bool = False,
         schema: str = "semel",
         pool_size: int = 10,
+        propagate: Iterable[str] = (),
         max_body: int = _LIMITS.max_body,
         max_nesting: int = _LIMITS.max_nesting,
         max_step_result: int = _LIMITS.max_step_result,
@@ -67,7 +70,7 @@ class App(Registry):
             raise UsageError("pool_size and the max_ options must be whole numbers above zero.")
         limits = Limits(max_body, max_nesting, max_step_result)
         self._definition = Definition(
-            name, broker, store, exchange, trim, schema, pool_size, limits
+            name, broker, store, exchange, trim, schema, pool_size, limits, checked_names(propagate)
         )
         self._defaults = DEFAULTS | defaults
         self._open: dict[asyncio.AbstractEventLoop, Services] = {}

@@ -6,10 +6,33 @@ from datetime import datetime
 from typing import Any, Literal
 
 from semel.messages.envelope import Failure
+from semel.messages.message import Message
+
+
+class _JustDied:
+    """What only `on_dead` is told. These are no fields, so `asdict` and `pickle` leave them out."""
+
+    __slots__ = ("_exception", "_message")
+    _message: Message
+
+    @property
+    def message(self) -> Message:
+        """Its `payload` raises if the body cannot be decoded."""
+        if not hasattr(self, "_message"):
+            raise AttributeError(
+                "only a dead letter given to on_dead has .message. For a stored one, use "
+                "app.dead_letters.show(id), which has the body, payload and headers."
+            )
+        return self._message
+
+    @property
+    def exception(self) -> BaseException | None:
+        """In `on_dead`: what was raised, with its traceback, if anything was."""
+        return getattr(self, "_exception", None)
 
 
 @dataclass(frozen=True, slots=True)
-class DeadLetter:
+class DeadLetter(_JustDied):
     id: str
     """Of the dead letter, not of its message."""
     message_id: str | None
@@ -19,6 +42,11 @@ class DeadLetter:
     error: str
     attempts: int
     died_at: datetime
+
+
+def add_cause(dead_letter: DeadLetter, message: Message, exception: BaseException | None) -> None:
+    object.__setattr__(dead_letter, "_message", message)
+    object.__setattr__(dead_letter, "_exception", exception)
 
 
 @dataclass(frozen=True, slots=True)

@@ -23,6 +23,7 @@ class Definition:
     schema: str
     pool_size: int
     limits: Limits
+    propagate: tuple[str, ...] = ()
     handlers: dict[str, Handler] = field(default_factory=dict)
     lifespans: list[Hook] = field(default_factory=list)
     """Their functions take no argument, and return a context manager."""

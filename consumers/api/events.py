@@ -1,7 +1,7 @@
 """The one stream of events that logs, metrics, traces and the test kit all listen to."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Literal, TypeAlias, get_args
@@ -52,6 +52,11 @@ class MessageRef(Struct, frozen=True, gc=False):
     topic: str
     message_id: str | None
     attempt: int = 0
+    propagated: Mapping[str, Any] | None = None
+    """Those of its headers that the app's `propagate` names."""
+
+    def __hash__(self) -> int:
+        return hash((self.handler, self.topic, self.message_id, self.attempt))
 
 
 Listener: TypeAlias = Callable[[Kind, MessageRef, Any], None]

@@ -16,6 +16,8 @@ from semel.messages.limits import Limits
 
 CLOUD_EVENT = "application/cloudevents+json"
 _CLOUD_EVENT_PREFIXES = ("ce-", "cloudEvents_", "cloudEvents:")
+ID_HEADERS = ("id", "_watermill_message_uuid", *(f"{each}id" for each in _CLOUD_EVENT_PREFIXES))
+"""Those that `producer_id` may take an id from."""
 
 
 def producer_id(raw: RawMessage) -> str | None:

@@ -16,6 +16,9 @@ from semel.messages.outcomes import Dead, Outcome, Waiting
 
 LogFormat: TypeAlias = Literal["text", "json"]
 
+_LONGEST_FIELD = 300
+_RECORD_ATTRIBUTES = {*vars(logging.LogRecord("", 0, "", 0, "", (), None)), "message", "asctime"}
+
 _stderr: logging.Handler | None = None
 """The handler of `semel run`."""
 
@@ -28,12 +31,18 @@ class _Logger(logging.getLoggerClass()):  # type: ignore[misc]
         is_swept = name == "disabled" and sys._getframe(1).f_globals["__name__"] == "logging.config"
         super().__setattr__(name, False if is_swept else value)
 
+    def makeRecord(self, *args: Any) -> logging.LogRecord:
+        # As `extra`, a name that the app's record factory has set would raise, and cost the line.
+        *usual, extra, stack = args
+        record: logging.LogRecord = super().makeRecord(*usual, None, stack)
+        vars(record).update(fields_of(handling.get()) | (extra or {}))
+        return record
+
     def callHandlers(self, record: logging.LogRecord) -> None:
         if _stderr and self.propagate and not self.handlers and not _root_keeps(record):
             _stderr.handle(record)
-            if not self.hasHandlers():
-                return  # or logging's last resort would print it again
-        super().callHandlers(record)
+            record._is_printed = True
+        super().callHandlers(record)  # even with no handler: error trackers listen here
 
 
 log = logging.getLogger("semel")
@@ -60,36 +69,53 @@ def _log_outcome(kind: Kind, ref: MessageRef, outcome: Outcome) -> None:
     match outcome:
         case Dead(reason, error, cause):
             trace = (type(cause), cause, frames_of(cause)) if cause else None
-            log.error("dead letter, %s: %s", reason, error, exc_info=trace, extra=_about(ref))
+            log.error("dead letter, %s: %s", reason, error, exc_info=trace, extra=fields_of(ref))
         case Waiting(delay, error, spent=True):
-            log.warning("failed, next try in %.1f s: %s", delay, error, extra=_about(ref))
+            log.warning("failed, next try in %.1f s: %s", delay, error, extra=fields_of(ref))
         case Waiting(delay, error, deferred=True):
             until = f"for {delay:.1f} s" if delay else "until it may run"
-            log.info("deferred %s: %s", until, error, extra=_about(ref))
+            log.info("deferred %s: %s", until, error, extra=fields_of(ref))
         case _ if log.isEnabledFor(logging.DEBUG):
-            log.debug(outcome.name, extra=_about(ref))
+            log.debug(outcome.name, extra=fields_of(ref))
 
 
 def _log_failed_batch(kind: Kind, ref: MessageRef, error: Exception) -> None:
     """Its parts may all succeed, and then nothing else tells of the error."""
-    log.info("a batch was rolled back: %s", describe(error), extra=_about(ref))
+    log.info("a batch was rolled back: %s", describe(error), extra=fields_of(ref))
 
 
 def _log_refusal(kind: Kind, ref: MessageRef, error: str) -> None:
     level = logging.WARNING if ref.attempt == 1 else logging.DEBUG
-    log.log(level, "kept in the outbox: %s", error, extra=_about(ref))
+    log.log(level, "kept in the outbox: %s", error, extra=fields_of(ref))
 
 
-def _about(ref: MessageRef | None) -> dict[str, Any]:
+def fields_of(ref: MessageRef | None) -> dict[str, Any]:
+    """What a log line says of its message."""
     if not ref:
         return {}
     facts = {
         "handler": ref.handler,
-        "topic": one_line(ref.topic, 300),
-        "message_id": one_line(ref.message_id or "", 300),
+        "topic": one_line(ref.topic, _LONGEST_FIELD),
+        "message_id": one_line(ref.message_id or "", _LONGEST_FIELD),
         "attempt": ref.attempt,
     }
-    return {name: value for name, value in facts.items() if value}
+    fields = {name: value for name, value in facts.items() if value}
+    for name, value in (ref.propagated or {}).items():
+        is_taken = name in facts or name in _RECORD_ATTRIBUTES
+        shown = value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+        fields[f"header_{name}" if is_taken else name] = (
+            value if isinstance(value, int) else one_line(shown, _LONGEST_FIELD)
+        )
+    return fields
+
+
+class LogFilter(logging.Filter):
+    """For a logging handler of your own: gives each record the fields of the running message."""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        for name, value in fields_of(handling.get()).items():
+            vars(record).setdefault(name, value)
+        return True
 
 
 def quieten_libraries() -> None:
@@ -105,6 +131,8 @@ def configure_logging(format: LogFormat, level: str = "INFO") -> None:
     stream.setFormatter(_Json() if format == "json" else _Text())
     logging.basicConfig(level=level.upper(), handlers=[stream], force=True)
     log.setLevel(level.upper())  # the app may give the root logger another
+    if logging.lastResort:
+        logging.lastResort.addFilter(lambda record: not hasattr(record, "_is_printed"))
     logging.captureWarnings(True)
     quieten_libraries()
     if format == "json":
@@ -180,9 +208,12 @@ class _Stray(io.RawIOBase):
 
 class _Format(logging.Formatter):
     def facts(self, record: logging.LogRecord) -> dict[str, Any]:
-        names = ("handler", "topic", "message_id", "attempt")
-        given = {name: vars(record)[name] for name in names if name in vars(record)}
-        return _about(handling.get()) | given
+        """Those of the running message, and whatever `extra=` or a filter has added."""
+        return fields_of(handling.get()) | {
+            str(name): value
+            for name, value in vars(record).items()
+            if name not in _RECORD_ATTRIBUTES and not str(name).startswith("_")
+        }
 
     def traceback(self, record: logging.LogRecord) -> list[str]:
         text = self.formatException(record.exc_info) if record.exc_info else ""
@@ -192,7 +223,7 @@ class _Format(logging.Formatter):
 class _Text(_Format):
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created).astimezone().isoformat(" ", "seconds")
-        facts = " ".join(f"{name}={value!r}" for name, value in self.facts(record).items())
+        facts = " ".join(f"{name}={_repr(value)}" for name, value in self.facts(record).items())
         line = f"{time} {record.levelname:<7} [{record.process}] {record.getMessage()}"
         # Tracebacks are indented, so that no text within one can pass for a log line.
         return "\n    ".join([printable(f"{line}  {facts}".rstrip()), *self.traceback(record)])
@@ -200,14 +231,31 @@ class _Text(_Format):
 
 class _Json(_Format):
     def format(self, record: logging.LogRecord) -> str:
-        entry = {
+        entry: dict[str, object] = {
             "time": datetime.fromtimestamp(record.created, UTC),
             "level": record.levelname.lower(),
             "logger": record.name,
             "pid": record.process,
             "message": record.getMessage().encode(errors="backslashreplace").decode(),
-            **self.facts(record),
         }
+        for name, value in self.facts(record).items():
+            is_taken = name in entry or name == "traceback"
+            entry[printable(f"extra_{name}" if is_taken else name)] = _as_json(value)
         if lines := self.traceback(record):
             entry["traceback"] = "\n".join(lines)
-        return orjson.dumps(entry, default=str).decode()
+        return orjson.dumps(entry).decode()
+
+
+def _as_json(value: object) -> object:
+    """No field may cost its line: not a cycle, a huge integer or a lone surrogate."""
+    try:
+        return orjson.Fragment(orjson.dumps(value, str, orjson.OPT_NON_STR_KEYS))
+    except TypeError:
+        return printable(_repr(value))
+
+
+def _repr(value: object) -> str:
+    try:
+        return repr(value)
+    except Exception:
+        return f"<{type(value).__name__}>"

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from functools import partial
 
 from semel.api import threads
-from semel.api.dead_letter import DeadLetter
+from semel.api.dead_letter import DeadLetter, add_cause
 from semel.api.events import MessageRef
 from semel.api.handler import DEFAULTS
 from semel.api.hooks import around
@@ -17,9 +17,11 @@ from semel.errors import UnknownError, seconds
 from semel.messages.envelope import Envelope, decode_envelope, encode_envelope, with_failure
 from semel.messages.identity import unkeyed_key
 from semel.messages.outcomes import Dead
+from semel.monitoring.logs import fields_of
 from semel.runtime.aliases import delivered_content, new_id_of, note_key
 from semel.runtime.batcher import Batcher
 from semel.runtime.committer import reschedule_of
+from semel.runtime.decoding import best_effort_message
 from semel.runtime.job import Job, Runtime
 
 log = logging.getLogger("semel")
@@ -61,7 +63,8 @@ class DeadLetterWriter:
         await self._removals.submit(Commit(holder, ttl))
         self._runtime.claims.let_go(holder)
 
-    async def announce(self, key: bytes, ref: MessageRef, dead: Dead) -> None:
+    async def announce(self, key: bytes, job: Job, dead: Dead) -> None:
+        app, ref = self._runtime.app, job.ref
         dead_letter = DeadLetter(
             id=key.hex(),
             message_id=ref.message_id,
@@ -72,13 +75,16 @@ class DeadLetterWriter:
             attempts=ref.attempt,
             died_at=datetime.now(UTC),
         )
-        handler = self._runtime.app.handlers.get(ref.handler)
-        for hook in around(handler.routers if handler else (), self._runtime.app.on_dead):
+        handler = app.handlers.get(ref.handler)
+        message = best_effort_message(handler, job.envelope, app.limits)
+        message.id = ref.message_id or ""
+        add_cause(dead_letter, message, dead.cause)
+        for hook in around(handler.routers if handler else (), app.on_dead):
             call = asyncio.wait_for(threads.call(hook.function, dead_letter), _HOOK_TIMEOUT)
             # Gathered, so that even a cancellation within the hook is only its own failure.
             [result] = await asyncio.gather(call, return_exceptions=True)
             if isinstance(result, BaseException):
-                log.error("an on_dead hook failed", exc_info=result)
+                log.error("an on_dead hook failed", exc_info=result, extra=fields_of(ref))
 
     async def _has_new_id(self, job: Job) -> bool:
         """Whether an operator has replayed a copy of this message under another id."""

@@ -4,6 +4,7 @@ Whatever cannot be read raises `NonRetryable`, with the reason of its dead lette
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -129,6 +130,19 @@ class DecodedMessage:
             f"{option}= gave {one_line(repr(value), 80)}. "
             "Have it give a non-empty string, an integer, a UUID, or a tuple of those.",
         )
+
+
+def best_effort_message(handler: Handler | None, envelope: Envelope, limits: Limits) -> Message:
+    """As the handler would see it. With no handler, or a body that cannot be opened, as it came."""
+    with suppress(NonRetryable):
+        if handler:
+            return DecodedMessage(handler, envelope, limits).message
+    raw = envelope.raw
+
+    def parse() -> Any:
+        return codecs.parse(codecs.inflate(raw, limits), codecs.syntax_of(raw.content_type), limits)
+
+    return Message("", raw.topic, raw.body, snapshot(raw.headers), raw.content_type, parse)
 
 
 def _syntax_for(handler: Handler, raw: RawMessage) -> codecs.Syntax:

@@ -19,6 +19,7 @@ from semel.errors import NonRetryable, UnknownError
 from semel.messages.envelope import Envelope, decode_envelope
 from semel.messages.outcomes import CRASHED, DUPLICATE, SKIPPED, Dead
 from semel.messages.producers import producer_id
+from semel.messages.propagation import propagated_by
 from semel.runtime.batcher import Batcher
 from semel.runtime.committer import Committer
 from semel.runtime.dead_letters import DeadLetterWriter
@@ -49,6 +50,8 @@ class Pipeline:
         self.quarantine = Quarantine(runtime, queue)
         self._runtime = runtime
         self._unidentified = MessageRef(queue.name, "", None)
+        names = runtime.app.propagate
+        self._propagated = partial(propagated_by, names, runtime.limits) if names else None
         self._under_way: dict[bytes, Job] = {}
         """By the key of its record, the one job that may ask for that record."""
         self._claim_all = BatchRequest(runtime.reconnector, runtime.claims.claim)
@@ -95,15 +98,18 @@ class Pipeline:
     def _identify(self, job: Job) -> ClaimRequest | Settled | Dead:
         raw, decoded, emit = job.envelope.raw, None, self._runtime.events.emit
         emit("opened", self._unidentified, raw)
+        headers = self._propagated(raw) if self._propagated else None
         try:
             handler = self.queue.handler_for(raw.topic)
             decoded = DecodedMessage(handler, job.envelope, self._runtime.limits)
             request = decoded.identify() if decoded.is_wanted() else None
         except Exception as error:
             message_id = decoded.message.id if decoded else producer_id(raw)
-            job.ref = MessageRef(self.queue.name_for(raw.topic), raw.topic, message_id or None)
+            job.ref = MessageRef(
+                self.queue.name_for(raw.topic), raw.topic, message_id or None, 0, headers
+            )
             return _unreadable(error)
-        job.ref = MessageRef(handler.name, raw.topic, decoded.message.id)
+        job.ref = MessageRef(handler.name, raw.topic, decoded.message.id, 0, headers)
         if not request:
             return _SKIPPED
         inflated = len(decoded.message.body)
@@ -139,7 +145,10 @@ class Pipeline:
             job.envelope, job.decoded = decode_envelope(claim.envelope), None
         raw = job.envelope.raw
         job.claim = claim
-        job.ref = MessageRef(claim.handler, raw.topic, claim.message_id, claim.attempts + 1)
+        headers = self._propagated(raw) if self._propagated else None
+        job.ref = MessageRef(
+            claim.handler, raw.topic, claim.message_id, claim.attempts + 1, headers
+        )
         job.emit("claimed", raw)
 
     def _finish(self, job: Job) -> None:
@@ -254,7 +263,7 @@ class Pipeline:
     async def _announce_and_finish(self, job: Job, dead: Dead, key: bytes) -> None:
         job.end_turn()
         await asyncio.create_task(
-            self._dead_letters.announce(key, job.ref, dead), context=job.context.copy()
+            self._dead_letters.announce(key, job, dead), context=job.context.copy()
         )
         self._finish(job)
 

@@ -19,6 +19,7 @@ from semel.errors import Unavailable
 from semel.messages.identity import batch_key
 from semel.messages.message import Message
 from semel.messages.outcomes import CRASHED, SUSPECT
+from semel.messages.propagation import shared_by
 from semel.runtime.batches import Gatherer, Narrowing, first_parts, has_failed_alone
 from semel.runtime.calling import call
 from semel.runtime.committer import Committer, Crashed, Released
@@ -279,7 +280,8 @@ def _ref_of(jobs: list[Job]) -> MessageRef:
     ref = jobs[0].ref
     if len(jobs) == 1:
         return ref
-    return MessageRef(ref.handler, ref.topic, None, max(job.ref.attempt for job in jobs))
+    shared = ref.propagated and shared_by([job.ref.propagated or {} for job in jobs])
+    return MessageRef(ref.handler, ref.topic, None, max(job.ref.attempt for job in jobs), shared)
 
 
 @types.coroutine
