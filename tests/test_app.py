@@ -1,14 +1,15 @@
 from __future__ import annotations
 
 import asyncio
-from dataclasses import dataclass
+import pickle
+from dataclasses import asdict, dataclass
 from functools import wraps
 from typing import TYPE_CHECKING
 
 import pytest
 import tenacity
 
-from semel import App, Context, PublishError, SyncContext, UsageError
+from semel import App, Context, PublishError, SemelError, SyncContext, UsageError
 from semel.app import definition_of
 
 if TYPE_CHECKING:
@@ -193,6 +194,33 @@ async def test_on_dead_hears_of_each_dead_letter_even_if_another_hook_fails(make
         ("m-1", "failed", 3),
         ("m-2", "undecodable", 0),
     }
+
+
+async def test_on_dead_is_given_the_message_and_the_exception(make_trial):
+    trial, heard, error = make_trial(), {}, ValueError("no")
+    trial.app.on_dead(lambda dead_letter: heard.update({dead_letter.message.id: dead_letter}))
+
+    @trial.app.handler("t")
+    async def broken(payload: dict):
+        payload.clear()
+        raise error
+
+    async with trial.app as app:
+        await app.publish("t", {"cents": 1}, id="failed", headers={"by": "me"})
+        await app.publish("t", [], id="invalid")
+        await app.publish("t", b"{", id="bomb", headers={"compression": "application/x-gzip"})
+    await trial.drain()
+    failed, invalid, bomb = heard["failed"], heard["invalid"], heard["bomb"]
+    assert failed.exception is error and error.__traceback__
+    assert (failed.message.payload, failed.message.headers) == ({"cents": 1}, {"by": "me"})
+    assert (invalid.message.payload, invalid.exception) == ([], None)
+    assert bomb.message.body == b"{"
+    with pytest.raises(SemelError, match="not gzip"):
+        _ = bomb.message.payload
+    assert pickle.loads(pickle.dumps(failed)) == failed and "message" not in asdict(failed)
+    stored, *_ = await trial.app.dead_letters.list()
+    with pytest.raises(AttributeError, match=r"dead_letters\.show"):
+        _ = stored.message
 
 
 async def test_running_stops_gracefully_when_its_body_fails(make_trial):

@@ -58,7 +58,7 @@ class States:
     def within(self, routers: Routers) -> Any:
         """`ctx.state`: the innermost one. A dict also has the keys of those around it."""
         if routers not in self._seen:
-            outer = self.within(routers[:-1]) if routers else None
+            outer: Any = self.within(routers[:-1]) if routers else None
             own = self._own.get(routers, outer)
             is_merged = own is not outer and type(outer) is type(own) is dict
             self._seen.setdefault(routers, outer | own if is_merged else own)

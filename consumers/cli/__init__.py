@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from semel.cli.asyncapi import asyncapi
 from semel.cli.crashtest import crashtest
 from semel.cli.demo import demo
 from semel.cli.dlq import dlq
@@ -27,12 +28,11 @@ from semel.monitoring.logs import quieten_libraries, report_end
 
 cli = typer.Typer(
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_BUILDING = demo, setup, run, publish, crashtest
+_BUILDING = demo, setup, run, publish, crashtest, asyncapi
 _OPERATING = status, inspect, ui, doctor, pause, resume, orphans, retire, unbind
 for command in (*_BUILDING, *_OPERATING):
     cli.command()(command)

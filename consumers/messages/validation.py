@@ -43,6 +43,17 @@ class Validator:
         if not self._pydantic and isinstance(type_info(self._annotation), CustomType):
             raise self._unusable("it is a plain class, and there is no decode=")
 
+    def json_schema(self, ref: str) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Its schema, and those of the types that it names. `ref` has `{}` for such a name."""
+        if self._pydantic:
+            inputs = [(None, "validation", self._pydantic)]
+            own, named = self._pydantic.json_schemas(inputs, ref_template=ref.format("{model}"))
+            return own[None, "validation"], named.get("$defs", {})
+        [own], named = msgspec.json.schema_components(
+            [self._annotation], schema_hook=lambda _: {}, ref_template=ref.format("{name}")
+        )
+        return own, named
+
     def _unusable(self, why: str) -> UsageError:
         return UsageError(
             f"{self.name} cannot describe a payload ({why}). Use a dataclass, a TypedDict, "

@@ -105,3 +105,59 @@ async def test_a_worker_within_another_program_logs_as_that_program_says(start):
     log = await start(root("console"), "import", "-c", BESIDE)
     assert formats(log, "app shop is running") == []
     assert formats(log, "dead letter, rejected") == ["own"]
+
+
+FIELDS = """
+import logging
+from decimal import Decimal
+from semel import App, Reject
+
+app = App("shop", propagate=["correlation_id"])
+cycle = []
+cycle.append(cycle)
+
+class Unprintable:
+    def __repr__(self):
+        raise ValueError
+
+@app.lifespan
+async def lifespan(app):
+    await app.publish("t", {}, id="m", headers={"correlation_id": "c-1"})
+    yield
+
+@app.handler("t")
+def book(payload):
+    usual = {"amount": Decimal("1.10"), "lines": {1: [True]}, "note": "a\\nb", "level": 3}
+    odd = {"cycle": cycle, "huge": 2**70, "broken": Unprintable(), "half": "\\ud800"}
+    logging.getLogger("shop").info("booking", extra=usual | odd)
+    raise Reject("no")
+"""
+
+
+async def lines_with_fields(processes, tmp_path, format):
+    (tmp_path / "shop.py").write_text(FIELDS)
+    worker = processes.semel("run", "shop", "--drain", "--log-format", format)
+    assert await worker.exited() == 0
+    return [line for line in worker.log.splitlines() if "c-1" in line]
+
+
+async def test_json_lines_keep_extra_fields_whatever_they_hold(processes, tmp_path):
+    own, dead = map(json.loads, await lines_with_fields(processes, tmp_path, "json"))
+    about = {"handler": "book", "message_id": "m", "correlation_id": "c-1"}
+    assert about.items() <= dead.items() and about.items() <= own.items()
+    assert {
+        "level": "info",
+        "extra_level": 3,
+        "amount": "1.10",
+        "lines": {"1": [True]},
+        "note": "a\nb",
+        "cycle": "[[...]]",
+        "huge": str(2**70),
+        "broken": "<Unprintable>",
+    }.items() <= own.items()
+
+
+async def test_text_lines_keep_extra_fields_on_one_line(processes, tmp_path):
+    own, dead = await lines_with_fields(processes, tmp_path, "text")
+    assert "amount=Decimal('1.10')" in own and "note='a\\nb'" in own and "half=" in own
+    assert "dead letter" in dead and dead.endswith("correlation_id='c-1'")

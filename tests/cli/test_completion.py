@@ -1,0 +1,21 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+TYPING = """
+semel --install-completion > /dev/null && source ~/.bashrc
+complete_with=$(complete -p semel | sed -E 's/.*-F ([^ ]+).*/\\1/')
+for line in "semel dlq rep" "semel run --log-format j"; do
+    COMP_WORDS=($line) && COMP_CWORD=$((${#COMP_WORDS[@]} - 1))
+    $complete_with semel
+    echo "${COMPREPLY[@]}"
+done
+"""
+
+
+def test_bash_completes_commands_and_values_once_completion_is_installed(tmp_path):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = {"HOME": str(tmp_path), "PATH": path}
+    shell = subprocess.run(["bash", "-c", TYPING], env=environment, capture_output=True, text=True)
+    assert shell.stdout.split() == ["replay", "json"], shell.stderr
