@@ -1,6 +1,7 @@
 """The commands that show how an app is doing: `semel status`, `inspect`, `doctor` and `ui`."""
 
 import asyncio
+import os
 from contextlib import nullcontext, suppress
 from datetime import datetime
 from functools import partial
@@ -189,7 +190,8 @@ def _flow_control(one: HandlerStatus, now: datetime) -> list[str]:
         controls.append(f"breaker open after {counted(one.failures_in_a_row, 'failure')}, {trial}")
     if one.batch:
         controls.append(f"batches of up to {one.batch.size:,}, gathered for {one.batch.wait:g} s")
-    return [*controls, f"limited to {one.rate}"] if one.rate else controls
+    unit = "" if "/" in str(one.rate) else "/s"
+    return [*controls, f"limited to {one.rate}{unit}"] if one.rate else controls
 
 
 def _blocked_row(held: BlockedKeyStatus, now: datetime) -> tuple[object, ...]:
@@ -283,6 +285,8 @@ async def ui(
 ) -> None:
     """Serve the dashboard."""
     address = address_of(http)
+    # Typer takes an empty variable for an unset one, and a failed `$(...)` would open the door.
+    token = os.environ.get("SEMEL_UI_TOKEN") if token is None else token
     access = Access(address.host, token, names or ())
     require_extra("the dashboard", "dashboard", "aiohttp")
     from semel.dashboard.server import application

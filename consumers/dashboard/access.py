@@ -20,6 +20,10 @@ class Access:
                 f"{names[0] if names else host!r} is not a loopback address, so the dashboard "
                 "needs a token. Set SEMEL_UI_TOKEN or pass --token."
             )
+        if token is not None and not token.strip():
+            raise UsageError(
+                "the token is empty. Give SEMEL_UI_TOKEN or --token a secret, or leave both out."
+            )
         if token is not None and not _TOKEN.fullmatch(token.strip()):
             raise UsageError("the token must be printable ASCII with no spaces. Choose another.")
         for name in names:

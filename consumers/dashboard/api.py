@@ -18,6 +18,7 @@ from semel.operations.bodies import Body, payload_lines
 from semel.operations.jsonable import as_json
 from semel.operations.replay import replay
 from semel.operations.selection import Selection, only_dead_letter
+from semel.operations.status import promptly
 from semel.runtime.services import Services
 
 T = TypeVar("T")
@@ -144,14 +145,14 @@ class PauseHandler(Request):
     handler: str
 
     async def answer(self, services: Services, monitor: Monitor) -> Any:
-        return {"changed": await handlers.pause(services, self.handler)}
+        return {"changed": await promptly("store", handlers.pause(services, self.handler))}
 
 
 class ResumeHandler(Request):
     handler: str
 
     async def answer(self, services: Services, monitor: Monitor) -> Any:
-        return {"changed": await handlers.resume(services, self.handler)}
+        return {"changed": await promptly("store", handlers.resume(services, self.handler))}
 
 
 class ReplayDeadLetters(Chosen):

@@ -31,6 +31,8 @@ class Overview(Sighting):
     """While the store is down, its status is the last that was seen."""
 
     app: str
+    time: float
+    """Now, by the clock of the points."""
     age: float
     """Seconds since the last look ended."""
     points: list[Point]
@@ -61,7 +63,7 @@ class Monitor:
     def overview(self, after: float) -> Overview:
         seen, age = self._latest, time.monotonic() - self._looked
         points = [point for point in self._points if point.time > after]
-        return Overview(seen.status, seen.throughput, seen.store_error, self._app, age, points)
+        return Overview(**vars(seen), app=self._app, time=time.time(), age=age, points=points)
 
     async def _look(self) -> None:
         seen = await self._watch.look()

@@ -16,6 +16,7 @@ from semel.drivers.text import one_line
 from semel.errors import SemelError, Unavailable, UsageError
 from semel.monitoring.logs import log_uncaught
 from semel.operations.jsonable import jsonable
+from semel.operations.status import promptly
 from semel.runtime.services import Services
 
 _PAGE = Path(__file__).with_name("page")
@@ -39,6 +40,8 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
 }
 _LARGEST_REQUEST = 8 * 2**20
+_LONGEST_QUESTION = 45.0
+"""Seconds. It is below the page's deadline, which would blame this server."""
 
 
 def application(services: Services, monitor: Monitor, access: Access) -> web.Application:
@@ -77,10 +80,12 @@ async def _answer(
             asked = msgspec.convert(dict(request.query), kind, strict=False)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise UsageError(f"the request is not valid: {one_line(str(error))}.") from None
-    answer = await asked.answer(services, monitor)
-    if is_change:
+    if not is_change:
+        return _json(await promptly("store", asked.answer(services, monitor), _LONGEST_QUESTION))
+    try:
+        return _json(await asked.answer(services, monitor))
+    finally:  # a change that failed may have been made in part
         monitor.hurry()
-    return _json(answer)
 
 
 def _guard(access: Access) -> Middleware:

@@ -1,35 +1,59 @@
 // Asking before a change, and saying how it went.
 
-import { h } from "./dom.js";
+import { fill, h } from "./dom.js";
 import { sentence } from "./format.js";
-import { actions, button } from "./parts.js";
+import { actions, button, prose } from "./parts.js";
 
-/** `act` gets the form's values. If it throws, the dialog stays open with what was typed. */
+/**
+ * `act` gets the form's values. If it throws, the dialog stays open with what was typed.
+ *
+ * While it works, or once something is typed, neither Esc nor a change of view closes the dialog.
+ */
 export function ask({ title, body, verb, danger = false, act }) {
+  let isKept = false;
   const fault = h("p", { class: "fault", role: "alert" });
-  const cancel = button("Cancel", () => dialog.close(), { autofocus: danger });
+  const cancel = button("Cancel", leave, { autofocus: danger });
   const submit = h("button", { class: danger ? "danger" : "primary" }, verb);
-  const form = h("form", {}, h("h2", {}, title), body, fault, actions(cancel, submit));
-  const dialog = h("dialog", { "aria-label": title, onclose: () => dialog.remove() }, form);
+  const controls = h("fieldset", {}, body, fault, actions(cancel, submit));
+  const oninput = () => (isKept = true);
+  const form = h("form", { oninput, onsubmit }, h("h2", {}, title), controls);
+  // A browser lets a page refuse only the first Esc, so a kept dialog is opened again.
+  const onclose = () => (isKept ? dialog.showModal() : dialog.remove());
+  const dialog = h("dialog", { "aria-label": title, oncancel, onclose }, form);
+
+  function leave() {
+    isKept = false;
+    dialog.close();
+  }
+
+  function oncancel(event) {
+    if (!isKept) return;
+    event.preventDefault();
+    if (!controls.disabled && !fault.textContent) fill(fault, "Choose Cancel to drop your input.");
+  }
 
   function setBusy(isBusy) {
-    submit.disabled = cancel.disabled = isBusy;
+    controls.disabled = isBusy;
     submit.textContent = isBusy ? "Working…" : verb;
   }
 
-  form.onsubmit = async (event) => {
+  async function onsubmit(event) {
     event.preventDefault();
+    const [values, wasKept] = [Object.fromEntries(new FormData(form)), isKept];
+    isKept = true;
+    fill(fault);
     setBusy(true);
     try {
-      await act(Object.fromEntries(new FormData(form)));
-      dialog.close();
+      await act(values);
+      leave();
     } catch (error) {
-      if (dialog.open) fault.textContent = sentence(error.message);
-      else tell(error.message, "bad");
+      isKept = wasKept;
+      fill(fault, prose(sentence(error.message)));
       setBusy(false);
       submit.focus();
     }
-  };
+  }
+
   document.body.append(dialog);
   dialog.showModal();
 }
@@ -37,7 +61,8 @@ export function ask({ title, body, verb, danger = false, act }) {
 /** Good news goes away by itself. Anything else stays until it is dismissed. */
 export function tell(text, tone = "good") {
   const dismiss = button("×", () => toast.remove(), { "aria-label": "Dismiss" });
-  const toast = h("div", { class: `toast ${tone}` }, h("span", {}, sentence(text)), dismiss);
+  const words = h("span", {}, prose(sentence(text)));
+  const toast = h("div", { class: `toast ${tone}` }, words, dismiss);
   document.getElementById("toasts").append(toast);
   if (tone === "good") setTimeout(() => toast.remove(), 5000);
 }

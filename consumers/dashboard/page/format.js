@@ -22,6 +22,8 @@ export function span(seconds) {
   return `${Math.round(seconds / size)} ${unit}`;
 }
 
+export const clock = (time) => new Date(time).toLocaleTimeString("en", { hourCycle: "h23" });
+
 export function relative(time) {
   const seconds = (Date.now() - new Date(time)) / 1000;
   if (Math.abs(seconds) < 1) return "now";

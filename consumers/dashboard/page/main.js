@@ -2,11 +2,13 @@
 //
 // A live view is a function of the overview, and is redrawn with it. Any other view asks the
 // server once, so that nothing moves under an operator who is choosing what to replay or discard.
+// Such a view says how old it is, and so does a live one that has fallen behind.
 
-import { get, keepToken } from "./api.js";
-import { fill, h, patch } from "./dom.js";
-import { number, sentence, span, sum } from "./format.js";
-import { card, code, empty, failure, field, go } from "./parts.js";
+import { getOverview } from "./api.js";
+import { fill, patch } from "./dom.js";
+import { span } from "./format.js";
+import { drawFrame, signIn } from "./frame.js";
+import { card, empty, failure, go } from "./parts.js";
 import { handlers } from "./views/handlers.js";
 import { letter } from "./views/letter.js";
 import { letters } from "./views/letters.js";
@@ -15,18 +17,22 @@ import { outbox } from "./views/outbox.js";
 import { steps } from "./views/steps.js";
 import { workers } from "./views/workers.js";
 
-const LIVE = new Map(Object.entries({ handlers, workers }));
-const LOADED = new Map(Object.entries({ letters, letter, steps, outbox, message }));
+const LIVE = new Map(Object.entries({ handlers, workers, outbox }));
+const LOADED = new Map(Object.entries({ letters, letter, steps, message }));
 const POLL_MS = 1000;
+const SILENT_MS = 3000;
 const KEPT_SECONDS = 300;
 const STALE_SECONDS = 8;
 
 const main = document.querySelector("main");
 const element = (id) => document.getElementById(id);
+const secondsSince = (moment) => (Date.now() - moment) / 1000;
 
 let overview = null;
+let receivedAt = 0;
 let points = [];
 let loading = null;
+let loadedAt = null;
 let awaitsRecovery = false;
 
 function route() {
@@ -38,32 +44,42 @@ function route() {
   };
 }
 
+async function render(name, query) {
+  if (LOADED.has(name)) return LOADED.get(name)(query, show, overview.status);
+  if (!overview.status)
+    return card(null, null, empty("Waiting for the store", "This fills in once it answers."));
+  const now = overview.time + secondsSince(receivedAt);
+  return LIVE.get(name)({ ...overview, points, now }, query);
+}
+
 async function show() {
   const { name, query } = route();
   const turn = (loading = Symbol());
-  awaitsRecovery = false;
-  main.ariaBusy = !LIVE.has(name);
-  if (LIVE.has(name)) return drawLive();
-  const content = await LOADED.get(name)(query, show, overview.status).catch((error) => {
-    awaitsRecovery = turn === loading && (!error.status || error.status === 503);
+  main.ariaBusy = LOADED.has(name);
+  let fault = null;
+  const content = await render(name, query).catch((error) => {
+    fault = error;
     return card(null, null, failure(error, show));
   });
   if (turn !== loading) return;
+  loading = null;
+  loadedAt = fault ? null : Date.now();
+  awaitsRecovery = !!fault && (!fault.status || fault.status === 503);
   const focused = main.contains(document.activeElement) && document.activeElement;
-  fill(main, content);
+  (LIVE.has(name) ? patch : fill)(main, content);
   main.ariaBusy = false;
-  if (focused) (element(focused.id) ?? main).focus({ preventScroll: true });
+  if (focused && !focused.isConnected) (element(focused.id) ?? main).focus({ preventScroll: true });
+  drawAge();
 }
 
-function drawLive() {
-  const { name, query } = route();
-  if (!LIVE.has(name)) return;
-  const waiting = card(
-    null,
-    null,
-    empty("Waiting for the store", "This fills in once it answers."),
-  );
-  patch(main, overview.status ? LIVE.get(name)({ ...overview, points }, query) : waiting);
+function drawAge() {
+  const age = loadedAt && secondsSince(loadedAt);
+  const isLive = LIVE.has(route().name);
+  const isOld = age > STALE_SECONDS;
+  const note = `Loaded ${isOld ? `${span(age)} ago` : "just now"}.`;
+  const why = isLive ? "Waiting for newer figures." : "This view does not update by itself.";
+  patch(element("age"), loadedAt && (isOld || !isLive) && `${note} ${why}`);
+  element("age").className = isOld ? "warn" : "muted";
 }
 
 function navigate() {
@@ -78,78 +94,37 @@ function navigate() {
     fill(main, card(null, null, empty("Loading…")));
     if (main.dataset.view) main.focus({ preventScroll: true });
     main.dataset.view = name;
+    main.classList.toggle("live", LIVE.has(name));
+    loadedAt = null;
+    drawAge();
     scrollTo(0, 0);
   }
   show();
 }
 
-function drawFrame() {
-  const { app, status, store_error, age } = overview;
-  document.title = `${app} · semel`;
-  element("app").textContent = app;
-  const counts = status && {
-    letters: sum(status.handlers.map((one) => one.dead)),
-    outbox: status.outbox.size - status.outbox.timers,
-    workers: status.workers.filter((one) => one.live).length,
-  };
-  for (const [name, count] of Object.entries(counts ?? {})) {
-    element(`${name}-count`).textContent = count ? number(count) : "";
-  }
-  const [stall] = status?.workers.flatMap((one) => Object.entries(one.score.stalls)) ?? [];
-  const orphaned = status?.handlers.find((one) => one.orphaned);
-  if (store_error) banner("The store is down, so figures are out of date.", store_error);
-  else if (status.broker_error) banner("Backlogs are unknown.", status.broker_error);
-  else if (stall) banner(`A worker is waiting for the ${stall[0]}.`, stall[1].error);
-  else if (orphaned)
-    banner("The store may have lost commits.", `Run semel orphans ${orphaned.name}.`);
-  else if (age > STALE_SECONDS)
-    banner("The store or the broker is slow.", `No word for ${span(age)}.`);
-  else banner(null);
+/** Why the overview is out of date, as the server sees it. */
+function outageOf({ store_error, age }) {
+  if (store_error) return ["The store is down.", store_error];
+  if (age > STALE_SECONDS) return ["The store or the broker is slow.", `No word for ${span(age)}.`];
+  return null;
 }
 
-function banner(title, text) {
-  patch(element("banners"), title && h("p", {}, h("strong", {}, title), " ", sentence(text)));
-}
-
-/** Resolves once a token has been typed. */
-function signIn(wasRefused) {
-  return new Promise((resolve) => {
-    const input = h("input", {
-      type: "password",
-      autocomplete: "current-password",
-      pattern: "\\s*[!-~]+\\s*",
-      required: true,
-    });
-    const onsubmit = (event) => {
-      event.preventDefault();
-      keepToken(input.value.trim());
-      resolve();
-    };
-    fill(
-      main,
-      h(
-        "form",
-        { class: "card sign-in", onsubmit },
-        h("h1", {}, "Sign in"),
-        h("p", {}, "Give the token that ", code("semel ui"), " was started with."),
-        field("Token", input),
-        wasRefused && h("p", { class: "fault", role: "alert" }, "That token is wrong."),
-        h("button", { class: "primary" }, "Sign in"),
-      ),
-    );
-    input.focus();
-  });
+function redraw(outage) {
+  drawFrame(overview, outage);
+  drawAge();
+  const mayRetry = awaitsRecovery && !outage;
+  if (overview && !loading && (LIVE.has(route().name) || mayRetry)) show();
 }
 
 async function poll() {
   const isFirst = !overview;
-  overview = await get("overview", { after: points.at(-1)?.time });
-  points = [...points, ...overview.points];
-  points = points.filter((point) => point.time >= points.at(-1).time - KEPT_SECONDS);
-  drawFrame();
+  const warn = () => redraw(["Disconnected.", "The dashboard's server has stopped answering."]);
+  const alarm = setTimeout(warn, SILENT_MS);
+  overview = await getOverview(points.at(-1)?.time).finally(() => clearTimeout(alarm));
+  receivedAt = Date.now();
+  points = [...points, ...overview.points].filter((one) => one.time >= overview.time - KEPT_SECONDS);
   if (isFirst) navigate();
-  else if (awaitsRecovery && !overview.store_error) show();
-  else drawLive();
+  redraw(outageOf(overview));
 }
 
 async function follow() {
@@ -160,12 +135,13 @@ async function follow() {
       refusals = 0;
     } catch (error) {
       if (error.status === 401) {
-        overview = loading = null;
-        banner(null);
-        await signIn(refusals++ > 0);
+        overview = loading = loadedAt = null;
+        redraw(null);
+        await signIn(main, refusals++ > 0);
+        fill(main);
         continue;
       }
-      banner("Disconnected.", error.message);
+      redraw(["Disconnected.", error.message]);
     }
     await new Promise((resolve) => setTimeout(resolve, POLL_MS));
   }

@@ -37,8 +37,12 @@ export const messageId = (id) => (id == null ? muted("no id") : code(id));
 
 export const letterLink = ({ id, message_id }) => link("letter", { id }, messageId(message_id));
 
+/** Text that may quote a command in backticks. A name in them, as SQL has it, stays as it is. */
+export const prose = (text) =>
+  text?.split(/(?<!\S)`([\w-]+ [^`]+)`/).map((part, place) => (place % 2 ? code(part) : part));
+
 /** Two lines at most; the rest shows on hover. */
-export const brief = (text) => h("div", { class: "brief", title: text }, text);
+export const brief = (text) => h("div", { class: "brief", title: text }, prose(text));
 
 export const time = (moment) =>
   moment && h("time", { datetime: moment, title: new Date(moment).toString() }, relative(moment));
@@ -69,7 +73,7 @@ export const failure = (error, retry) =>
     "div",
     { class: "empty failure" },
     h("strong", {}, "This could not be loaded"),
-    h("p", {}, sentence(error.message)),
+    h("p", {}, prose(sentence(error.message))),
     button("Try again", retry),
   );
 
@@ -86,7 +90,7 @@ export const facts = (pairs) =>
       .map(([name, value]) => [h("dt", {}, name), h("dd", {}, value)]),
   );
 
-/** A column is its title, its cell for a row, and perhaps a class: "figure" or "wide". */
+/** A column is its title, its cell for a row, and perhaps a class: "figure", "wide" or "whole". */
 export function table(rows, columns) {
   const head = columns.map(([title, , kind]) => h("th", { scope: "col", class: kind }, title));
   const cells = (row) =>
@@ -120,7 +124,7 @@ export const failures = (history) =>
           {},
           h("strong", {}, one.attempt ? `Attempt ${one.attempt}` : "On arrival"),
           muted(time(one.at)),
-          h("span", {}, one.error),
+          h("span", {}, prose(one.error)),
         ),
         one.traceback ? block(one.traceback, "Traceback") : footnote("There is no traceback."),
       ),

@@ -6,9 +6,9 @@ import { directly, tell } from "../dialogs.js";
 import { h } from "../dom.js";
 import { counted, number, rate, relative, sum } from "../format.js";
 import {
+  actions,
   address,
   badge,
-  brief,
   button,
   card,
   code,
@@ -19,17 +19,18 @@ import {
   link,
   messageId,
   muted,
+  prose,
   table,
   time,
 } from "../parts.js";
 
-export function handlers({ status, throughput, points }, { chart: chosen }) {
+export function handlers({ status, throughput, points, now }, { chart: chosen }) {
   const about = chosen
     ? ["The charts show ", code(chosen), ". ", link("handlers", {}, "Show all handlers")]
     : "The charts show all handlers. Choose one to see it alone.";
   return [
     heading("Handlers", about),
-    charts(points, chosen),
+    charts(points, now, chosen),
     card(
       null,
       null,
@@ -43,7 +44,7 @@ export function handlers({ status, throughput, points }, { chart: chosen }) {
   ];
 }
 
-function charts(points, chosen) {
+function charts(points, now, chosen) {
   const times = points.map((point) => point.time);
   const samples = points.map((point) =>
     point.samples.filter((one) => !chosen || one.handler === chosen),
@@ -58,12 +59,12 @@ function charts(points, chosen) {
   return h(
     "div",
     { class: "pair" },
-    chart("Throughput per second", times, [
+    chart("Throughput per second", times, now, [
       line("done", "good", (rates) => rates.done),
       line("duplicate", "plain", (rates) => rates.duplicate),
       line("retried or dead", "bad", (rates) => rates.waiting + rates.dead),
     ]),
-    chart("Backlog", times, [
+    chart("Backlog", times, now, [
       { name: "in the broker", tone: "info", values: samples.map(backlog) },
     ]),
   );
@@ -100,7 +101,7 @@ function handlerTable(rows, throughput, chosen) {
     ["Waiting", (one) => figure(one.waiting), "figure"],
     ["Dead", (one) => (one.dead ? dead(one) : figure(0)), "figure"],
     ["Workers", (one) => figure(one.workers), "figure"],
-    ["", brakeButton, "figure"],
+    ["", (one) => one.queue && switches(one), "figure"],
   ]);
 }
 
@@ -112,18 +113,29 @@ function state(one) {
   return [
     (controls.length ? controls : [usual]).map(badge),
     until && detail(`${counted(one.failures_in_a_row, "failure")} in a row; next try ${trial}`),
-    one.rate && detail(`limited to ${one.rate}`),
+    one.rate && detail(`limited to ${one.rate}${String(one.rate).includes("/") ? "" : "/s"}`),
     one.batch && detail(`batches of up to ${number(one.batch.size)}`),
   ];
 }
 
-function brakeButton({ name, queue, paused, breaker_open_until }) {
-  const [label, change, news] =
-    paused || breaker_open_until
-      ? ["Resume", "resume", `Resumed ${name}.`]
-      : ["Pause", "pause", `Paused ${name}. Runs that have begun will finish.`];
-  const act = directly(() => post(change, { handler: name }).then(() => tell(news)));
-  return queue && button(label, act, { "aria-label": `${label} ${name}` });
+/** Two buttons that keep their places, so that a second click cannot undo the first. */
+function switches({ name, paused, breaker_open_until }) {
+  const control = (label, change, applies, news, noNews) => {
+    const act = async () => {
+      const { changed } = await post(change, { handler: name });
+      tell(changed ? news : noNews);
+    };
+    // Not `disabled`, which would take the focus away.
+    const attributes = { "aria-label": `${label} ${name}`, "aria-disabled": String(!applies) };
+    return button(label, applies ? directly(act) : null, attributes);
+  };
+  const pausedNews = `Paused ${name}. Runs that have begun will finish.`;
+  const resumedNews = `Resumed ${name}${breaker_open_until ? ", and closed its breaker" : ""}.`;
+  const isHeld = paused || breaker_open_until;
+  return actions(
+    control("Pause", "pause", !paused, pausedNews, `Handler ${name} is paused already.`),
+    control("Resume", "resume", isHeld, resumedNews, `Handler ${name} is not paused.`),
+  );
 }
 
 function timers({ timers: count, more_timers }) {
@@ -160,7 +172,7 @@ function blockedKeys(held) {
       ["Handler", (one) => one.handler],
       ["Behind", (one) => number(one.behind), "figure"],
       ["Held by", holder, "wide"],
-      ["Error", (one) => brief(one.held_by.error), "wide"],
+      ["Error", (one) => prose(one.held_by.error), "whole"],
     ]),
   );
 }

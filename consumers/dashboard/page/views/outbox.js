@@ -2,45 +2,52 @@
 
 import { get } from "../api.js";
 import { number } from "../format.js";
-import { brief, button, card, code, empty, footnote, go, heading, table, time } from "../parts.js";
+import { card, code, detail, empty, footnote, heading, prose, table, time } from "../parts.js";
+
+const NOTHING = { items: [], more: false };
+
+export async function outbox({ status }) {
+  // Asked for apart, since any number of older timers may stand before a refused message.
+  const [all, refused] = await Promise.all([
+    get("outbox"),
+    status.outbox.refused ? get("outbox", { refused: true }) : NOTHING,
+  ]);
+  const shown = new Set(refused.items.map((one) => one.id));
+  const others = all.items.filter((one) => !shown.has(one.id));
+  return [
+    heading("Outbox", "Committed messages that have yet to reach the broker, oldest first."),
+    shown.size > 0 &&
+      listing("Refused by the broker", refused, [
+        ["Next try", (one) => time(one.due_at)],
+        ["Refusals", (one) => number(one.refusals), "figure"],
+        ["Error", (one) => prose(one.error), "whole"],
+      ]),
+    others.length > 0 &&
+      listing("Waiting to be sent", { ...all, items: others }, [
+        ["Due", (one) => time(one.due_at) ?? "after the earlier ones of its key"],
+      ]),
+    shown.size + others.length
+      ? detail("To drop a message unsent, run ", code("semel outbox discard NUMBER"), ".")
+      : card(
+          null,
+          null,
+          empty("The outbox is empty", "Every committed message has reached the broker."),
+        ),
+  ];
+}
 
 const kind = (one) => (one.order_key ? ["key ", code(one.order_key)] : one.timer_at && "timer");
 
-export async function outbox({ refused }, reload) {
-  const { items, more } = await get("outbox", { refused });
-  const toggle = () => go("outbox", { refused: refused ? null : true });
-  return [
-    heading(
-      "Outbox",
-      "Committed messages that have yet to reach the broker, oldest first.",
-      button("Only refused", toggle, { id: "refused", "aria-pressed": String(!!refused) }),
-      button("Refresh", reload, { id: "refresh" }),
-    ),
-    card(
-      null,
-      null,
-      items.length
-        ? [
-            table(items, [
-              ["Number", (one) => one.id],
-              ["Message", (one) => code(one.message_id), "wide"],
-              ["Topic", (one) => one.topic],
-              ["Added", (one) => time(one.created_at)],
-              ["Due", (one) => time(one.due_at) ?? "behind"],
-              ["Kind", kind],
-              ["Refusals", (one) => number(one.refusals), "figure"],
-              ["Error", (one) => brief(one.error), "wide"],
-            ]),
-            footnote(
-              more && ["There are more; ", code("semel outbox list --all"), " shows them. "],
-              "To drop one unsent, run ",
-              code("semel outbox discard NUMBER"),
-              ".",
-            ),
-          ]
-        : refused
-          ? empty("Nothing was refused", "The broker has refused no message that is in the outbox.")
-          : empty("The outbox is empty", "Every committed message has reached the broker."),
-    ),
-  ];
-}
+const listing = (title, { items, more }, columns) =>
+  card(
+    title,
+    null,
+    table(items, [
+      ["Number", (one) => one.id],
+      ["Message", (one) => [code(one.message_id), detail(kind(one))], "wide"],
+      ["Topic", (one) => one.topic, "wide"],
+      ["Added", (one) => time(one.created_at)],
+      ...columns,
+    ]),
+    more && footnote("There are more; ", code("semel outbox list --all"), " shows them."),
+  );
