@@ -18,7 +18,7 @@ from prometheus_client.core import (
 
 from semel.api.definition import Definition
 from semel.errors import Reason
-from semel.monitoring.counters import BOUNDS, HandlerTotals, Times, Totals
+from semel.monitoring.counters import BOUNDS, DEFERRED, HandlerTotals, Times, Totals
 from semel.operations.status import HandlerStatus, Status
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -71,7 +71,16 @@ def exposition(
             "Time from a handler's return until its commit is durable.",
             {name: one.commits for name, one in handlers.items()},
         ),
-        _failed_batches(handlers),
+        _counter(
+            "deferred_messages",
+            "Times that a message was stored for later without spending an attempt.",
+            {name: one.outcomes.get(DEFERRED, 0) for name, one in handlers.items()},
+        ),
+        _counter(
+            "failed_batches",
+            "Runs of several messages that were rolled back.",
+            {name: one.failed_batches for name, one in handlers.items()},
+        ),
         _relayed(totals),
         _gauge("reachable", "1 if this server answers.", "server", reachable),
         _gauge("stalled", "1 while a worker is waiting for this server.", "server", stalled),
@@ -92,11 +101,10 @@ def _messages(handlers: Mapping[str, HandlerTotals]) -> Metric:
     return family
 
 
-def _failed_batches(handlers: Mapping[str, HandlerTotals]) -> Metric:
-    help = "Runs of several messages that were rolled back."
-    family = CounterMetricFamily("semel_failed_batches", help, labels=["handler"])
-    for name, one in handlers.items():
-        family.add_metric([name], one.failed_batches)
+def _counter(name: str, help: str, by_handler: Mapping[str, int]) -> Metric:
+    family = CounterMetricFamily(f"semel_{name}", help, labels=["handler"])
+    for handler, count in by_handler.items():
+        family.add_metric([handler], count)
     return family
 
 

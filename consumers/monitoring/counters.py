@@ -14,9 +14,11 @@ import msgspec
 from msgspec import Struct, field
 
 from semel.api.events import Events, Kind, MessageRef
-from semel.messages.outcomes import Dead, Done, Outcome, OutcomeName
+from semel.messages.outcomes import DONE, Dead, Done, Outcome, OutcomeName, Waiting
 
-OUTCOMES: tuple[str, ...] = get_args(OutcomeName)
+DEFERRED = "deferred"
+OUTCOMES: tuple[str, ...] = (*get_args(OutcomeName), DEFERRED)
+"""Only a failed attempt counts as "waiting". A wait that spends none, as in a pause, is DEFERRED."""
 BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 """The upper bounds of a histogram's buckets, in seconds. One more bucket takes the rest."""
 
@@ -99,6 +101,15 @@ def stats_in(packed: bytes) -> Stats:
     return msgspec.msgpack.decode(packed, type=Stats) if packed else Stats()
 
 
+def _counted_as(outcome: Outcome) -> str:
+    match outcome:
+        case Dead(reason):
+            return reason
+        case Waiting(spent=False):
+            return DEFERRED
+    return outcome.name
+
+
 class Counters:
     """Keeps one worker's totals."""
 
@@ -141,7 +152,7 @@ class Counters:
 
     def _count(self, kind: Kind, ref: MessageRef, outcome: Outcome) -> None:
         counts = (self._handlers.get(ref.handler) or self.totals.of(ref.handler)).outcomes
-        name = outcome.reason if type(outcome) is Dead else outcome.name
+        name = "done" if outcome is DONE else _counted_as(outcome)
         counts[name] = counts.get(name, 0) + 1
 
     def _on_began(self, kind: Kind, ref: MessageRef, detail: Any) -> None:

@@ -28,7 +28,7 @@ def test_loopback_needs_no_token_unless_it_gets_another_name(host):
         Access(host, names=["semel.example"])
 
 
-@pytest.mark.parametrize("token", ["", " ", "two words", "pässword"])
+@pytest.mark.parametrize("token", ["two words", "pässword"])
 def test_token_that_a_header_cannot_carry_is_refused(token):
     with pytest.raises(UsageError, match="printable ASCII"):
         Access("127.0.0.1", token)

@@ -16,10 +16,16 @@ ON_A_TERMINAL = "import pty, sys; pty.spawn([sys.executable, '-m', 'semel', *sys
 
 
 @pytest.mark.parametrize(
-    ("address", "remedy"), [("0.0.0.0:0", "SEMEL_UI_TOKEN"), ("127.0.0.1:0", "`dashboard` extra")]
+    ("address", "variables", "remedy"),
+    [
+        ("0.0.0.0:0", {}, "SEMEL_UI_TOKEN"),
+        ("127.0.0.1:0", {"SEMEL_UI_TOKEN": ""}, "the token is empty"),
+        ("127.0.0.1:0", {}, "`dashboard` extra"),
+    ],
 )
-async def test_ui_refuses_to_start_in_one_line(processes, address, remedy):
-    ui = processes.python("-c", WITHOUT_AIOHTTP, "ui", "--http", address, SEMEL_APP=REFERENCE)
+async def test_ui_refuses_to_start_in_one_line(processes, address, variables, remedy):
+    arguments = "ui", "--http", address, "-A", REFERENCE
+    ui = processes.python("-c", WITHOUT_AIOHTTP, *arguments, **variables)
     assert await ui.exited() == 2
     [line] = ui.log.splitlines()
     assert remedy in line

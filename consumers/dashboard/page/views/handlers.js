@@ -62,6 +62,7 @@ function charts(points, now, chosen) {
     chart("Throughput per second", times, now, [
       line("done", "good", (rates) => rates.done),
       line("duplicate", "plain", (rates) => rates.duplicate),
+      line("deferred", "info", (rates) => rates.deferred),
       line("retried or dead", "bad", (rates) => rates.waiting + rates.dead),
     ]),
     chart("Backlog", times, now, [

@@ -4,7 +4,7 @@ import { number, span, sum } from "../format.js";
 import { badge, card, code, detail, empty, heading, table } from "../parts.js";
 
 const total = (worker, outcome) =>
-  number(sum(Object.values(worker.score.outcomes).map((counts) => counts[outcome])));
+  number(sum(Object.values(worker.score.outcomes).map((counts) => counts[outcome] ?? 0)));
 
 export const workers = ({ status }) => [
   heading("Workers", "Counts are since each worker started."),
@@ -25,6 +25,7 @@ export const workers = ({ status }) => [
           ["Up", (one) => span(one.score.seconds), "figure"],
           ["Done", (one) => total(one, "done"), "figure"],
           ["Duplicate", (one) => total(one, "duplicate"), "figure"],
+          ["Deferred", (one) => total(one, "deferred"), "figure"],
           ["Retried", (one) => total(one, "waiting"), "figure"],
           ["Dead", (one) => total(one, "dead"), "figure"],
         ])
