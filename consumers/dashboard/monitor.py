@@ -2,9 +2,12 @@
 
 import time
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from semel.operations.status import INTERVAL, Rates, Sighting, Watch
+from semel.brokers.contract import Subscription
+from semel.errors import SemelError
+from semel.operations.status import INTERVAL, HandlerStatus, Rates, Sighting, Watch, promptly
 from semel.runtime.services import Services
 from semel.runtime.tasks import Sleeper
 
@@ -14,7 +17,6 @@ _KEPT = 300.0
 @dataclass(frozen=True)
 class Sample:
     handler: str
-    queue: str | None
     backlog: int | None
     rates: Rates | None
 
@@ -24,6 +26,8 @@ class Point:
     time: float
     samples: list[Sample]
     """Empty while the store is down."""
+    backlog: int | None
+    """Of all queues. It is not the samples' sum, since handlers may share a queue."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class Overview(Sighting):
 
 class Monitor:
     def __init__(self, services: Services) -> None:
-        self._app = services.definition.name
+        self._services = services
         self._watch = Watch(services)
         self._sleeper = Sleeper()
         self._latest = Sighting(None, {}, None)
@@ -63,7 +67,8 @@ class Monitor:
     def overview(self, after: float) -> Overview:
         seen, age = self._latest, time.monotonic() - self._looked
         points = [point for point in self._points if point.time > after]
-        return Overview(**vars(seen), app=self._app, time=time.time(), age=age, points=points)
+        app = self._services.definition.name
+        return Overview(**vars(seen), app=app, time=time.time(), age=age, points=points)
 
     async def _look(self) -> None:
         seen = await self._watch.look()
@@ -71,10 +76,28 @@ class Monitor:
             seen.status or self._latest.status, seen.throughput, seen.store_error
         )
         self._looked, now = time.monotonic(), time.time()
-        samples = [
-            Sample(one.name, one.queue, one.backlog, seen.throughput[one.name])
-            for one in (seen.status.handlers if seen.status else ())
-        ]
-        self._points.append(Point(now, samples))
+        handlers = seen.status.handlers if seen.status else ()
+        samples = [Sample(one.name, one.backlog, seen.throughput[one.name]) for one in handlers]
+        self._points.append(Point(now, samples, await self._backlog(handlers)))
         while self._points[0].time < now - _KEPT:
             self._points.popleft()
+
+    async def _backlog(self, handlers: Sequence[HandlerStatus]) -> int | None:
+        readers: dict[str, list[HandlerStatus]] = {}
+        for one in handlers:
+            if one.queue and one.backlog is not None:
+                readers.setdefault(one.queue, []).append(one)
+        try:
+            figures = [await self._backlog_of(*pair) for pair in readers.items()]
+        except SemelError:  # the next look will tell of it
+            return None
+        return sum(filter(None, figures)) if figures else None
+
+    async def _backlog_of(self, queue: str, readers: Sequence[HandlerStatus]) -> int | None:
+        """Only the broker knows whether the figures of a queue's handlers overlap."""
+        if len(readers) == 1:
+            return readers[0].backlog
+        topics = tuple({topic for one in readers for topic in one.topics})
+        request = self._services.broker.backlog(Subscription(queue, topics, foreign=True))
+        whole = await promptly("broker", request)
+        return whole.ready if whole else None

@@ -49,6 +49,7 @@ function charts(points, now, chosen) {
   const samples = points.map((point) =>
     point.samples.filter((one) => !chosen || one.handler === chosen),
   );
+  const backlogs = (chosen ? samples.map(([one]) => one) : points).map((one) => one?.backlog ?? null);
   const line = (name, tone, pick) => ({
     name,
     tone,
@@ -65,17 +66,8 @@ function charts(points, now, chosen) {
       line("deferred", "info", (rates) => rates.deferred),
       line("retried or dead", "bad", (rates) => rates.waiting + rates.dead),
     ]),
-    chart("Backlog", times, now, [
-      { name: "in the broker", tone: "info", values: samples.map(backlog) },
-    ]),
+    chart("Backlog", times, now, [{ name: "in the broker", tone: "info", values: backlogs }]),
   );
-}
-
-/** Handlers that share a queue report the same backlog, which counts once. */
-function backlog(samples) {
-  const known = samples.filter((one) => one.backlog != null);
-  const byQueue = new Map(known.map((one) => [one.queue, one.backlog]));
-  return byQueue.size ? sum([...byQueue.values()]) : null;
 }
 
 const figure = (count) => (count ? number(count) : muted(number(count)));
