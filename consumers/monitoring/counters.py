@@ -18,7 +18,7 @@ from semel.messages.outcomes import DONE, Dead, Done, Outcome, OutcomeName, Wait
 
 DEFERRED = "deferred"
 OUTCOMES: tuple[str, ...] = (*get_args(OutcomeName), DEFERRED)
-"""Only a failed attempt counts as "waiting". A wait that spends none, as in a pause, is DEFERRED."""
+"""Only a failed attempt counts as "waiting". Any other wait, as in a pause, is DEFERRED."""
 BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 """The upper bounds of a histogram's buckets, in seconds. One more bucket takes the rest."""
 

@@ -7,7 +7,7 @@ import msgpack
 import pytest
 
 from semel import Reject
-from semel.brokers.contract import RawMessage
+from semel.brokers.contract import RawMessage, Subscription
 from semel.dashboard.api import LONGEST_TEXT
 from semel.errors import Reason
 from tests.operations.shop import Shop, dead_letter
@@ -113,6 +113,19 @@ async def test_outbox_lists_what_the_broker_refuses(make_trial, serve):
 
         [queued] = await eventually(refused)
     assert queued["topic"] == "nowhere" and "no queue is bound" in queued["error"]
+
+
+async def test_backlog_of_a_shared_queue_is_charted_whole_and_once(broker_url, make_trial, serve):
+    trial = make_trial(broker_url)
+    await trial.services.broker.declare(Subscription("shared", ("a", "b")))
+    for topic, queue in {"a": "shared", "b": "shared", "c": None}.items():
+        trial.app.handler(topic, name=topic, queue=queue)(lambda payload: None)
+    for topic in "aaabb" + "c" * 10:
+        await trial.app.publish(topic, {})
+    dashboard = await serve(trial)
+    await eventually(
+        lambda: dashboard.overview_if(lambda seen: seen["points"][-1]["backlog"] == 15)
+    )
 
 
 @pytest.mark.parametrize("store_url", ["postgres", "redis"], indirect=True)

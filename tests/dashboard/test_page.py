@@ -56,8 +56,9 @@ async def test_token_lets_an_operator_pause_and_resume_and_see_throughput(page, 
             await expect(page.locator("main")).to_contain_text(answer)
 
         await button(page, "Pause book").press("Enter")
-        await expect(button(page, "Resume book")).to_be_focused()
+        await expect(page.locator("tbody .badge")).to_have_text("paused")
         assert (await shop.trial.store.flow_control.read())[0]["book"].paused
+        await page.keyboard.press("Tab")
         await page.keyboard.press("Enter")
         await expect(page.locator("tbody .badge")).to_have_text("active")
 

@@ -57,4 +57,11 @@ async def test_worker_reports_its_outcomes_with_its_heartbeat(shop):
         for id in "aab":
             await shop.app.publish("orders", {}, id=id)
         counts = await eventually(reported)
-    assert counts == {"done": 2, "duplicate": 1, "skipped": 0, "waiting": 0, "dead": 1, "deferred": 0}
+    assert counts == {
+        "done": 2,
+        "duplicate": 1,
+        "skipped": 0,
+        "waiting": 0,
+        "dead": 1,
+        "deferred": 0,
+    }
