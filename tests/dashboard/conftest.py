@@ -3,6 +3,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 from aiohttp import ClientSession
+from playwright.async_api import async_playwright, expect
 
 from semel.dashboard.access import Access
 from semel.dashboard.monitor import Monitor
@@ -10,7 +11,10 @@ from semel.dashboard.server import application
 from semel.processes.serving import Address, listening
 from semel.runtime.services import Services
 from tests.operations.shop import Shop
+from tests.servers import Chromium
 from tests.servers.ports import LOOPBACK
+
+expect.set_options(timeout=30_000)
 
 
 class Dashboard:
@@ -59,3 +63,23 @@ async def serve(monkeypatch):
             return Dashboard(url, await stack.enter_async_context(ClientSession(url)))
 
         yield start
+
+
+@pytest.fixture
+async def page(private_server):
+    """Fails the test if a script fails, or tries what the policy forbids."""
+    chromium, faults = private_server(Chromium()), []
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(
+            executable_path=chromium.program(), args=chromium.flags
+        )
+        page = await browser.new_page()
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda line: is_fault(line) and faults.append(line.text))
+        yield page
+        await browser.close()
+    assert faults == []
+
+
+def is_fault(line):
+    return line.type == "error" and "Failed to load" not in line.text  # as for a wrong token

@@ -2,39 +2,15 @@
 
 import re
 
-import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
 from semel import Reject
 from semel.brokers.contract import RawMessage
 from tests.operations.shop import Shop, send
 from tests.operations.test_steps import changed
-from tests.servers import Chromium
 from tests.waiting import eventually
 
 MARKUP = "<img src=x onerror=alert(1)> & #?/ é"
-
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture
-async def page(private_server):
-    """Fails the test if a script fails, or tries what the policy forbids."""
-    chromium, faults = private_server(Chromium()), []
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(
-            executable_path=chromium.program(), args=chromium.flags
-        )
-        page = await browser.new_page()
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda line: is_fault(line) and faults.append(line.text))
-        yield page
-        await browser.close()
-    assert faults == []
-
-
-def is_fault(line):
-    return line.type == "error" and "Failed to load" not in line.text  # as for a wrong token
 
 
 def button(place, name):
