@@ -15,7 +15,7 @@ from semel.api.definition import Definition
 from semel.api.events import handling
 from semel.api.handler import DEFAULTS, Options, check_name, check_options, is_count
 from semel.api.router import Place, Registration, Registry
-from semel.dedupe.model import Cancel
+from semel.dedupe.model import Cancel, Outgoing
 from semel.errors import Duration, PublishError, UsageError, seconds
 from semel.integrations import background
 from semel.integrations.transactions import OutboxChange
@@ -151,7 +151,7 @@ class App(Registry):
         """Remove this app's timers with this id: within your transaction `tx`, or else at once."""
         _refuse_in_handler("app.cancel", "ctx.cancel")
         if tx is not None:
-            await OutboxChange(self._definition, Cancel(checked_id(id))).run(tx)
+            await self._outbox_change(Cancel(checked_id(id))).run(tx)
             return
         async with self._services() as services:
             await _cancel(checked_id(id), services)
@@ -160,7 +160,7 @@ class App(Registry):
         """`cancel`, for code that cannot await."""
         _refuse_in_handler("app.cancel_sync", "ctx.cancel")
         if tx is not None:
-            OutboxChange(self._definition, Cancel(checked_id(id))).run_blocking(tx)
+            self._outbox_change(Cancel(checked_id(id))).run_blocking(tx)
         else:
             background.run(self._definition, partial(_cancel, checked_id(id)))
 
@@ -190,7 +190,10 @@ class App(Registry):
         if tx is None:
             kind = "a delayed" if order_key is None else "an ordered"
             raise UsageError(f"app.publish: {kind} message waits in the outbox. Pass tx= too.")
-        return OutboxChange(self._definition, outgoing)
+        return self._outbox_change(outgoing)
+
+    def _outbox_change(self, change: Outgoing | Cancel) -> OutboxChange:
+        return OutboxChange(self._definition, change)
 
     @asynccontextmanager
     async def running(

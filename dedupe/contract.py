@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, Protocol
 
+from semel.dedupe.guests import Guest
 from semel.dedupe.model import (
     BlockedKey,
     Bookmark,
@@ -155,6 +156,12 @@ class Effects(Protocol):
 
     async def begin(self) -> Transaction:
         """Open a handler's transaction, on a connection that no claim, step or heartbeat needs."""
+
+    def guest(self) -> Guest:
+        """For a handler's transaction on the user's own connection. No I/O.
+
+        Raises `UsageError` if the store has no SQL.
+        """
 
     async def execute(self, statement: str, args: Sequence[Any]) -> None:
         """Run a statement outside any message, one caller at a time across all processes."""

@@ -6,7 +6,7 @@ Times are UTC, by the store's clock.
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from enum import Enum
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 from msgspec import Struct
 
@@ -206,6 +206,26 @@ class Reply(Struct, frozen=True):
     count: int = -1
     """How many rows it changed, or -1 if that is not known."""
     last_id: int | None = None
+
+
+class Row(tuple[Any, ...]):
+    """A row that is the same on every store: a tuple, which can also be read by column name."""
+
+    _names: list[str]
+
+    @classmethod
+    def named(cls, values: Iterable[Any], names: list[str]) -> Self:
+        row = cls(values)
+        row._names = names
+        return row
+
+    def keys(self) -> list[str]:
+        return self._names
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str):
+            return dict(zip(self._names, self, strict=True))[key]
+        return super().__getitem__(key)
 
 
 class Outgoing(Struct, frozen=True):

@@ -1,16 +1,30 @@
 """All that an `App` has been told, in the form that workers and commands read."""
 
 import os
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from itertools import product
+from typing import Any, Protocol
 
 from semel.api.handler import Handler, Queue
 from semel.api.hooks import Hook
+from semel.api.unit_of_work import UnitOfWork
 from semel.brokers.topics import overlap
+from semel.dedupe.contract import Store
 from semel.errors import UsageError
 from semel.messages.limits import Limits
 
 _EMBEDDED = {"broker": "sqlite:///.semel/broker.db", "store": "sqlite:///.semel/store.db"}
+
+
+class Provider(Protocol):
+    """Opens handlers' transactions on the user's own connections, in place of semel's pool."""
+
+    async def run(
+        self, handler: Handler, work: UnitOfWork, call: Callable[[], Awaitable[Any]]
+    ) -> None:
+        """Await `call`, the middleware and the handler. It may set `work.transaction` first."""
 
 
 @dataclass
@@ -31,6 +45,8 @@ class Definition:
     on_dead: list[Hook] = field(default_factory=list)
     included: dict[object, str] = field(default_factory=dict)
     """Each router, and the module that included it."""
+    provider: Callable[["Definition", Store], AbstractAsyncContextManager[Provider]] | None = None
+    """Entered by each worker."""
 
     def add(self, handler: Handler) -> None:
         if namesake := self.handlers.get(handler.name):

@@ -195,7 +195,7 @@ class Guards:
 
     # Savepoints, and statements that go straight to the driver
 
-    def follow_savepoints(self, sql: str) -> None:
+    def follow_savepoints(self, sql: str, *, has_run: bool = False) -> None:
         """Have a savepoint undo what was staged and published within it, and nothing else."""
         work = self._work
         marks, waiting = self._savepoints, work.orm.behind if work.orm else []
@@ -211,7 +211,8 @@ class Guards:
                 if unflushed:
                     text = "a savepoint was rolled back that began with changes in the session."
                     work.mark_failed(UsageError(f"{text} Use session.begin_nested()."))
-            elif len(found) > 1:  # a release may yet fail, so it only uncovers an outer namesake
+            elif found if has_run else len(found) > 1:
+                # A release that may yet fail only uncovers an outer namesake.
                 del marks[found[-1] :]
 
     def lend_connection(self, transaction: Transaction) -> Any:
@@ -225,6 +226,10 @@ class Guards:
         if is_write(sql):
             work.add_effect("the driver's connection")
         self.follow_savepoints(sql)
+
+
+def is_in_step() -> bool:
+    return _within_step.get() is not None
 
 
 @lru_cache(maxsize=1024)

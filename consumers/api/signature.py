@@ -71,9 +71,7 @@ def read_signature(
         annotation = _member_of(annotation, payload.name)
     session = _session_parameter(others, lambda one: _resolve(one, function, scope), is_async)
     context = _context_parameter(others, session, _CONTEXTS[is_async, is_batch])
-    if context or session:
-        _check_decorators(function, is_async)
-    is_wrapped = bool(context or session) and watch_wrapped(function)
+    is_wrapped = bool(context or session) and watch_decorators(function, is_async)
     if annotation in (Message, *_UNTYPED):
         return Signature(is_async, annotation is Message, "any", None, context, session, is_wrapped)
     wanted: Wanted = "bytes" if annotation is bytes else "text" if annotation is str else "data"
@@ -90,7 +88,8 @@ def _member_of(annotation: Any, parameter: str) -> Any:
     raise UsageError(f"with batch=, it is given a list. Annotate {parameter!r} as list[{name}].")
 
 
-def _check_decorators(function: Callable[..., Any], is_async: bool) -> None:
+def watch_decorators(function: Callable[..., Any], is_async: bool) -> bool:
+    """For a handler that can write. Refuses those that are unsafe, and says if any is left."""
     # `functools.wraps` passes tenacity's attribute on. Others show only when they retry.
     if hasattr(function, "retry_with"):
         raise UsageError(
@@ -99,6 +98,7 @@ def _check_decorators(function: Callable[..., Any], is_async: bool) -> None:
         )
     if not is_async and inspect.iscoroutinefunction(inspect.unwrap(function)):
         raise UsageError("it is async, and a decorator's wrapper is not. Make the wrapper async.")
+    return watch_wrapped(function)
 
 
 def _context_parameter(

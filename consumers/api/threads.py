@@ -17,13 +17,17 @@ T = TypeVar("T")
 # every thread is a handler that waits for its step.
 _threads = ThreadPoolExecutor(max_workers=4096, thread_name_prefix="semel-handler")
 
+around: contextvars.ContextVar[Callable[[Callable[[], Any]], Any] | None]
+around = contextvars.ContextVar("semel.around", default=None)
+"""Set by a provider. It is given each plain handler and step, to call it within its thread."""
+
 
 async def call(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
     """Call a user's function, plain or async, without letting it block the event loop."""
     with _NoExit():
         if inspect.iscoroutinefunction(function):
             return await function(*args, **keywords)
-        result = await _in_thread(partial(function, *args, **keywords))
+        result = await _in_thread(partial(function, *args, **keywords), around.get())
         return await result if inspect.isawaitable(result) else result
 
 
@@ -31,7 +35,7 @@ async def call_to_end(function: Callable[..., Any], *args: Any) -> Any:
     """As `call`. But cancelling cannot stop a thread, so this still returns what that returns."""
     if inspect.iscoroutinefunction(function):
         return await call(function, *args)
-    thread, cancelled = _in_thread(partial(function, *args)), False
+    thread, cancelled = _in_thread(partial(function, *args), around.get()), False
     while not thread.done():
         try:
             await asyncio.wait([thread])
@@ -44,6 +48,13 @@ async def call_to_end(function: Callable[..., Any], *args: Any) -> Any:
             asyncio.ensure_future(result).cancel()
             raise asyncio.CancelledError
         return await result
+
+
+async def call_bare(function: Callable[..., T], *args: Any) -> T:
+    """Call a blocking function of semel's own."""
+    with _NoExit():
+        result: T = await _in_thread(partial(function, *args), None)
+    return result
 
 
 class Bridge:
@@ -64,10 +75,12 @@ class Bridge:
         return asyncio.run_coroutine_threadsafe(call, self._loop).result()
 
 
-def _in_thread(function: Callable[[], Any]) -> asyncio.Future[Any]:
+def _in_thread(
+    function: Callable[[], Any], caller: Callable[..., Any] | None
+) -> asyncio.Future[Any]:
     def guarded() -> Any:
         try:
-            return function()
+            return caller(function) if caller else function()
         except StopIteration as error:  # a future cannot carry it, and would never finish
             raise RuntimeError("the function raised StopIteration") from error
 

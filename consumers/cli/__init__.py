@@ -61,14 +61,14 @@ def semel(
     context.call_on_close(lambda: print(end="", flush=True))  # while a fault can still be reported
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None, program: str = "semel") -> None:
     """Exit with 0 when done, 1 when failed, 2 on wrong use."""
     _open_standard_streams()
     quieten_libraries()
     if isinstance(sys.stdout, io.TextIOWrapper):  # as stderr does, where the locale is not UTF-8
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        sys.exit(cli(prog_name="semel", standalone_mode=False))
+        sys.exit(cli(arguments, prog_name=program, standalone_mode=False))
     except SemelError as error:
         sys.exit(report_end(error))
     except typer.TyperException as error:

@@ -126,10 +126,13 @@ def quieten_libraries() -> None:
 def configure_logging(format: LogFormat, level: str = "INFO") -> None:
     """Send all logging to stderr. A handler's own lines get its name, message id and attempt."""
     global _stderr
+    if _stderr:
+        logging.root.removeHandler(_stderr)
     stream = _stderr = logging.StreamHandler(sys.stderr)
     stream.addFilter(_is_unprinted)
     stream.setFormatter(_Json() if format == "json" else _Text())
-    logging.basicConfig(level=level.upper(), handlers=[stream], force=True)
+    logging.root.addHandler(stream)  # beside those of Django's LOGGING, under manage.py
+    logging.root.setLevel(level.upper())
     log.setLevel(level.upper())  # the app may give the root logger another
     if logging.lastResort:
         logging.lastResort.addFilter(lambda record: not hasattr(record, "_is_printed"))

@@ -51,6 +51,8 @@ class Assignment(msgspec.Struct, frozen=True):
     log_format: LogFormat
     log_level: str
     pulses: bool = False
+    path: list[str] = msgspec.field(default_factory=lambda: list(map(str, sys.path)))
+    """Where the supervisor finds modules. A script such as manage.py adds its own folder."""
 
 
 class Report(msgspec.Struct, frozen=True, tag=True):
@@ -176,6 +178,7 @@ def _main(channel: socket.socket) -> None:
     os.set_inheritable(channel.fileno(), False)
     orders = channel.makefile("rb", buffering=0)
     assignment = msgspec.json.decode(orders.readline() or sys.exit(1), type=Assignment)
+    sys.path[:] = assignment.path
     configure_logging(assignment.log_format, assignment.log_level)
     process = Process(assignment.options.grace, supervised=True)
     threading.Thread(target=_obey, args=(orders, process), name="semel-orders", daemon=True).start()

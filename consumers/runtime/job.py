@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias
 
 from msgspec import Struct
 
-from semel.api.definition import Definition
+from semel.api.definition import Definition, Provider
 from semel.api.events import Kind, MessageRef
 from semel.api.unit_of_work import WorkerContext
 from semel.brokers.contract import Delivery
@@ -24,6 +24,7 @@ from semel.runtime.tasks import Spawn
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Runtime(WorkerContext):
     app: Definition
+    provider: Provider | None
     claims: Claims
     limiter: ConcurrencyLimiter
     context: Context

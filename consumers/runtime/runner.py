@@ -7,6 +7,7 @@ import types
 from collections import deque
 from collections.abc import Coroutine, Generator, Sequence
 from contextvars import Context
+from functools import partial
 from typing import Any, cast
 
 from semel.api.deadlines import Deadline
@@ -183,7 +184,11 @@ class Runners:
             else:
                 message, argument = self._read(jobs[0], claim)
                 work.messages = (message,)
-            await call(handler, self._middleware, work, argument)
+            if provider := runtime.provider:
+                layers = partial(call, handler, self._middleware, work, argument)
+                await provider.run(handler, work, layers)
+            else:
+                await call(handler, self._middleware, work, argument)
             work.check_open()  # it may have swallowed its cancellation
             await work.end()
             emit("handled", ref, work.outgoing)

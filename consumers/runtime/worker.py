@@ -9,10 +9,11 @@ from contextvars import copy_context
 from dataclasses import dataclass, replace
 from functools import partial
 
-from semel.api.definition import Definition
+from semel.api.definition import Definition, Provider
 from semel.api.events import Events
 from semel.api.handler import Queue
 from semel.api.hooks import States
+from semel.api.orm.django_writes import warn_of_orm_writes
 from semel.drivers.reconnect import Reconnector
 from semel.monitoring.counters import Counters, Stall
 from semel.monitoring.logs import log_events
@@ -73,6 +74,7 @@ class Worker:
         self._poll_sleeper, self._relay_sleeper = Sleeper(), Sleeper()
         self._scheduler_sleeper = Sleeper()
         self._scheduler: Scheduler | None = None
+        self._provider: Provider | None = None
         self.started, self._stop = asyncio.Event(), asyncio.Event()
         self._messages = Tasks(self._stop.set)
         self.services = Services(app, options.lease, options.process)
@@ -140,9 +142,15 @@ class Worker:
         """Work until stopped or drained. At start-up, a server that is down is an error."""
         async with self.services as services, AsyncExitStack() as stack:
             await set_up(services)
+            if provider := self._app.provider:
+                self._provider = await stack.enter_async_context(
+                    provider(self._app, services.store)
+                )
+            warn_of_orm_writes(not provider)
             states = States()
             await states.enter(self._app.lifespans, stack)
             trace_events(self.events, self._app)  # only now: the lifespan may set the provider
+            warn_of_orm_writes(not provider)  # again: or it may set Django up
             names = tuple(handler.name for handler in self._handlers)
             self.counters.start_clock()
             heartbeat = Heartbeat(
@@ -198,6 +206,7 @@ class Worker:
         return Runtime(
             *(store, self._store, self.events, self._app.limits, states),
             app=self._app,
+            provider=self._provider,
             claims=Claims(store.records, self._store, heartbeat, spawn),
             limiter=self._limiter,
             context=copy_context(),

@@ -22,6 +22,7 @@ from semel.app import App, definition_of, redirected
 from semel.brokers.contract import RawMessage
 from semel.brokers.topics import matches
 from semel.dedupe.contract import Transaction
+from semel.dedupe.model import Row
 from semel.errors import Duration, UsageError, seconds
 from semel.messages import codecs
 from semel.messages.envelope import decode_envelope, encode_envelope
@@ -99,26 +100,6 @@ def message_of(raw: RawMessage, limits: Limits) -> Message:
     decode = partial(codecs.parse, raw.body, codecs.syntax_of(raw.content_type), limits)
     id = raw.message_id or ""
     return Message(id, raw.topic, raw.body, raw.headers, raw.content_type, decode)
-
-
-class Row(tuple[Any, ...]):
-    """A row that is the same on every store: a tuple, which can also be read by column name."""
-
-    _names: list[str]
-
-    @classmethod
-    def of(cls, fetched: Any) -> Self:
-        row = cls(fetched)
-        row._names = list(fetched.keys())
-        return row
-
-    def keys(self) -> list[str]:
-        return self._names
-
-    def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, str):
-            return dict(zip(self._names, self, strict=True))[key]
-        return super().__getitem__(key)
 
 
 _settled: ContextVar[Result] = ContextVar("semel.testing.settled")
@@ -280,7 +261,7 @@ class Harness:
         """Query the store. Each row is a tuple that can also be read by column name."""
         async with self._transaction() as transaction:
             rows = await transaction.fetch(sql, args)
-        return [Row.of(row) if hasattr(row, "keys") else row for row in rows]
+        return [Row.named(row, list(row.keys())) if hasattr(row, "keys") else row for row in rows]
 
     async def fetchval(self, sql: str, *args: Any) -> Any:
         """The first value of the first row, or None."""

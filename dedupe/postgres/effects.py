@@ -8,6 +8,7 @@ from typing import Any
 import asyncpg
 
 from semel.dedupe.model import Commit, Fenced, TransactionEnded, Write
+from semel.dedupe.postgres import guest
 from semel.dedupe.postgres.commits import RESET_ROLE, Committer
 from semel.dedupe.postgres.database import Database, cause_of, ddl_lock, lock_id
 from semel.dedupe.postgres.driver import drop, is_lost, session_of
@@ -41,6 +42,7 @@ class PostgresEffects:
     def __init__(self, database: Database) -> None:
         self._db = database
         self._sql = database.scripts(__file__)
+        self._guest_sql = database.scripts(guest.__file__)
         self._committer = Committer(database)
         self._live = LiveConnections(database, self._sql["begin_live"])
         self._turn = lock_id(f"{database.options.schema} commits {database.app}")
@@ -171,6 +173,9 @@ class PostgresEffects:
             self._db.halt(error)
             raise
         return PostgresTransaction(self._db, self._committer, self._live, connection)
+
+    def guest(self) -> guest.PostgresGuest:
+        return guest.PostgresGuest(self._db, self._committer, self._guest_sql)
 
     async def execute(self, statement: str, args: Sequence[Any]) -> None:
         # Concurrent CREATE TABLE IF NOT EXISTS fails on a unique violation, hence the lock.

@@ -98,7 +98,8 @@ _POOLER_LIMITS = {"idle transaction timeout": "idle_transaction_timeout"}
 
 
 def sqlstate(error: BaseException) -> str:
-    return getattr(error, "sqlstate", None) or ""
+    """Also of the errors of psycopg and psycopg2."""
+    return getattr(error, "sqlstate", None) or getattr(error, "pgcode", None) or ""
 
 
 def kind_of(error: BaseException) -> Kind | None:
@@ -172,7 +173,7 @@ def _host_fault(store: str, error: Exception, tls_remedy: str | None) -> SemelEr
     return own_fault(store, error)
 
 
-def exceeded(error: Exception) -> str:
+def exceeded(error: BaseException) -> str:
     """The text for a handler's error of the kind `LIMIT`."""
     setting = _LIMITS.get(sqlstate(error)) or _POOLER_LIMITS[_words(error)]
     return (

@@ -18,10 +18,14 @@ from semel.dedupe.statements import ends_transaction, leaves_trace, quoted, verb
 from semel.errors import SemelError, Unavailable, UsageError
 
 # Comments, strings, quoted names and function bodies: a semicolon in these ends no statement.
-_QUOTED = re.compile(
+QUOTED = re.compile(
     r"""--[^\n]*|/\*.*?\*/|\be'(?:[^'\\]|\\.|'')*+'|'[^']*'|"[^"]*\""""
     r"|(?<![\w$])(\$(?!\d)\w*\$).*?\1|\bbegin\s+atomic\b.*?;\s*end\b",
     re.DOTALL | re.IGNORECASE,
+)
+ABORTED = (
+    "a statement failed and the handler went on, so PostgreSQL aborted the transaction. "
+    "Let the error out, or run that statement in a savepoint."
 )
 
 
@@ -135,10 +139,7 @@ class PostgresTransaction:
                 self._committing = True
                 await self._connection.execute(f"{fence} close semel_guard; commit; {reset}{begin}")
         except asyncpg.InFailedSQLTransactionError:
-            raise UsageError(
-                "a statement failed and the handler went on, so PostgreSQL aborted the "
-                "transaction. Let the error out, or run that statement in a savepoint."
-            ) from None
+            raise UsageError(ABORTED) from None
         except asyncpg.InvalidCursorNameError:
             self._fault = TransactionEnded()
             raise self._fault from None
@@ -229,5 +230,5 @@ class PostgresTransaction:
 @lru_cache(maxsize=1024)
 def _commits_or_rolls_back(text: str) -> bool:
     """Whether any statement does, of the several that a text without arguments may hold."""
-    statements = _QUOTED.sub(" ", text).split(";") if ";" in text else [text]
+    statements = QUOTED.sub(" ", text).split(";") if ";" in text else [text]
     return any(ends_transaction(one) and verb(one) not in ("begin", "start") for one in statements)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from msgspec.structs import replace
 from redis.asyncio import Redis
@@ -60,6 +60,9 @@ class RedisEffects:
 
     async def begin(self) -> "RedisTransaction":
         return RedisTransaction(self._server, self._live, self)
+
+    def guest(self) -> NoReturn:
+        raise UsageError("a Redis store shares no transaction with an ORM. Use the ORM's database.")
 
     async def execute(self, statement: str, args: Sequence[Any]) -> None:
         # On a connection of its own, since a command such as SELECT would change a pooled one.

@@ -7,6 +7,7 @@ from sqlite3 import Connection
 from typing import Any, TypeVar, cast
 
 from semel.dedupe.model import Commit, Fenced, Reply, Write
+from semel.dedupe.sqlite import guest
 from semel.dedupe.sqlite.commits import Committer, bound, split
 from semel.dedupe.sqlite.database import Database
 from semel.dedupe.sqlite.guard import Guard, GuardedConnection
@@ -27,6 +28,7 @@ class SqliteEffects:
     def __init__(self, database: Database) -> None:
         self._db = database
         self._sql = database.scripts(__file__)
+        self._guest_sql = database.scripts(guest.__file__)
         self._committer = Committer(database)
 
     def check(self, write: Write) -> None:
@@ -64,6 +66,9 @@ class SqliteEffects:
         transaction = SqliteTransaction(self._db, self._committer)
         await transaction.open()
         return transaction
+
+    def guest(self) -> guest.SqliteGuest:
+        return guest.SqliteGuest(self._db, self._committer, self._guest_sql)
 
     async def execute(self, statement: str, args: Sequence[Any]) -> None:
         def execute(connection: Connection) -> None:

@@ -1,0 +1,1 @@
+"""The commands that semel adds to manage.py."""

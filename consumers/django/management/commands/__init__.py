@@ -1,0 +1,1 @@
+"""`manage.py semel`, and a `flush` that knows of semel's tables."""

@@ -1,0 +1,300 @@
+"""A message's payload names one of these cases, and carries a tag for the rows that it writes."""
+
+import functools
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from asgiref.sync import async_to_sync
+from django.conf import settings
+from django.db import IntegrityError, close_old_connections, connection, transaction
+from django.db.models import F
+
+from semel import Batch, SyncBatchContext, SyncContext
+from semel.django import allow_repeated_writes, app
+from shop.models import Entry, Payment, Stock
+
+INSERT = "insert into shop_entry (note, tag) values ($2, $1)"
+POOL = ThreadPoolExecutor(1)
+
+
+def write(tag, note="orm", using="default"):
+    Entry.objects.using(using).create(tag=tag, note=note)
+
+
+def signal_file(name):
+    return Path(settings.FOLDER, name)
+
+
+def is_first_run(tag):
+    is_first = not signal_file(tag).exists()
+    signal_file(tag).touch()
+    return is_first
+
+
+def wait_for_test(tag):
+    signal_file(tag).touch()
+    while not signal_file(f"{tag}.go").exists():
+        time.sleep(0.01)
+
+
+@app.handler("run")
+def run(payload, ctx: SyncContext):
+    globals()[payload["case"]](payload["tag"], ctx)
+
+
+@app.handler("hurry", timeout=1)
+def hurry(payload, ctx: SyncContext):
+    globals()[payload["case"]](payload["tag"], ctx)
+
+
+@app.handler("await")
+async def run_async(payload):
+    await globals()[payload["case"]](payload["tag"])
+
+
+@app.handler("echo")
+def echo(payload, ctx: SyncContext):
+    write(payload["tag"], f"echo {payload['note']}")
+
+
+@app.handler("batch", batch=Batch(size=20, wait=0.3), order_by="key")
+def batch(payloads: list[dict], ctx: SyncBatchContext):
+    Entry.objects.bulk_create(Entry(tag=one["tag"], note=one["note"]) for one in payloads)
+    if any(one["note"] == "bad" for one in payloads):
+        raise ValueError("a bad member")
+
+
+def twice(function):
+    @functools.wraps(function)
+    def wrapper(payload):
+        with suppress(ValueError):
+            return function(payload)
+        return function(payload)
+
+    return wrapper
+
+
+@app.handler("retried")
+@twice
+def retried(payload):
+    write(payload["tag"])
+    if is_first_run(payload["tag"]):
+        raise ValueError
+
+
+@app.schedule(every=0.2)
+def tick(time):
+    if not Entry.objects.filter(tag="tick").exists():
+        write("tick")
+
+
+def plain(tag, ctx):
+    write(tag)
+
+
+def everything(tag, ctx):
+    ctx.stage(INSERT, tag, "staged 100%")
+    assert Entry.objects.filter(tag=tag).count() == 1
+    Payment.objects.create(tag=tag)
+    query = "select count(*) as seen, '$9%' from shop_entry where tag = $1"
+    assert ctx.db.fetchrow(query, tag)["seen"] == 2
+    assert ctx.db.execute(INSERT, tag, "db") == 1
+    ctx.db.copy("shop_entry", [(tag, "copied")], columns=["tag", "note"])
+    with transaction.atomic():
+        list(Entry.objects.select_for_update().filter(tag=tag).iterator())
+        async_to_sync(Entry.objects.acreate)(tag=tag, note="nested")
+    ctx.publish("echo", {"tag": tag, "note": "ctx"})
+    app.publish_sync("echo", {"tag": tag, "note": "app"})
+    ctx.publish("echo", {"tag": tag, "note": "timer"}, id=f"timer-{tag}", delay=3600)
+    ctx.stage(INSERT, tag, "last")
+
+
+def everything_then_fail(tag, ctx):
+    everything(tag, ctx)
+    transaction.on_commit(lambda: write(tag, "callback"))
+    raise ValueError("too late")
+
+
+def cancel(tag, ctx):
+    app.cancel_sync(f"timer-{tag}")
+
+
+def undo_a_part(tag, ctx):
+    ctx.stage(INSERT, tag, "before")
+    with suppress(KeyError), transaction.atomic():
+        ctx.stage(INSERT, tag, "sent, undone")
+        write(tag, "undone")
+        with transaction.atomic():
+            app.publish_sync("echo", {"tag": tag, "note": "undone"})
+        ctx.stage(INSERT, tag, "unsent, undone")
+        transaction.on_commit(lambda: write(tag, "undone callback"))
+        raise KeyError
+    ctx.publish("echo", {"tag": tag, "note": "kept"})
+
+
+def callbacks(tag, ctx):
+    def after():
+        assert not connection.in_atomic_block
+        write(tag, "callback")
+        app.publish_sync("echo", {"tag": tag, "note": "callback"})
+
+    transaction.on_commit(lambda: 1 / 0)
+    transaction.on_commit(after)
+    write(tag)
+
+
+def slow_callback(tag, ctx):
+    write(tag)
+    transaction.on_commit(lambda: wait_for_test(tag))
+
+
+def set_rollback(tag, ctx):
+    write(tag)
+    transaction.set_rollback(True)
+
+
+def swallow_error(tag, ctx):
+    write(tag)
+    with suppress(IntegrityError):
+        write(tag, None)
+
+
+def break_foreign_key(tag, ctx):
+    Payment.objects.create(tag=tag, stock_id=10**6)
+
+
+def stage_nonsense(tag, ctx):
+    ctx.stage("insert into nowhere values ($1)", 1)
+    with suppress(Exception), transaction.atomic():
+        pass
+    write(tag)
+
+
+def commit_by_sql(tag, ctx):
+    write(tag)
+    with suppress(Exception), connection.cursor() as cursor:
+        cursor.execute("commit")
+
+
+def commit_by_driver(tag, ctx):
+    write(tag)
+    connection.connection.commit()
+
+
+def roll_back_by_driver(tag, ctx):
+    write(tag)
+    connection.connection.rollback()
+
+
+def close_connection(tag, ctx):
+    write(tag)
+    close_old_connections()
+
+
+def leave_atomic_open(tag, ctx):
+    write(tag)
+    transaction.atomic().__enter__()
+
+
+def write_to_other(tag, ctx):
+    write(tag)
+    with suppress(Exception):
+        write(tag, using="other")
+
+
+def write_in_thread(tag, ctx):
+    write(tag)
+    thread = threading.Thread(target=write, args=[tag])
+    thread.start()
+    thread.join()
+
+
+def write_in_pool(tag, ctx):
+    POOL.submit(time.sleep, 0).result()
+    POOL.submit(write, tag).exception()
+
+
+def write_in_step(tag, ctx):
+    ctx.step("call", lambda key: write(tag))
+
+
+def read_in_step(tag, ctx):
+    write(tag)
+    write(tag, ctx.step("call", lambda key: "step saw " + Entry.objects.get(tag=tag).note))
+
+
+@allow_repeated_writes("other")
+def allowed(tag, ctx):
+    write(tag, using="other")
+    write(tag, f"other has {Entry.objects.using('other').filter(tag=tag).count()}")
+
+
+def read_other(tag, ctx):
+    with transaction.atomic("other"):
+        write(tag, f"other has {Entry.objects.using('other').filter(tag=tag).count()}")
+
+
+async def write_async(tag):
+    with suppress(Exception):
+        await Entry.objects.acreate(tag=tag, note="async")
+
+
+async def read_async(tag):
+    await app.publish("echo", {"tag": tag, "note": await Entry.objects.filter(tag=tag).acount()})
+
+
+@allow_repeated_writes("default")
+async def allowed_async(tag):
+    await Entry.objects.acreate(tag=tag, note="async")
+
+
+def hang(tag, ctx):
+    write(tag)
+    wait_for_test(tag)
+    try:
+        write(tag, "late")
+    finally:
+        signal_file(f"{tag}.ended").touch()
+
+
+def hang_once(tag, ctx):
+    write(tag)
+    if is_first_run(tag):
+        wait_for_test(tag)
+
+
+def hang_in_query(tag, ctx):
+    write(tag)
+    endless = "with recursive n(i) as (select 1 union all select i from n) select count(*) from n"
+    with connection.cursor() as cursor:
+        cursor.execute("select pg_sleep(600)" if connection.vendor == "postgresql" else endless)
+
+
+def lose_connection(tag, ctx):
+    write(tag)
+    if is_first_run(tag):
+        with suppress(Exception), transaction.atomic(), connection.cursor() as cursor:
+            cursor.execute("select pg_terminate_backend(pg_backend_pid())")
+
+
+def deadlock(tag, ctx):
+    write(tag)
+    if is_first_run(tag):
+        with connection.cursor() as cursor:
+            cursor.execute("do $$ begin raise deadlock_detected; end $$")
+
+
+def note_backend(tag, ctx):
+    time.sleep(0.02)
+    write(tag, ctx.db.fetchval("select pg_backend_pid()"))
+
+
+def sell(tag, ctx):
+    stock = Stock.objects.select_for_update().get(pk=1)
+    stock.left -= 1
+    stock.save()
+    Payment.objects.create(tag=tag, stock=stock)
+    Stock.objects.filter(pk=2).update(left=F("left") + 1)
