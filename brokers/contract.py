@@ -34,6 +34,9 @@ class Subscription(Struct, frozen=True):
     """One consumer at a time gets messages, in the broker's order, and never with a gap: before a
     message, it has been given every earlier one that is not acknowledged. Another takes over when
     it closes, or a lease after it falls silent. `declare` refuses a queue that cannot do this."""
+    celery: bool = False
+    """Celery's producers feed it. A broker that they cannot reach refuses it, or, if it stands in
+    for another in tests and examples, declares it although it is foreign."""
 
 
 class RawMessage(Struct, frozen=True, omit_defaults=True, gc=False):

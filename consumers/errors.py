@@ -13,6 +13,7 @@ Reason: TypeAlias = Literal[
     "invalid",
     "no-id",
     "no-handler",
+    "expired",
     "too-large",
     "conflict",
     "crashed",

@@ -68,6 +68,11 @@ def test_readme_books_a_payment_sent_twice_once(tmp_path):
         assert store.execute("select * from ledger").fetchall() == [("o-1", 250)]
 
 
+def test_celery_task_runs_with_no_server(tmp_path):
+    (tmp_path / "tasks.py").write_text(blocks(ROOT / "docs/celery.md", "python")[0])
+    assert "pay: done" in follow(ROOT / "docs/celery.md", tmp_path)
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=name_of)
 def test_python_blocks_run(page, tmp_path):
     """A page's blocks make one module, which may be tests. `# name.py` also saves a block."""

@@ -46,7 +46,7 @@ class QueueFile:
             db.execute(SQL["create_queue"], queue)
             db.executemany(SQL["bind"], [queue | {"pattern": each} for each in subscription.topics])
 
-        if not subscription.foreign:
+        if subscription.celery or not subscription.foreign:
             await self.write(create)
         elif not await self.read(lambda db: db.execute(SQL["queue"], queue).fetchall()):
             raise UsageError(

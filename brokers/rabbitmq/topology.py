@@ -126,9 +126,13 @@ class Topology:
         name = queue_of(subscription)
         kind = await _found(connection, queue_type(connection, name))
         if kind is None:
-            raise UsageError(
-                f"{self.name} has no queue {name!r}. Correct the name, or declare it first."
+            # Declared here with other arguments than theirs, it would make Celery's producers fail.
+            how = (
+                "have Celery declare it: send it a task"
+                if subscription.celery
+                else "declare it first"
             )
+            raise UsageError(f"{self.name} has no queue {name!r}. Correct the name, or {how}.")
         if kind == "stream":
             raise UsageError(
                 f"{self.name}: queue {name!r} is a stream, where acknowledging neither removes a "

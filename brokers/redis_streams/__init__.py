@@ -24,7 +24,7 @@ from semel.brokers.redis_streams.streams import Streams
 from semel.brokers.topics import has_wildcard
 from semel.drivers.redis_errors import code_of, words_of
 from semel.drivers.redis_replication import failover_risks
-from semel.errors import UnknownError
+from semel.errors import UnknownError, UsageError
 
 
 def create(url: str, options: BrokerOptions) -> Broker:
@@ -41,6 +41,8 @@ class RedisBroker:
         """A server needs no setting up, and connecting to it creates nothing."""
 
     async def declare(self, subscription: Subscription) -> None:
+        if subscription.celery:
+            raise UsageError(_no_celery(subscription))
         await self._streams.declare(subscription)
 
     def consumer(self, subscription: Subscription, name: str, prefetch: int) -> Consumer:
@@ -72,6 +74,8 @@ class RedisBroker:
         await self.remove(subscription)
 
     async def warnings(self, subscription: Subscription) -> list[str]:
+        if subscription.celery:
+            return [_no_celery(subscription)]
         losses = [await self._streams.loss(one, subscription.queue) for one in subscription.topics]
         return [loss for loss in losses if loss]
 
@@ -107,6 +111,14 @@ class RedisBroker:
             f"{self._streams.name} refused an entry on {topic!r} ({words_of(error)}). "
             "Check the stream and the user's ACL."
         )
+
+
+def _no_celery(subscription: Subscription) -> str:
+    return (
+        f"queue {subscription.queue!r} has a celery_task, and on Redis, Celery writes to lists, "
+        "where semel reads only streams. Point Celery and semel at RabbitMQ, or have the producers "
+        "publish to an @app.handler."
+    )
 
 
 def _risks(info: dict[str, str]) -> Iterator[str]:

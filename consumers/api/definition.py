@@ -55,13 +55,8 @@ class Definition:
                 'Rename the function, or pass name="...".'
             )
         for other in self.handlers.values():
-            if other.queue == handler.queue and any(
-                overlap(*pair) for pair in product(other.topics, handler.topics)
-            ):
-                raise UsageError(
-                    f"it shares queue {handler.queue!r} with {other.name!r}, and a topic could "
-                    "match both. Give them separate topics or queues."
-                )
+            if other.queue == handler.queue and (fault := _clash(handler, other)):
+                raise UsageError(f"it shares queue {other.queue!r} with {other.name!r}, {fault}")
         self.handlers[handler.name] = handler
 
     def handler(self, name: str) -> Handler:
@@ -94,3 +89,21 @@ class Definition:
             f"app {self.name!r} has a {other} URL but no {role} URL. "
             f"Set SEMEL_{role.upper()}, or pass App({role}=) or --{role}."
         )
+
+
+def _clash(one: Handler, other: Handler) -> str | None:
+    """Why a message of their queue could not be given to just one of the two."""
+    if one.task and other.task:
+        return (
+            "which takes the same task. Keep one of them." if one.topics == other.topics else None
+        )
+    if one.task or other.task:
+        plain = other if one.task else one
+        return None if plain.when else f"and a task could match both. Give {plain.name!r} a when=."
+    are_told_apart = one.when and other.when and one.when is not other.when
+    if are_told_apart or not any(overlap(*pair) for pair in product(one.topics, other.topics)):
+        return None
+    return (
+        "and a topic could match both. "
+        "Give each a when= of its own, or give them separate topics or queues."
+    )

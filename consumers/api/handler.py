@@ -3,21 +3,27 @@
 import inspect
 import re
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Literal, TypedDict
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from semel.api.hooks import Routers
 from semel.api.policies import Batch, Breaker, Retry, interval_of
 from semel.api.schedules import Schedule
 from semel.api.signature import Signature, read_signature
-from semel.brokers.contract import Subscription
+from semel.brokers.contract import RawMessage, Subscription
 from semel.brokers.topics import matches
-from semel.errors import Duration, NonRetryable, UsageError, seconds
+from semel.errors import Duration, UsageError, seconds
+from semel.messages.celery import task_of
 from semel.messages.identity import by_content
 from semel.messages.message import Message
 from semel.messages.selectors import Pick, Selector, picker
+
+if TYPE_CHECKING:
+    from semel.api.celery_task import CeleryTask
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:-]{0,119}")
 _PREFETCH_PER_RUN = 32
@@ -101,6 +107,8 @@ class Handler:
     schedule: Schedule | None = None
     """If set, its messages are ticks, which come by way of the store and from no broker."""
     routers: Routers = ()
+    task: "CeleryTask | None" = None
+    """If set, its messages are calls of this task, whose name is its one topic."""
 
     @property
     def least_window(self) -> int:
@@ -122,12 +130,22 @@ class Queue:
 
     def __init__(self, handlers: list[Handler]) -> None:
         first = handlers[0]
-        topics = tuple(topic for handler in handlers for topic in handler.topics)
+        self._tasks = {one.task.name: one for one in handlers if one.task}
+        self._others = [one for one in handlers if not one.task]
+        # Celery's usual routing key is the queue's name.
+        topics = [topic for one in handlers for topic in one.topics]
+        topics += [first.queue] if self._tasks else []
         self.name = first.queue
         self.handlers = handlers
         self.is_in_broker = not first.schedule
         ordered = any(handler.order_by for handler in handlers)
-        self.subscription = Subscription(first.queue, topics, first.foreign, first.start, ordered)
+        self.subscription = Subscription(
+            *(first.queue, tuple(dict.fromkeys(topics)), first.foreign, first.start, ordered),
+            celery=bool(self._tasks),
+        )
+        # A queue may have hundreds of tasks, and a worker must not hold messages for all of them.
+        for_tasks = max((one.least_window for one in self._tasks.values()), default=0)
+        self.least_window = for_tasks + sum(one.least_window for one in self._others)
         self.prefetch = max(handler.window for handler in handlers)
         self.names_in_store = (*(one.name for one in handlers), self.name, unread_name(self.name))
         """A dead letter that no handler takes is kept under the queue's own name."""
@@ -136,25 +154,26 @@ class Queue:
             for one in handlers
             for option in one.fingerprints.values()
         )
-        self._by_topic = {topic: handler for handler in handlers for topic in handler.topics}
+        self._by_topic = lru_cache(maxsize=4096)(self._subscribers)
 
-    def name_for(self, topic: str) -> str:
-        """Whose dead letter a message on this topic would be."""
-        try:
-            return self.handler_for(topic).name
-        except NonRetryable:
-            return self.name if self.subscription.foreign else self.handlers[0].name
+    def name_for(self, raw: RawMessage) -> str:
+        """Whose dead letter a message would be, before any `when` has seen it."""
+        if self.is_lone(candidates := self.handlers_for(raw)):
+            return candidates[0].name
+        return self.name if self.subscription.foreign else self.handlers[0].name
 
-    def handler_for(self, topic: str) -> Handler:
-        if handler := self._by_topic.get(topic):
-            return handler
-        for pattern, handler in self._by_topic.items():
-            if matches(pattern, topic):
-                return handler
-        raise NonRetryable(
-            "no-handler",
-            f"no handler of queue {self.name!r} takes this topic. Add one, then replay.",
-        )
+    def handlers_for(self, raw: RawMessage) -> list[Handler]:
+        """The candidates: the handler of its Celery task, and those of its topic."""
+        subscribers = self._by_topic(raw.topic)
+        task = self._tasks and self._tasks.get(task_of(raw))
+        return [task, *subscribers] if task else subscribers
+
+    def is_lone(self, candidates: list[Handler]) -> bool:
+        """Beside tasks no other handler is, or its `when` would skip every unknown task."""
+        return len(candidates) == 1 and (not self._tasks or candidates[0].task is not None)
+
+    def _subscribers(self, topic: str) -> list[Handler]:
+        return [one for one in self._others if any(matches(each, topic) for each in one.topics)]
 
 
 def unread_name(queue: str) -> str:
@@ -218,10 +237,22 @@ def _fingerprint(option: object) -> str:
         return "by_content"
     if not callable(option):
         return repr(option)
-    code = getattr(inspect.unwrap(option), "__code__", None)
-    constants = [one for one in getattr(code, "co_consts", ()) if isinstance(one, str | int)]
-    words = [*code.co_names, *constants] if code else [type(option).__qualname__]
+    function = inspect.unwrap(option)
+    words: list[object] = [type(option).__qualname__]
+    if code := getattr(function, "__code__", None):
+        words = [*code.co_names, *_constants([*code.co_consts, *(function.__defaults__ or ())])]
+        for cell in function.__closure__ or ():  # as in when=of_kind("paid")
+            with suppress(ValueError):  # from a variable that is not yet assigned
+                words += _constants([cell.cell_contents])
     return f"{A_FUNCTION} ({zlib.crc32(ascii(words).encode()):08x})"
+
+
+def _constants(values: Iterable[object]) -> Iterator[object]:
+    for one in values:
+        if isinstance(one, str | int):
+            yield one
+        elif isinstance(one, tuple | frozenset):
+            yield from sorted(_constants(one), key=repr)
 
 
 def check_name(name: object, remedy: str) -> None:

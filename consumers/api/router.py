@@ -10,6 +10,7 @@ from datetime import tzinfo
 from functools import partial
 from typing import Any, TypeAlias, TypeVar, Unpack
 
+from semel.api.celery_task import TaskOptions, build_task_handler
 from semel.api.dead_letter import DeadLetter
 from semel.api.definition import Definition
 from semel.api.handler import Handler, Options, build_handler, check_options
@@ -93,6 +94,27 @@ class Registry(ABC):
             )
 
         return self._decorator("schedule", name, build)
+
+    def celery_task(
+        self,
+        task: str,
+        *,
+        queue: str = "celery",
+        name: str | None = None,
+        **options: Unpack[TaskOptions],
+    ) -> Callable[[F], F]:
+        """Have the decorated function take effect once for each call of this Celery task."""
+        if callable(task):
+            raise UsageError(
+                '@app.celery_task needs the task\'s name. Write @app.celery_task("shop.tasks.pay").'
+            )
+
+        def build(
+            app: str, name: str, function: Any, defaults: Options, scope: Mapping[str, Any]
+        ) -> Handler:
+            return build_task_handler(app, name, function, task, queue, defaults, options, scope)
+
+        return self._decorator("celery_task", name, build)
 
     def _decorator(self, kind: str, name: str | None, build: Build) -> Callable[[F], F]:
         """Call it straight from the public method: annotations may name its caller's locals."""

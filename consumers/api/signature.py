@@ -1,6 +1,7 @@
 """What a handler function asks for: which payload, and whether a context or a session."""
 
 import inspect
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -60,9 +61,7 @@ def read_signature(
     function: Callable[..., Any], scope: Mapping[str, Any], *, is_batch: bool = False
 ) -> Signature:
     """`scope` holds the local names that a postponed annotation may refer to."""
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-        raise UsageError(f"it is a generator, so calling it would run nothing. {_EXAMPLE}")
-    is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+    is_async = is_async_function(function)
     payload, *others = inspect.signature(function).parameters.values() or [None]
     if payload is None or payload.kind not in _POSITIONAL or _context_class(payload):
         raise UsageError(f"its first parameter must take the payload. {_EXAMPLE}")
@@ -76,6 +75,31 @@ def read_signature(
         return Signature(is_async, annotation is Message, "any", None, context, session, is_wrapped)
     wanted: Wanted = "bytes" if annotation is bytes else "text" if annotation is str else "data"
     return Signature(is_async, False, wanted, Validator(annotation), context, session, is_wrapped)
+
+
+def is_async_function(function: Callable[..., Any]) -> bool:
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise UsageError(f"it is a generator, so calling it would run nothing. {_EXAMPLE}")
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+
+
+def split_parameters(
+    function: Callable[..., Any], scope: Mapping[str, Any]
+) -> tuple[list[Parameter], list[Parameter]]:
+    """A task's parameters: those that a call fills, with resolved annotations, and semel's own."""
+    parameters = inspect.signature(function).parameters.values()
+    resolve = partial(_resolve, function=function, scope=scope)
+    session = _session_parameter(parameters, resolve, is_async_function(function))
+    sent, supplied = [], []
+    for one in parameters:
+        if _context_class(one) or (session and session.name == one.name):
+            supplied.append(one)
+        # Not by the name `context`, which is a common one for a task's own argument.
+        elif one.name == "ctx" and re.search("Context|Any|_empty", str(one.annotation)):
+            supplied.append(one.replace(annotation=Any))
+        else:
+            sent.append(one.replace(annotation=resolve(one)))
+    return sent, supplied
 
 
 def _member_of(annotation: Any, parameter: str) -> Any:

@@ -66,7 +66,9 @@ AsId = Annotated[
     str | None,
     typer.Option(metavar="ID", help="Run one conflict or no-id dead letter under this message id."),
 ]
-Force = Annotated[bool, typer.Option("--force", help="Replay partial dead letters too.")]
+Force = Annotated[
+    bool, typer.Option("--force", help="Replay partial and expired dead letters too.")
+]
 
 
 @connected

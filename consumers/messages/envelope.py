@@ -46,6 +46,9 @@ class Failure(Struct, frozen=True, omit_defaults=True):
 encode_envelope = msgspec.msgpack.Encoder().encode
 decode_envelope = msgspec.msgpack.Decoder(Envelope).decode
 
+NO_FAILURES = encode_envelope([])
+"""The history of a task that has been made to wait for its eta. One that has not has none."""
+
 
 def failures_in(history: bytes | None) -> list[Failure]:
     return msgspec.msgpack.decode(history, type=list[Failure]) if history else []

@@ -47,6 +47,8 @@ class Waiting(Struct, frozen=True):
     """Whether the wait counts toward `give_up_after`."""
     batch_size: int = 1
     """How many messages failed together, without this one being found at fault."""
+    for_eta: bool = False
+    """Whether it has not run yet, and waits for the time that its producer chose."""
 
 
 class Dead(Struct, frozen=True):

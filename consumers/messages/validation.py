@@ -25,7 +25,9 @@ from semel.messages.decimals import (
 class Validator:
     """A type to convert to. Conversions raise ValueError, with a text that names the field."""
 
-    def __init__(self, annotation: Any) -> None:
+    def __init__(self, annotation: Any, as_sent: tuple[type, ...] = ()) -> None:
+        """`as_sent` are the types that a payload holds as such, and never as strings."""
+        self._as_sent = as_sent
         self.name = getattr(annotation, "__name__", None) or str(annotation)
         self._annotation = annotation
         self._pydantic: Any = None
@@ -111,6 +113,7 @@ class Validator:
                 strict=syntax != "fields",
                 str_keys=True,
                 from_attributes=True,
+                builtin_types=self._as_sent,
             )
         except msgspec.DecodeError as error:
             raise ValueError(str(error)) from None

@@ -74,6 +74,9 @@ class _Parts:
     def _message(self, handler: Handler) -> Json:
         if handler.schedule:
             return {"name": "tick", "payload": {"type": "string", "format": "date-time"}}
+        if handler.task:
+            call = {"type": "array", "items": [{"type": "array"}, {"type": "object"}]}
+            return {"name": "call", "summary": "A Celery task's args and kwargs.", "payload": call}
         validator = handler.signature.validator
         message: Json = {"name": validator.name if validator else "any", "payload": {}}
         if handler.decode:  # the annotation describes what that returns, and not the body

@@ -1,15 +1,15 @@
 """Taking over a dead-letter queue or stream that something else filled."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
 from semel.api.dead_letter import Tally
 from semel.api.definition import Definition
 from semel.api.events import MessageRef
-from semel.api.handler import Handler
+from semel.api.handler import Queue
 from semel.brokers.contract import RawMessage
-from semel.brokers.topics import has_wildcard, matches
+from semel.brokers.topics import has_wildcard
 from semel.dedupe.model import Record
 from semel.drivers.text import one_line
 from semel.errors import UsageError
@@ -52,20 +52,17 @@ async def take_over(
     return Tally(added, {HELD: held} if held else {})
 
 
-def handlers_of(app: Definition, topic: str) -> list[Handler]:
-    return [
-        handler
-        for handler in app.handlers.values()
-        if any(matches(pattern, topic) for pattern in handler.topics)
-    ]
+def names_for(queues: Iterable[Queue], raw: RawMessage) -> list[str]:
+    """What to file a message under, so that each queue that takes it gets it once."""
+    return [queue.name_for(raw) for queue in queues if queue.handlers_for(raw)]
 
 
-def refiled(app: Definition, dead_letter: Record, handler: Handler) -> Record:
+def refiled(app: Definition, dead_letter: Record, name: str) -> Record:
     """An unkeyed dead letter's copy for a handler. Making it twice gives the same key."""
     raw = decode_envelope(dead_letter.envelope or b"").raw
     copy_id = dead_letter.message_id or dead_letter.key.hex()
-    key = unkeyed_key(app.name, handler.name, copy_id, raw.topic, raw.body)
-    return replace(dead_letter, key=key, handler=handler.name)
+    key = unkeyed_key(app.name, name, copy_id, raw.topic, raw.body)
+    return replace(dead_letter, key=key, handler=name)
 
 
 class _Filing:
@@ -74,6 +71,7 @@ class _Filing:
     def __init__(self, app: Definition, queue: str, handler: str | None, topic: str | None) -> None:
         self._app, self._queue, self._topic = app, queue, topic
         self._chosen = None if handler is None else app.handler(handler)
+        self._queues = [Queue([self._chosen])] if self._chosen else app.all_queues()
         if topic is not None:
             check_topic(topic)
         if any(queue in (one.queue, *one.topics) for one in app.handlers.values()):
@@ -85,7 +83,7 @@ class _Filing:
     def dead_letters(self, raw: RawMessage) -> Iterator[Record]:
         raw = replace(raw, topic=self._topic_of(raw))
         chosen = self._chosen
-        names = [one.name for one in handlers_of(self._app, raw.topic) if chosen in (None, one)]
+        names = names_for(self._queues, raw)
         dead = self._cause(raw) if names else self._unrouted()
         for name in names or [chosen.queue if chosen else one_line(self._queue)]:
             ref = MessageRef(name, raw.topic, producer_id(raw))

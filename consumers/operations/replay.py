@@ -15,7 +15,7 @@ from semel.dedupe.model import ClaimRefusal, ClaimRequest, Filter, Move, Note, R
 from semel.errors import NonRetryable, UsageError
 from semel.messages.envelope import Envelope, decode_envelope, encode_envelope
 from semel.messages.producers import id_text
-from semel.operations.queue_import import handlers_of, refiled
+from semel.operations.queue_import import names_for, refiled
 from semel.operations.selection import (
     PAGE,
     Progress,
@@ -31,21 +31,22 @@ from semel.operations.status import workers
 from semel.runtime.aliases import (
     Alias,
     aliases_in,
+    as_replayed,
     delivered_content,
-    handler_of,
     new_id_of,
     note_key,
 )
-from semel.runtime.decoding import DecodedMessage
 from semel.runtime.services import Services
 
 CONFLICT = "it would conflict again. Replay it with --as-id, edit it, or discard it."
 PARTIAL = "some of its writes were applied, and would be again. Undo those, then pass --force."
+EXPIRED = "its producer did not want it to run this late. Discard it, or pass --force."
 UNROUTED = "no handler takes its topic. Add one, or discard it."
 TAKEN = "the new id is taken by another message. Give --as-id one that `semel inspect` cannot find."
 HANDLED = "its handler has had this message under its own id. Discard this copy."
 UNWANTED = "when= does not want it, so it would not run. Correct that, or discard it."
 CHANGED = "someone edited, replayed or discarded it meanwhile. See `semel inspect`."
+_NEED_FORCE = {"partial": PARTIAL, "expired": EXPIRED}
 
 
 async def replay(
@@ -108,6 +109,9 @@ class _Replay:
                 strays.append(dead_letter)
             else:
                 self.skipped[obstacle] += 1
+        expired = [one for one in ready if one.reason == "expired" and not self._dry_run]
+        async for chunk in whole(self._store, expired):
+            await self._lift_expiry(chunk)
         await self._release(ready)
         async for chunk in whole(self._store, unidentified):
             await self._identify(chunk)
@@ -118,7 +122,14 @@ class _Replay:
     def _obstacle(self, dead_letter: Record) -> str | None:
         if dead_letter.handler not in self._runnable:  # it would wait for ever, and out of sight
             return f"the app has no handler {dead_letter.handler!r}. Bring it back, or discard it."
-        return PARTIAL if dead_letter.reason == "partial" and not self._force else None
+        return None if self._force else _NEED_FORCE.get(dead_letter.reason or "")
+
+    async def _lift_expiry(self, dead_letters: Sequence[Record]) -> None:
+        """Without its header, no later attempt of the task finds it expired again."""
+        for dead_letter in dead_letters:
+            envelope = decode_envelope(dead_letter.envelope or b"")
+            envelope.raw.headers.pop("expires", None)
+            await self._store.dead_letters.edit(dead_letter, encode_envelope(envelope))
 
     async def _release(self, dead_letters: Sequence[Record]) -> None:
         if dead_letters:
@@ -165,8 +176,7 @@ class _Replay:
         return None
 
     def _read(self, dead_letter: Record, envelope: Envelope) -> ClaimRequest | None:
-        handler = handler_of(self._app, dead_letter.handler, envelope)
-        decoded = DecodedMessage(handler, envelope, self._app.limits)
+        decoded = as_replayed(self._app, dead_letter.handler, envelope)
         return (
             replace(decoded.identify(), envelope=encode_envelope(envelope))
             if decoded.is_wanted()
@@ -238,11 +248,11 @@ class _Replay:
 
     async def _rehome(self, stray: Record) -> None:
         """No worker reads the queue that it is filed under, so it goes by its topic."""
-        handlers = handlers_of(self._app, decode_envelope(stray.envelope or b"").raw.topic)
-        if not handlers or self._dry_run:
-            self._count(None if handlers else UNROUTED)
+        names = names_for(self._app.all_queues(), decode_envelope(stray.envelope or b"").raw)
+        if not names or self._dry_run:
+            self._count(None if names else UNROUTED)
             return
-        copies = [refiled(self._app, stray, handler) for handler in handlers]
+        copies = [refiled(self._app, stray, name) for name in names]
         held = await self._store.records.find([copy.key for copy in copies])
         new = [_unread(copy) for copy in copies if all(copy.key != one.key for one in held)]
         answer = await self._store.dead_letters.move(stray, new, 0, None)

@@ -11,12 +11,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from semel.api.definition import Definition
-from semel.api.handler import Handler
 from semel.dedupe.model import Record
 from semel.errors import NonRetryable
 from semel.messages.envelope import Envelope
 from semel.messages.identity import unkeyed_key
 from semel.runtime.decoding import DecodedMessage
+from semel.runtime.routing import route
 
 
 class Alias(Struct, frozen=True):
@@ -39,11 +39,11 @@ def new_id_of(content: bytes, notes: Sequence[Record]) -> str | None:
     return next((one.message_id for one in aliases_in(notes) if content in one.contents), None)
 
 
-def handler_of(app: Definition, filed_under: str, envelope: Envelope) -> Handler:
-    """The handler that would get a dead letter. Raises `NonRetryable` if the app has none."""
+def as_replayed(app: Definition, filed_under: str, envelope: Envelope) -> DecodedMessage:
+    """A dead letter as its handler would read it. Raises `NonRetryable` if the app has none."""
     for queue in app.all_queues():
         if filed_under in queue.names_in_store:
-            return queue.handler_for(envelope.raw.topic)
+            return route(queue, envelope, app.limits)
     raise NonRetryable(
         "no-handler", f"the app has no handler {filed_under!r}. Name the app that has it."
     )
@@ -54,8 +54,7 @@ def delivered_content(app: Definition, filed_under: str, envelope: Envelope) -> 
     if envelope.original is not None:
         return envelope.original
     try:
-        handler = handler_of(app, filed_under, envelope)
-        reading = DecodedMessage(handler, replace(envelope, assigned_id="any"), app.limits)
+        reading = as_replayed(app, filed_under, replace(envelope, assigned_id="any"))
         return reading.identify().content or b""
     except NonRetryable:
         return b""

@@ -12,7 +12,7 @@ from semel.dedupe.model import Claim, Commit, Fenced, PartialCommit, Reschedule
 from semel.drivers.reconnect import BatchRequest
 from semel.drivers.text import one_line
 from semel.errors import SemelError, UnknownError
-from semel.messages.envelope import with_failure
+from semel.messages.envelope import NO_FAILURES, with_failure
 from semel.messages.outcomes import DONE, KILLS_ITS_WORKER, RELEASED, Dead, Done, Waiting
 from semel.runtime.batcher import Batcher
 from semel.runtime.flow_control import FlowController
@@ -100,6 +100,10 @@ class Committer:
         else:
             self._conclude(job, self._outcome(job, attempt), attempt.error)
 
+    def postpone(self, job: Job, outcome: Waiting) -> None:
+        """Leave a job to the store without running it."""
+        self._conclude(job, outcome, None)
+
     async def _commit_shared(self, batch: list[tuple[Job, Attempt]]) -> None:
         await self.commit([attempt for _, attempt in batch])
         outcomes = [self._outcome(job, attempt) for job, attempt in batch]
@@ -165,8 +169,9 @@ def reschedule_of(job: Job, claim: Claim, outcome: Waiting | Dead) -> Reschedule
     )
     if isinstance(outcome, Waiting) and not outcome.spent:
         deferred = outcome.deferred or claim.deferred_for > 0  # a release does not reset that clock
+        kept = NO_FAILURES if outcome.for_eta else claim.history
         return reschedule(
-            claim.attempts, claim.crashes, claim.history, delay=outcome.delay, deferred=deferred
+            claim.attempts, claim.crashes, kept, delay=outcome.delay, deferred=deferred
         )
     # A worker's crash is no attempt, and a run that ends in an error clears all suspicion.
     attempts = claim.attempts + (outcome is not KILLS_ITS_WORKER)

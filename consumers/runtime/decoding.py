@@ -13,7 +13,7 @@ from semel.brokers.contract import RawMessage
 from semel.dedupe.model import ClaimRequest
 from semel.drivers.text import describe, one_line
 from semel.errors import NonRetryable, Reason
-from semel.messages import codecs
+from semel.messages import celery, codecs
 from semel.messages.envelope import Envelope
 from semel.messages.identity import (
     by_content,
@@ -28,17 +28,18 @@ from semel.messages.message import Message
 from semel.messages.producers import CLOUD_EVENT, id_text, producer_id, unwrap_cloud_event
 from semel.messages.selectors import Missing, Pick
 from semel.messages.snapshots import snapshot
-from semel.messages.validation import validator_of
+from semel.messages.validation import Validator, validator_of
 
 
 class DecodedMessage:
     """One envelope, as one handler reads it."""
 
-    __slots__ = ("_syntax", "envelope", "handler", "message")
+    __slots__ = ("_is_wanted", "_syntax", "envelope", "handler", "message")
 
     def __init__(self, handler: Handler, envelope: Envelope, limits: Limits) -> None:
         self.handler = handler
         self.envelope = envelope
+        self._is_wanted = not handler.when
         raw = envelope.raw
         body = codecs.inflate(raw, limits)
         if codecs.media_type(raw.content_type) == CLOUD_EVENT:
@@ -47,7 +48,9 @@ class DecodedMessage:
         syntax = _syntax_for(handler, raw)
         # A copy, since the envelope is encoded only after a failure, and must be as it came.
         headers = snapshot(raw.headers) if raw.headers else {}
-        facts = producer_id(raw) or "", raw.topic, body, headers, raw.content_type
+        # A task's routing key can differ between copies, as when RabbitMQ has delayed one.
+        topic = handler.task.name if handler.task else raw.topic
+        facts = producer_id(raw) or "", topic, body, headers, raw.content_type
         self.message = Message(*facts, partial(codecs.parse, body, syntax, limits))
         self._syntax: codecs.Syntax | None = syntax
         if handler.decode:  # it is given the message as semel would read it
@@ -57,8 +60,9 @@ class DecodedMessage:
             self._syntax = syntax if syntax == "fields" else None
 
     def is_wanted(self) -> bool:
-        when = self.handler.when
-        return not when or bool(_call("when", when, self.message, "invalid"))
+        if not self._is_wanted and (when := self.handler.when):
+            self._is_wanted = bool(_call("when", when, self.message, "invalid"))
+        return self._is_wanted
 
     def identify(self) -> ClaimRequest:
         handler, message = self.handler, self.message
@@ -78,13 +82,15 @@ class DecodedMessage:
     def argument(self) -> Any:
         """The handler's first argument."""
         signature, message = self.handler.signature, self.message
+        if task := self.handler.task:
+            return task.validated(message)
         payload = message.payload
         # What `decode` returns may hold Decimals, whatever the annotation.
         validator = signature.validator or (self.handler.decode and validator_of(Any))
         if not validator:
             return message if signature.wants_message else payload
         try:
-            argument = validator.convert(payload, message.body, self._syntax)
+            argument = self._converted(validator)
         except ValueError as error:
             raise NonRetryable(
                 "invalid",
@@ -95,6 +101,19 @@ class DecodedMessage:
             return argument
         facts = message.id, message.topic, message.body, message.headers, message.content_type
         return message if argument is payload else Message(*facts, lambda: argument)
+
+    def _converted(self, validator: Validator) -> Any:
+        """kombu's tagged values stay as they were sent, unless the annotation has no room for that.
+
+        So a handler that takes a dict and reads the tags itself goes on working.
+        """
+        message = self.message
+        try:
+            return validator.convert(message.payload, message.body, self._syntax)
+        except ValueError:
+            if not celery.has_tags(message):
+                raise
+        return celery.converted(celery.restored(message.payload), validator, message.body)
 
     def _content_hash(self, *, as_id: bool = False) -> bytes:
         pick, message = self.handler.content, self.message
@@ -123,7 +142,7 @@ class DecodedMessage:
 
     def _name(self, option: str, pick: Pick, reason: Reason) -> str:
         value = _call(option, pick, self.message, reason)
-        if name := id_text(value):
+        if name := id_text(value) or id_text(celery.restored(value)):
             return name
         raise NonRetryable(
             reason,

@@ -55,7 +55,8 @@ class Deploy:
     def refusals(self, accepted: Collection[str] = ()) -> Iterator[str]:
         """The changes that would let old messages take effect again."""
         yield from self._renames()
-        for name, fault in (*self._new_ids(), *self._new_queues(), *self._moved_topics()):
+        moves = *self._new_queues(), *self._moved_topics(), *self._moved_messages()
+        for name, fault in (*self._new_ids(), *moves):
             if name not in accepted:
                 yield (
                     f"handler {name!r} {fault}. Undo that; or, once no such message can come, "
@@ -98,7 +99,7 @@ class Deploy:
         added = [one for name, one in self._handlers.items() if name not in self._known]
         gone = [one for name, one in self._known.items() if name not in self._handlers]
         for new, old in product(added, gone):
-            if _meet(new.topics, old.topics):
+            if _meet(new.topics, old.topics) or _are_rivals(new, old):
                 yield (
                     f"handler {new.name!r} is new on a topic of {old.name!r}, which has gone, and "
                     f'would handle old messages again. If you renamed it, pass name="{old.name}"; '
@@ -139,6 +140,39 @@ class Deploy:
                     f"takes over a topic of {old.name!r}, and would handle again what that "
                     "one has handled",
                 )
+
+    def _moved_messages(self) -> Iterator[tuple[str, str]]:
+        """A message moves between rivals only if both have changed what they take."""
+        for new, old in product(self._handlers.values(), self._known.values()):
+            kept, before = self._handlers.get(old.name), self._known.get(new.name)
+            if new.name == old.name or not ((before or kept) and _are_rivals(new, old)):
+                continue
+            was_rival = before and (
+                is_task(before) or is_task(old) or _meet(before.topics, old.topics)
+            )
+            takes_no_more = was_rival and _chooses_as_before(new, before)
+            if not (takes_no_more or _chooses_as_before(kept, old)):
+                yield (
+                    new.name,
+                    f"may now get messages of queue {new.queue!r} that {old.name!r} got before, "
+                    "and would handle a copy of an earlier one again",
+                )
+
+
+def is_task(registration: Registration) -> bool:
+    return "task" in (details_of(registration).reading or ())
+
+
+def _are_rivals(new: Handler, old: Registration) -> bool:
+    """Whether only `when=` can tell their messages apart."""
+    is_mixed = bool(new.task) != is_task(old)
+    return new.queue == old.queue and (is_mixed or _meet(new.topics, old.topics))
+
+
+def _chooses_as_before(now: Handler | None, before: Registration | None) -> bool:
+    if not (now and before) or (reading := details_of(before).reading) is None:
+        return False
+    return all(reading.get(one) == now.fingerprints.get(one) for one in ("when", "task"))
 
 
 def _meet(topics: Iterable[str], others: Iterable[str]) -> bool:

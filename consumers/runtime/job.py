@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from contextvars import Context
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, Protocol, TypeAlias
 
 from msgspec import Struct
@@ -14,7 +15,7 @@ from semel.api.unit_of_work import WorkerContext
 from semel.brokers.contract import Delivery
 from semel.dedupe.model import Claim, ClaimRequest, Commit
 from semel.messages.envelope import Envelope, encode_envelope
-from semel.messages.outcomes import Dead, Outcome, Waiting
+from semel.messages.outcomes import Dead, Outcome, Skipped, Waiting
 from semel.runtime.claims import Claims
 from semel.runtime.decoding import DecodedMessage
 from semel.runtime.limiter import ConcurrencyLimiter
@@ -33,6 +34,7 @@ class Runtime(WorkerContext):
     """Starts work on messages. The worker is idle when all such work has ended."""
     wake_poller: Callable[[], None]
     wake_relay: Callable[[], None]
+    now: Callable[[], datetime]
 
 
 class Attempt(Struct):
@@ -59,7 +61,9 @@ class ClaimLost(Struct, frozen=True):
     error: Exception
 
 
-Progress: TypeAlias = Envelope | ClaimRequest | Claim | Attempt | Settled | Dead | ClaimLost
+Progress: TypeAlias = (
+    Envelope | ClaimRequest | Claim | Attempt | Settled | Skipped | Dead | ClaimLost
+)
 """What a step in a job's life has produced."""
 Advance: TypeAlias = Callable[["Job", Progress], None]
 

@@ -17,16 +17,16 @@ from semel.drivers.reconnect import BatchRequest
 from semel.drivers.text import describe
 from semel.errors import NonRetryable, UnknownError
 from semel.messages.envelope import Envelope, decode_envelope
-from semel.messages.outcomes import CRASHED, DUPLICATE, SKIPPED, Dead
+from semel.messages.outcomes import CRASHED, DUPLICATE, SKIPPED, Dead, Skipped
 from semel.messages.producers import producer_id
 from semel.messages.propagation import propagated_by
 from semel.runtime.batcher import Batcher
 from semel.runtime.committer import Committer
 from semel.runtime.dead_letters import DeadLetterWriter
-from semel.runtime.decoding import DecodedMessage
 from semel.runtime.flow_control import FlowController
 from semel.runtime.job import Attempt, ClaimLost, Job, Progress, Runtime, Settled
 from semel.runtime.quarantine import CRASHES_WHEN_READ, Quarantine
+from semel.runtime.routing import route, wanted_elsewhere
 from semel.runtime.runner import Runners
 
 _DUPLICATE, _SKIPPED = Settled(DUPLICATE), Settled(SKIPPED)
@@ -37,6 +37,9 @@ _CONFLICT = Dead(
     "conflict",
     "another message with this id has other content. If this one is a message in its own right, "
     "replay it with --as-id; if some fields may differ, pass content=.",
+)
+_STILL_UNWANTED = Dead(
+    "no-handler", "it was replayed, and still no handler wants it. Add one, or discard it."
 )
 
 
@@ -58,6 +61,7 @@ class Pipeline:
         self._enqueue_all = BatchRequest(runtime.reconnector, runtime.store.ordering.enqueue)
         self._to_claim: Batcher[Job, None] = Batcher(self._claim, runtime.spawn)
         self._to_enqueue: Batcher[Job, None] = Batcher(self._enqueue, runtime.spawn)
+        self._to_skip: Batcher[Job, None] = Batcher(self._skip, runtime.spawn)
         self._dead_letters = DeadLetterWriter(runtime)
         self._committers: dict[str, Committer] = {}
         self._runners: dict[str, Runners] = {}
@@ -88,6 +92,8 @@ class Pipeline:
                     self._runtime.spawn(self._announce_and_finish(job, outcome, progress.key))
                 else:
                     self._finish(job)
+            case Skipped():  # unwanted: see that no other worker's handler could want it
+                self._to_skip.put(job)
             case Dead():  # it can have no record: store it under a key of its own
                 self._runtime.spawn(self._store_unkeyed(job, progress))
             case ClaimLost(error):  # taken over: ask again
@@ -95,23 +101,21 @@ class Pipeline:
 
     # The usual way, in order
 
-    def _identify(self, job: Job) -> ClaimRequest | Settled | Dead:
+    def _identify(self, job: Job) -> ClaimRequest | Skipped | Dead:
         raw, decoded, emit = job.envelope.raw, None, self._runtime.events.emit
         emit("opened", self._unidentified, raw)
         headers = self._propagated(raw) if self._propagated else None
         try:
-            handler = self.queue.handler_for(raw.topic)
-            decoded = DecodedMessage(handler, job.envelope, self._runtime.limits)
+            decoded = route(self.queue, job.envelope, self._runtime.limits)
             request = decoded.identify() if decoded.is_wanted() else None
         except Exception as error:
             message_id = decoded.message.id if decoded else producer_id(raw)
-            job.ref = MessageRef(
-                self.queue.name_for(raw.topic), raw.topic, message_id or None, 0, headers
-            )
+            name = decoded.handler.name if decoded else self.queue.name_for(raw)
+            job.ref = MessageRef(name, raw.topic, message_id or None, 0, headers)
             return _unreadable(error)
-        job.ref = MessageRef(handler.name, raw.topic, decoded.message.id, 0, headers)
+        job.ref = MessageRef(decoded.handler.name, raw.topic, decoded.message.id, 0, headers)
         if not request:
-            return _SKIPPED
+            return SKIPPED
         inflated = len(decoded.message.body)
         job.decoded = decoded if inflated <= job.size or inflated <= _KEPT_INFLATED else None
         job.size = max(job.size, inflated)
@@ -213,9 +217,9 @@ class Pipeline:
         if claim.content is not None:
             self.advance(job, claim)
             return
-        job.holder, topic = claim, job.envelope.raw.topic  # it has never been identified
+        job.holder, raw = claim, job.envelope.raw  # it has never been identified
         if claim.crashes >= CRASHED:
-            job.ref = MessageRef(self.queue.name_for(topic), topic, claim.message_id or None)
+            job.ref = MessageRef(self.queue.name_for(raw), raw.topic, claim.message_id or None)
             self.advance(job, CRASHES_WHEN_READ)
             return
         async with self.quarantine.reading(claim) as may_read:
@@ -229,6 +233,18 @@ class Pipeline:
         job.source.finish(job)
 
     # The other ways
+
+    async def _skip(self, jobs: list[Job]) -> None:
+        """The store is asked after they have arrived, so it knows every handler started before."""
+        known = await self._runtime.reconnector.call(self._runtime.store.handlers.known)
+        rivals = [one for one in known if one.queue == self.queue.name]
+        for job in jobs:
+            dead = wanted_elsewhere(job.ref.handler, job.ref.topic, rivals)
+            if job.holder and job.holder.handler == self.queue.name != job.ref.handler:
+                dead = dead or _STILL_UNWANTED
+            if dead and self.queue.subscription.foreign:
+                job.ref = replace(job.ref, handler=self.queue.name)
+            self.advance(job, dead or _SKIPPED)
 
     async def _store_unkeyed(self, job: Job, dead: Dead) -> None:
         key = await self._dead_letters.add(job, dead)

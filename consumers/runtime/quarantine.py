@@ -84,7 +84,7 @@ class Quarantine:
         raw, queue = job.envelope.raw, self._queue.name
         id = producer_id(raw)
         key = unread_key(self._runtime.app.name, queue, id, raw)
-        job.ref = MessageRef(self._queue.name_for(raw.topic), raw.topic, id)
+        job.ref = MessageRef(self._queue.name_for(raw), raw.topic, id)
         job.request = ClaimRequest(key, self._name, id or "", None, b"", self._ordering_key)
         return job.turn_ended()
 

@@ -17,9 +17,10 @@ from semel.api.policies import Flow
 from semel.api.unit_of_work import UnitOfWork
 from semel.dedupe.model import Claim, Fenced
 from semel.errors import Unavailable
+from semel.messages import celery
 from semel.messages.identity import batch_key
 from semel.messages.message import Message
-from semel.messages.outcomes import CRASHED, SUSPECT
+from semel.messages.outcomes import CRASHED, SUSPECT, Waiting
 from semel.messages.propagation import shared_by
 from semel.runtime.batches import Gatherer, Narrowing, first_parts, has_failed_alone
 from semel.runtime.calling import call
@@ -64,7 +65,9 @@ class Runners:
     def put(self, job: Job) -> None:
         assert job.claim
         jobs = [job, *job.behind]
-        if job.claim.crashes >= CRASHED:
+        if self._handler.task and (waiting := self._wait_for_eta(job, job.claim)):
+            self._committer.postpone(job, waiting)
+        elif job.claim.crashes >= CRASHED:
             self._give_back(jobs, Crashed())
         elif job.claim.crashes >= SUSPECT:
             self._runtime.spawn(self._run_alone(jobs))
@@ -72,6 +75,13 @@ class Runners:
             self._gatherer.add(jobs)
         else:
             self._enqueue(jobs)
+
+    def _wait_for_eta(self, job: Job, claim: Claim) -> Waiting | None:
+        """A task is sent to wait only once. From then on the store says when it is due."""
+        now = self._runtime.now()
+        if claim.history or not (eta := celery.pending_eta(job.envelope.raw.headers, now)):
+            return None
+        return Waiting((eta - now).total_seconds(), "its eta has not come", for_eta=True)
 
     def _enqueue(self, jobs: list[Job]) -> None:
         self._queue.append(jobs)
@@ -209,6 +219,8 @@ class Runners:
 
     def _read(self, job: Job, claim: Claim) -> tuple[Message, Any]:
         """The message, and what the handler is given for it."""
+        if self._handler.task:
+            celery.check_times(job.envelope.raw.headers, self._runtime.now())
         # The limits may have changed since a stored message came, so this can raise too.
         decoded = job.decoded or DecodedMessage(self._handler, job.envelope, self._runtime.limits)
         job.decoded = None  # a later attempt must not see what this one does to the payload

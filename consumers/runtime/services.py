@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from typing import Self
 
 from semel.api.definition import Definition
@@ -52,6 +53,10 @@ class Services:
     def store(self) -> Store:
         self._store = self._store or self.new_store()
         return self._store
+
+    def now(self) -> datetime:
+        """What the times in a message are compared with. The test kit has a clock of its own."""
+        return datetime.now(UTC)
 
     def new_store(self) -> Store:
         """A store with connections of its own, which the caller closes."""

@@ -49,7 +49,7 @@ class BrokerSource:
         self._pipeline = pipeline
         self._reconnector = reconnector
         self._controllers = controllers
-        self._window = Window(sum(one.least_window for one in queue.handlers), queue.prefetch)
+        self._window = Window(queue.least_window, queue.prefetch)
         self._limit = 1
         self._new_consumer = partial(broker.consumer, queue.subscription, name)
         self._consumer = self._new_consumer(1)  # it connects only if read from

@@ -213,6 +213,7 @@ class Worker:
             spawn=spawn,
             wake_poller=self._poll_sleeper.wake,
             wake_relay=self._relay_sleeper.wake,
+            now=self.services.now,
         )
 
     def _source(

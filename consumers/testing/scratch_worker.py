@@ -49,6 +49,9 @@ class _HeldServices(Services):
     def store(self) -> Store:
         return self.clock.store
 
+    def now(self) -> datetime:
+        return self.clock.now
+
 
 class ScratchWorker:
     def __init__(
