@@ -17,8 +17,8 @@ class BrokerOptions(Struct, frozen=True):
     exchange: str = "semel"
     lease: float = 15.0
     """How long a silent consumer keeps its deliveries."""
-    trim: bool = False
-    """Whether to delete stream entries that every group has acknowledged."""
+    trim: float | None = None
+    """The age in seconds at which to delete a stream entry that every group has acknowledged."""
 
 
 class Subscription(Struct, frozen=True):

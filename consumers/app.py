@@ -53,7 +53,7 @@ class App(Registry):
         broker: str | None = None,
         store: str | None = None,
         exchange: str = "semel",
-        trim: bool = False,
+        trim: bool | Duration = False,
         schema: str = "semel",
         pool_size: int = 10,
         propagate: Iterable[str] = (),
@@ -70,7 +70,8 @@ class App(Registry):
             raise UsageError("pool_size and the max_ options must be whole numbers above zero.")
         limits = Limits(max_body, max_nesting, max_step_result)
         self._definition = Definition(
-            name, broker, store, exchange, trim, schema, pool_size, limits, checked_names(propagate)
+            *(name, broker, store, exchange, _trimming_age(trim), schema, pool_size, limits),
+            checked_names(propagate),
         )
         self._defaults = DEFAULTS | defaults
         self._open: dict[asyncio.AbstractEventLoop, Services] = {}
@@ -242,6 +243,12 @@ def redirected(app: App, broker: str, store: str) -> Iterator[None]:
         yield
     finally:
         app._definition, app._open, app._entered = own
+
+
+def _trimming_age(trim: bool | Duration) -> float | None:
+    if trim in (False, None):
+        return None
+    return 0.0 if trim is True else seconds(trim, "trim", zero=True)
 
 
 async def _send(envelope: Envelope, services: Services) -> None:

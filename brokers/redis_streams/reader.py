@@ -135,8 +135,8 @@ class GroupReader:
         for stream in self._topics:
             if not self._subscription.foreign:
                 await self._run("tidy", stream, self._lease_ms)
-            if self._trim:
-                await self._streams.trim(stream)
+            if self._trim is not None:
+                await self._streams.trim(stream, self._trim)
 
     async def _run(self, script: str, stream: str, *arguments: Any) -> Any:
         member = (self._subscription.queue, self._name)

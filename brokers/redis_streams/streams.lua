@@ -16,6 +16,10 @@ if info['entries-added'] then
 end
 return redis.pcall(unpack(command))
 
+-- name: clock
+local time = redis.call('TIME')
+return time[1] * 1000 + math.floor(time[2] / 1000)
+
 -- name: skipped
 -- How many entries were trimmed before the group read them. Redis shows that until its next read.
 local function map(fields)

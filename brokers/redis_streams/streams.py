@@ -1,6 +1,7 @@
 """One server's streams and their groups: creating, measuring and trimming them."""
 
 import asyncio
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -124,17 +125,22 @@ class Streams:
             if await self._group(stream, subscription.queue):
                 await self.call(stream, "XGROUP", "DESTROY", stream, subscription.queue)
 
-    async def trim(self, stream: str) -> None:
-        """Delete the entries before the oldest that some group has yet to acknowledge."""
+    async def trim(self, stream: str, age: float) -> None:
+        """Delete the entries that are `age` seconds old, and ahead of all that some group needs."""
         needed = []
         # Cursors before pending lists: an entry moves from one to the other, and is seen in either.
         for group in await self._groups(stream):
             needed.append(rank(group[b"last-delivered-id"]) + 1)
             if oldest := (await self.call(stream, "XPENDING", stream, group[b"name"]))[1]:
                 needed.append(rank(oldest))
+        if needed and age:
+            needed.append(max(await self.clock(stream) - math.ceil(age * 1000), 0) * 2**64)
         if needed:
-            milliseconds, sequence = divmod(min(needed), 2**64)
-            await self.call(stream, "XTRIM", stream, "MINID", f"{milliseconds}-{sequence}")
+            await self.call(stream, "XTRIM", stream, "MINID", entry_id_of(min(needed)))
+
+    async def clock(self, stream: str) -> int:
+        """Milliseconds since 1970, by the clock that gives the stream's entries their ids."""
+        return int(await self.call(stream, "EVAL", _LUA["clock"], 1, stream))
 
     async def _groups(self, stream: str) -> list[Group]:
         try:
@@ -163,3 +169,7 @@ def rank(entry_id: bytes) -> int:
     """An entry id as one number, which sorts as Redis sorts the ids."""
     milliseconds, _, sequence = entry_id.partition(b"-")
     return int(milliseconds) * 2**64 + int(sequence)
+
+
+def entry_id_of(rank: int) -> str:
+    return "{}-{}".format(*divmod(rank, 2**64))

@@ -33,7 +33,7 @@ class Definition:
     broker: str | None
     store: str | None
     exchange: str
-    trim: bool
+    trim: float | None
     schema: str
     pool_size: int
     limits: Limits

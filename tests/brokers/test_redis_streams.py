@@ -229,7 +229,7 @@ async def test_only_consumers_with_nothing_pending_are_tidied_away(connect, redi
 
 
 async def test_trim_keeps_what_any_group_still_needs(connect, redis_url, client):
-    broker = connect(redis_url, lease=0.3, trim=True)
+    broker = connect(redis_url, lease=0.3, trim=0)
     audit = Subscription("shop.audit", ("orders",))
     await broker.declare(audit)
     await fill(broker, 5)
@@ -242,6 +242,24 @@ async def test_trim_keeps_what_any_group_still_needs(connect, redis_url, client)
     await eventually(lambda: client.xlen("orders") == 3)
     await auditor.ack(held)
     await eventually(lambda: client.xlen("orders") == 0)
+
+
+async def test_trim_keeps_young_entries_and_old_ones_that_are_still_needed(
+    connect, redis_url, client
+):
+    broker = connect(redis_url, trim=3600)
+    now = client.time()[0]
+    for age in 9000, 7200, 3700, 3000:
+        client.xadd("orders", {"age": age}, id=f"{(now - age) * 1000}-0")
+
+    async def ages_left(read, acknowledged):
+        consumer = broker.consumer(ORDERS, "a", 4)
+        await consumer.ack((await take(consumer, read))[:acknowledged])
+        await consumer.close()
+        return [int(fields[b"age"]) for _, fields in client.xrange("orders")]
+
+    assert await ages_left(4, acknowledged=1) == [7200, 3700, 3000]
+    assert await ages_left(3, acknowledged=3) == [3000]
 
 
 async def test_nothing_is_trimmed_unasked(broker, client):
@@ -321,7 +339,7 @@ async def test_a_careless_server_is_diagnosed_without_config(connect, private_se
 
 async def test_a_full_server_takes_no_messages_but_can_be_drained(connect, private_server):
     server = private_server(Redis())
-    broker = connect(server.url, trim=True)
+    broker = connect(server.url, trim=0)
     await fill(broker, 3)
     with redis.Redis.from_url(server.url) as client:
         pend(client, "a", 1)
