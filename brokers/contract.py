@@ -4,7 +4,8 @@ Every method connects when it has to, and tries once. It raises `Unavailable` fo
 pass, and may then be called again; it raises `UsageError` for one that only the user can fix.
 """
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from datetime import datetime
 from typing import Any, Literal, Protocol
 
 from msgspec import Struct
@@ -81,6 +82,34 @@ class Backlog(Struct, frozen=True):
     """Delivered and not acknowledged; None where the broker does not tell."""
 
 
+class Entry(Struct, frozen=True, gc=False):
+    raw: RawMessage
+    is_acknowledged: bool
+
+
+class Extent(Struct, frozen=True):
+    """How far back a history goes. Times are by the broker's clock."""
+
+    lost: int
+    """How many of its messages have been trimmed or deleted."""
+    begins: datetime
+    now: datetime
+
+
+class History(Protocol):
+    """The messages that the broker keeps of one topic, as one queue sees them."""
+
+    async def extent(self) -> Extent: ...
+
+    def entries(
+        self, since: datetime | None = None, before: datetime | None = None
+    ) -> AsyncIterator[list[Entry]]:
+        """Those that are there at the start, oldest first, in pages. It takes nothing."""
+
+    async def rewind(self, since: datetime | None) -> None:
+        """Have the queue deliver all from this time on, in order. It never skips a message."""
+
+
 class Consumer(Protocol):
     """One reader of one subscription. What it does not acknowledge is delivered again."""
 
@@ -132,6 +161,9 @@ class Broker(Protocol):
 
     async def warnings(self, subscription: Subscription) -> list[str]:
         """What would keep messages meant for this queue from reaching it, each with its remedy."""
+
+    def history(self, topic: str, queue: str) -> History | None:
+        """None from a broker that deletes a message once it is acknowledged. No I/O."""
 
     def importer(self, queue: str) -> Consumer:
         """A reader of a dead-letter queue or stream that something else filled.

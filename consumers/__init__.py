@@ -20,6 +20,8 @@ from semel.messages.identity import by_content
 from semel.messages.message import Message
 from semel.monitoring.logs import LogFilter
 from semel.operations.dead_letters import DeadLetters
+from semel.operations.erase import Erasure, Unerased
+from semel.operations.rewind import Rewind
 
 __all__ = [
     "App",
@@ -31,6 +33,7 @@ __all__ = [
     "DeadLetterDetail",
     "DeadLetterGroup",
     "DeadLetters",
+    "Erasure",
     "Failure",
     "LogFilter",
     "LoggedStep",
@@ -40,12 +43,14 @@ __all__ = [
     "Reject",
     "Retry",
     "RetryLater",
+    "Rewind",
     "Router",
     "SemelError",
     "SyncBatchContext",
     "SyncContext",
     "Tally",
     "Unavailable",
+    "Unerased",
     "UsageError",
     "__version__",
     "by_content",

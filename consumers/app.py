@@ -32,6 +32,9 @@ from semel.messages.outgoing import (
 from semel.messages.propagation import checked_names
 from semel.monitoring.tracing import publishing
 from semel.operations.dead_letters import DeadLetters
+from semel.operations.erase import Erasure, erase
+from semel.operations.rewind import Rewind, rewind
+from semel.operations.selection import Moment
 from semel.runtime.services import DEFAULT_LEASE, Services
 from semel.runtime.worker import RunOptions, Worker
 
@@ -164,6 +167,20 @@ class App(Registry):
             self._outbox_change(Cancel(checked_id(id))).run_blocking(tx)
         else:
             background.run(self._definition, partial(_cancel, checked_id(id)))
+
+    async def rewind(self, handler: str, *, to: Moment, dry_run: bool = False) -> Rewind:
+        """Have a handler take effect again for its streams, from a time or the "beginning"."""
+        _refuse_in_handler("app.rewind", "it outside of handlers")
+        async with self._services() as services:
+            return await rewind(services, handler, to, dry_run=dry_run)
+
+    async def erase(
+        self, containing: str, *, discard: bool = False, dry_run: bool = False
+    ) -> Erasure:
+        """Remove from the store what holds this text. Unfinished messages go only by `discard`."""
+        _refuse_in_handler("app.erase", "it outside of handlers")
+        async with self._services() as services:
+            return await erase(services, containing, discard=discard, dry_run=dry_run)
 
     def _envelope(
         self,

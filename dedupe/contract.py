@@ -379,6 +379,48 @@ class Handlers(Protocol):
         """Whether any of its waiting records is due."""
 
 
+class Contents(Protocol):
+    """All that the store holds of messages, done ones too, for rewinds and erasures."""
+
+    async def sizes(self, cursor: bytes) -> tuple[dict[bytes, int], bytes]:
+        """Some records' keys, with the length of each envelope; and the cursor to go on from.
+
+        The first and the last cursor are empty. A record that is there throughout is named at least
+        once, and an expired one may be.
+        """
+
+    async def unsent(self, ids: Sequence[int]) -> dict[int, bytes]:
+        """The envelopes of those messages that are still in the outbox."""
+
+    async def redact(self, records: Sequence[Record]) -> int:
+        """Give done records this message id, topic and history, and no error or steps.
+
+        This, `forget` and `withdraw` apply only to a record with the `changed_at` that was read.
+        """
+
+    async def discard(self, records: Sequence[Record], ttl: float | None) -> int:
+        """Make unfinished records `done` for `ttl`, as ERASED, from whatever state they are in.
+
+        They are of one handler and one ordering key, or none, and leave it from wherever they
+        stand. Their claims are lost. It applies to the life that was read, and says to how many.
+        """
+
+    async def forget(self, records: Sequence[Record]) -> int:
+        """Delete done records with their steps, and say how many."""
+
+    async def keep(self, requests: Sequence[ClaimRequest], ttl: float | None) -> None:
+        """Have their records last for at least `ttl`. An absent one is made anew, as done."""
+
+    async def withdraw(self, records: Sequence[Record]) -> bool:
+        """Delete the records of one ordering key with their steps, if these are all of them."""
+
+    async def compact(self) -> str:
+        """Remove what no record leads to and, where semel owns the files, every deleted byte.
+
+        Returns a sentence on where deleted data may remain.
+        """
+
+
 class Store(Protocol):
     @property
     def records(self) -> Records: ...
@@ -402,6 +444,8 @@ class Store(Protocol):
     def workers(self) -> Workers: ...
     @property
     def handlers(self) -> Handlers: ...
+    @property
+    def contents(self) -> Contents: ...
 
     def forbid_creation(self) -> None:
         """From now on, refuse a store that was never set up, and leave nothing behind. No I/O."""

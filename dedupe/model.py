@@ -23,6 +23,9 @@ DISCARDED = "discarded"
 MOVED = "replayed"
 """The reason on a `done` record whose dead letter has been moved to other records."""
 
+ERASED = "erased"
+"""The reason on a `done` record whose message an erasure has discarded. No import replaces it."""
+
 BYTES_BEHIND = 16 * 2**20
 """How many bytes of envelopes one call of `Ordering.behind` reads at most."""
 

@@ -50,10 +50,10 @@ def run(folder, *command):
     return done.stdout
 
 
-def follow(page, folder):
+def follow(page, folder, first=""):
     """Type the page's console session, and return what it printed."""
     [session] = blocks(page, "console")
-    return run(folder, "sh", "-ec", re.sub(r"^\$ ", "", session, flags=re.MULTILINE))
+    return run(folder, "sh", "-ec", first + re.sub(r"^\$ ", "", session, flags=re.MULTILINE))
 
 
 def name_of(page):

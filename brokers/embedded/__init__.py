@@ -73,6 +73,9 @@ class EmbeddedBroker:
     async def warnings(self, subscription: Subscription) -> list[str]:
         return []
 
+    def history(self, topic: str, queue: str) -> None:
+        return None
+
     def importer(self, queue: str) -> Consumer:
         subscription = Subscription(queue, (), foreign=True)
         reader = Importer(self._file, subscription, uuid4().hex, self._lease)

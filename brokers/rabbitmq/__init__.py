@@ -70,6 +70,9 @@ class RabbitBroker:
         async with self._connected() as connection:
             return await self._topology.warnings(connection, subscription)
 
+    def history(self, topic: str, queue: str) -> None:
+        return None
+
     def importer(self, queue: str) -> Consumer:
         return self._consumers.add(Importer(self._topology, queue))
 

@@ -11,6 +11,7 @@ from semel.brokers.contract import (
     Broker,
     BrokerOptions,
     Consumer,
+    History,
     RawMessage,
     Refusal,
     Subscription,
@@ -19,6 +20,7 @@ from semel.brokers.leasing import LeasingConsumer
 from semel.brokers.open_consumers import OpenConsumers
 from semel.brokers.raw_messages import flaw, text
 from semel.brokers.redis_streams.entries import pack
+from semel.brokers.redis_streams.history import StreamHistory
 from semel.brokers.redis_streams.reader import GroupReader, Importer, SoleReader
 from semel.brokers.redis_streams.streams import Streams
 from semel.brokers.topics import has_wildcard
@@ -78,6 +80,9 @@ class RedisBroker:
             return [_no_celery(subscription)]
         losses = [await self._streams.loss(one, subscription.queue) for one in subscription.topics]
         return [loss for loss in losses if loss]
+
+    def history(self, topic: str, queue: str) -> History:
+        return StreamHistory(self._streams, topic, queue)
 
     def importer(self, queue: str) -> Consumer:
         reader = Importer(self._streams, queue)

@@ -92,7 +92,7 @@ class Streams:
             )
         for stream in subscription.topics:
             # A look first: a full Redis refuses XGROUP CREATE, yet lets workers drain it.
-            if await self._group(stream, group):
+            if await self.group(stream, group):
                 continue
             if subscription.foreign:
                 raise UsageError(
@@ -114,7 +114,7 @@ class Streams:
         groups = {
             stream: group
             for stream in subscription.topics
-            if (group := await self._group(stream, subscription.queue))
+            if (group := await self.group(stream, subscription.queue))
         }
         ready = [await self._unread(stream, group) for stream, group in groups.items()]
         pending = [group[b"pending"] for group in groups.values()]
@@ -122,7 +122,7 @@ class Streams:
 
     async def remove(self, subscription: Subscription) -> None:
         for stream in subscription.topics:
-            if await self._group(stream, subscription.queue):
+            if await self.group(stream, subscription.queue):
                 await self.call(stream, "XGROUP", "DESTROY", stream, subscription.queue)
 
     async def trim(self, stream: str, age: float) -> None:
@@ -149,7 +149,7 @@ class Streams:
             return []
         return [dict(zip(fields[::2], fields[1::2], strict=True)) for fields in groups]
 
-    async def _group(self, stream: str, name: str) -> Group | None:
+    async def group(self, stream: str, name: str) -> Group | None:
         groups = await self._groups(stream)
         return next((group for group in groups if group[b"name"] == name.encode()), None)
 

@@ -14,6 +14,7 @@ from semel.cli.crashtest import crashtest
 from semel.cli.demo import demo
 from semel.cli.dlq import dlq
 from semel.cli.handlers import orphans, pause, resume, retire, unbind
+from semel.cli.history import erase, rewind
 from semel.cli.options import AppOption, BrokerOption, StoreOption, Target
 from semel.cli.outbox import outbox
 from semel.cli.publish import publish
@@ -34,7 +35,7 @@ cli = typer.Typer(
 )
 _BUILDING = demo, setup, run, publish, crashtest, asyncapi
 _OPERATING = status, inspect, ui, doctor, pause, resume, orphans, retire, unbind
-for command in (*_BUILDING, *_OPERATING):
+for command in (*_BUILDING, *_OPERATING, rewind, erase):
     cli.command()(command)
 for name, group in {"dlq": dlq, "steps": steps, "outbox": outbox}.items():
     cli.add_typer(group, name=name)

@@ -32,6 +32,7 @@ from semel.errors import SemelError
 from semel.operations import inspection
 from semel.operations.doctor import examine
 from semel.operations.inspection import MessageStatus
+from semel.operations.rewind_progress import describe_unfinished
 from semel.operations.status import (
     BLOCKED_KEYS,
     INTERVAL,
@@ -130,6 +131,8 @@ def _print_status(report: Status, throughput: Throughput | None = None) -> None:
     for handler in report.handlers:
         if controls := _flow_control(handler, report.time):
             paragraph("; ".join(controls) + ".", f"{handler.name}: ")
+        if handler.rewinding:
+            paragraph(describe_unfinished(handler.name, handler.rewinding), "Warning: ")
         if handler.orphaned:
             paragraph(describe_orphans(handler.name, handler.orphaned), "Warning: ")
     if report.held_keys:

@@ -98,6 +98,23 @@ class SqliteFile:
 
         return await self.run(transact)
 
+    async def rewrite(self) -> None:
+        """Leave no deleted byte in the file's free space, nor in its write-ahead log."""
+
+        def rewrite(connection: sqlite3.Connection) -> None:
+            with _impatient(connection):
+                _insist(connection, "vacuum", _PATIENCE)
+                deadline = time.monotonic() + _PATIENCE
+                while connection.execute("pragma wal_checkpoint(truncate)").fetchone()["busy"]:
+                    if time.monotonic() > deadline:
+                        raise Unavailable(
+                            f"{self.name}: another connection's open transaction keeps deleted "
+                            "data in the write-ahead log. End it, and try again."
+                        )
+                    time.sleep(_POLL)
+
+        await self.run(rewrite)
+
     def submit(self, work: Callable[[sqlite3.Connection], T]) -> Future[T]:
         """As `run`, from any thread, and beyond the reach of cancellation."""
         return self._thread.submit(self._call, work)
@@ -195,10 +212,16 @@ def transaction(connection: sqlite3.Connection) -> Iterator[None]:
 
 def begin(connection: sqlite3.Connection, patience: float = _PATIENCE) -> None:
     """Open a transaction that holds the write lock from its start."""
-    # SQLite's own waiting backs off to 100 ms, and so misses the gaps that a busy writer leaves.
+    with _impatient(connection):
+        _insist(connection, "begin immediate", patience)
+
+
+@contextmanager
+def _impatient(connection: sqlite3.Connection) -> Iterator[None]:
+    """SQLite's own waiting backs off to 100 ms, and so misses the gaps that a writer leaves."""
     connection.execute("pragma busy_timeout = 0")
     try:
-        _insist(connection, "begin immediate", patience)
+        yield
     finally:
         connection.execute(f"pragma busy_timeout = {_PATIENCE * 1000:.0f}")
 

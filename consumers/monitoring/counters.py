@@ -95,6 +95,9 @@ class Stats(Struct, frozen=True):
     """By "store" or "broker". Empty while the worker can make progress."""
     is_busy: bool = True
     """Whether it holds any message. A worker that does not say may."""
+    paused: dict[str, int] | None = None
+    """The handlers that have come to rest in a pause, each with the version of its flow control
+    that the worker has seen. None from 0.1.0."""
 
 
 def stats_in(packed: bytes) -> Stats:
@@ -140,10 +143,10 @@ class Counters:
         self._taken = deepcopy(self.totals)
         return new
 
-    def packed(self, stalls: dict[str, Stall], is_busy: bool) -> bytes:
+    def packed(self, stalls: dict[str, Stall], is_busy: bool, paused: dict[str, int]) -> bytes:
         outcomes = {name: one.by_outcome() for name, one in self._handlers.items()}
         seconds = time.monotonic() - self._since
-        return msgspec.msgpack.encode(Stats(seconds, outcomes, stalls, is_busy))
+        return msgspec.msgpack.encode(Stats(seconds, outcomes, stalls, is_busy, paused=paused))
 
     def summary(self) -> str:
         counts = [one.by_outcome() for one in self._handlers.values()]

@@ -12,10 +12,11 @@ from msgspec.structs import replace
 from semel.api.handler import unread_name
 from semel.brokers.contract import Backlog, Subscription
 from semel.dedupe.contract import Store
-from semel.dedupe.model import Claim, Claimant, Counts, FlowControl, Reschedule
+from semel.dedupe.model import Bookmark, Claim, Claimant, Counts, FlowControl, Reschedule
 from semel.drivers.text import counted, one_line
 from semel.errors import SemelError, UsageError
 from semel.messages.envelope import decode_envelope
+from semel.operations.rewind_progress import describe_unfinished, progress_in
 from semel.operations.status import check_handler, registrations, subscription_of, workers
 from semel.runtime.deploys import Binding, Deploy, details_of, with_details
 from semel.runtime.flow_control import change_flow_control
@@ -42,7 +43,17 @@ async def resume(services: Services, handler: str) -> bool:
             replace(control, paused=False, failures=0, open_until=None) if is_holding else control
         )
 
+    await _call_off_rewind(await services.migrated_store(), handler)
     return await _change(services, handler, released)
+
+
+async def _call_off_rewind(store: Store, handler: str) -> None:
+    """One that has begun to forget must end first, or only some messages would run again."""
+    while progress := progress_in(bookmark := (await store.schedules.read())[0].get(handler)):
+        if progress.cutoff:
+            raise SemelError(describe_unfinished(handler, progress.to))
+        assert bookmark
+        await store.schedules.swap(handler, Bookmark(bookmark.version + 1), None)
 
 
 async def _change(

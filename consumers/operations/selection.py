@@ -75,8 +75,8 @@ class Selection:
 
     def filter(self, now: datetime) -> Filter:
         """It ends at `now`, so that a dead letter that dies again is not met twice."""
-        since = None if self.since is None else _time(self.since, now)
-        until = now if self.until is None else min(now, _time(self.until, now))
+        since = None if self.since is None else time_of_moment(self.since, now)
+        until = now if self.until is None else min(now, time_of_moment(self.until, now))
         handler, topic = (text and one_line(text) for text in (self.handler, self.topic))
         return Filter(handler, topic, self.reason, self.error, None, since, until, self.whole_error)
 
@@ -198,7 +198,7 @@ def _by_size(dead_letters: Iterable[Record]) -> Iterator[list[Record]]:
         yield chunk
 
 
-def _time(moment: Moment, now: datetime) -> datetime:
+def time_of_moment(moment: Moment, now: datetime) -> datetime:
     try:
         if isinstance(moment, timedelta):
             return now - moment

@@ -9,9 +9,18 @@ from typing import TypeAlias, TypeVar
 
 from semel.api.policies import Batch
 from semel.brokers.contract import Backlog, Subscription
-from semel.dedupe.model import Counts, FlowControl, Member, OutboxCounts, Record, Registration
+from semel.dedupe.model import (
+    Bookmark,
+    Counts,
+    FlowControl,
+    Member,
+    OutboxCounts,
+    Record,
+    Registration,
+)
 from semel.errors import SemelError, Unavailable, UsageError
 from semel.monitoring.counters import OUTCOMES, Stats, stats_in
+from semel.operations.rewind_progress import progress_in
 from semel.runtime.heartbeat import LONGEST_INTERVAL
 from semel.runtime.scheduler import position_in
 from semel.runtime.services import Services
@@ -58,6 +67,8 @@ class HandlerStatus:
     orphaned: int | None
     """Claims that no worker has, if they outnumber what the broker could deliver again. None if
     there are some, and no word from the broker."""
+    rewinding: str | None
+    """While a rewind is unfinished, the time that it goes to."""
 
 
 @dataclass(frozen=True)
@@ -142,6 +153,7 @@ async def _look(services: Services) -> Status:
     counts = await store.handlers.counts()
     team = await workers(services)
     controls, now = await store.flow_control.read()
+    bookmarks, _ = await store.schedules.read()
 
     def row(name: str) -> HandlerStatus:
         one, backlog, count = known.get(name), backlogs.get(name), counts.get(name, Counts())
@@ -161,6 +173,7 @@ async def _look(services: Services) -> Status:
             paused=control.paused,
             rate=handler.rate if handler else None,
             breaker_open_until=control.open_until if handler and handler.breaker else None,
+            rewinding=rewind.to if (rewind := progress_in(bookmarks.get(name))) else None,
             failures_in_a_row=control.failures,
             batch=handler.batch if handler else None,
             orphaned=_orphaned(count.orphaned, backlog, broker_error) if one else 0,
@@ -176,12 +189,11 @@ async def _look(services: Services) -> Status:
         )
         for hold in await store.ordering.blocked(BLOCKED_KEYS)
     ]
-    schedules = await _schedules(services)
+    schedules = _schedules(services, bookmarks)
     return Status(services.definition.name, now, rows, held, outbox, team, broker_error, schedules)
 
 
-async def _schedules(services: Services) -> list[ScheduleStatus]:
-    bookmarks, _ = await services.store.schedules.read()
+def _schedules(services: Services, bookmarks: Mapping[str, Bookmark]) -> list[ScheduleStatus]:
     own = {name: one.schedule for name, one in services.definition.handlers.items() if one.schedule}
 
     def row(name: str) -> ScheduleStatus:
@@ -192,7 +204,8 @@ async def _schedules(services: Services) -> list[ScheduleStatus]:
         next_tick = schedule.next_after(position.through) if schedule and is_current else None
         return ScheduleStatus(name, position.schedule, position.last_tick, next_tick)
 
-    return [row(name) for name in own | dict.fromkeys(sorted(bookmarks))]
+    stored = sorted(name for name, one in bookmarks.items() if position_in(one))
+    return [row(name) for name in own | dict.fromkeys(stored)]
 
 
 def _orphaned(claims: int, backlog: Backlog | None, broker_error: str | None) -> int | None:

@@ -80,6 +80,10 @@ class Claims:
     def is_surely_current(self, claim: Claim) -> bool:
         return self._held[id(claim)][1] == self._heartbeat.proven_identity()
 
+    def holds_any(self, handlers: Sequence[str]) -> bool:
+        """Safe from any thread."""
+        return any(claim.handler in handlers for claim, _ in self._held.copy().values())
+
     def let_go(self, claim: Claim) -> None:
         del self._held[id(claim)]
 

@@ -7,6 +7,7 @@ schedule's bookmark, so whichever worker is first stores it, and the others find
 import asyncio
 import logging
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import partial
 
@@ -49,7 +50,9 @@ class Position(Struct, frozen=True):
 
 
 def position_in(bookmark: Bookmark | None) -> Position | None:
-    return msgspec.msgpack.decode(bookmark.data, type=Position) if bookmark else None
+    with suppress(msgspec.DecodeError):  # other handlers' bookmarks belong to their rewinds
+        return msgspec.msgpack.decode(bookmark.data if bookmark else b"", type=Position)
+    return None
 
 
 def tick_request(handler: Handler, tick: datetime) -> ClaimRequest:

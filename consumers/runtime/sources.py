@@ -56,6 +56,7 @@ class BrokerSource:
         self._probe = partial(broker.backlog, queue.subscription)
         self._acks: Batcher[Job, None] = Batcher(self._acknowledge, runtime.spawn, self._linger)
         self._unacknowledged = 0
+        self._is_reading = False
         self._sleeper = Sleeper()
         for controller in controllers:
             controller.watchers.append(self._sleeper.wake)
@@ -64,6 +65,7 @@ class BrokerSource:
         """Read as flow control allows. While it allows nothing, the broker keeps all messages."""
         while True:
             flow = self._flow()
+            self._is_reading = bool(flow)
             tasks = [asyncio.create_task(self._until_flow_leaves(flow))]
             if flow:
                 self._consumer = self._new_consumer(self._pipeline.queue.prefetch)
@@ -79,6 +81,14 @@ class BrokerSource:
 
     def finish(self, job: Job) -> None:
         self._acks.put(job)
+
+    def at_rest(self) -> dict[str, int]:
+        """As `Stats.paused`. Safe from any thread."""
+        controls = {one.handler.name: one.brake for one in self._controllers}
+        paused = {name: control.version for name, control in controls.items() if control.paused}
+        if not paused or self._is_reading or self._unacknowledged:
+            return {}
+        return {} if self._runtime.claims.holds_any(self._pipeline.queue.names_in_store) else paused
 
     async def close(self) -> None:
         await self._consumer.close()

@@ -75,6 +75,7 @@ class Worker:
         self._scheduler_sleeper = Sleeper()
         self._scheduler: Scheduler | None = None
         self._provider: Provider | None = None
+        self._readers: list[BrokerSource] = []
         self.started, self._stop = asyncio.Event(), asyncio.Event()
         self._messages = Tasks(self._stop.set)
         self.services = Services(app, options.lease, options.process)
@@ -154,7 +155,9 @@ class Worker:
             names = tuple(handler.name for handler in self._handlers)
             self.counters.start_clock()
             heartbeat = Heartbeat(
-                services, names, lambda: self.counters.packed(self.stalls(), self.is_busy)
+                services,
+                names,
+                lambda: self.counters.packed(self.stalls(), self.is_busy, self._at_rest()),
             )
             async with heartbeat.beating():
                 await self._work(states, heartbeat)
@@ -166,7 +169,7 @@ class Worker:
         controllers = {one.name: FlowController(one, runtime) for one in self._handlers}
         await read_flow_controls(runtime, controllers.values())
         pipelines = [Pipeline(runtime, queue, controllers) for queue in self._queues]
-        readers = [
+        readers = self._readers = [
             self._source(runtime, one, controllers) for one in pipelines if one.queue.is_in_broker
         ]
         process = self.services.process
@@ -200,6 +203,9 @@ class Worker:
             self.started.set()
             await self._stop.wait()
             await self._wind_down(sources, runtime.claims)
+
+    def _at_rest(self) -> dict[str, int]:
+        return {name: version for one in self._readers for name, version in one.at_rest().items()}
 
     def _runtime(self, states: States, heartbeat: Heartbeat) -> Runtime:
         store, spawn = self.services.store, self._messages.spawn

@@ -34,10 +34,10 @@ from semel.errors import SemelError
 
 
 class PostgresTables:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, *more_modules: str) -> None:
         self.db = database
         self.app = database.app
-        statements = sql_beside(sql_roles.__file__, sql_outbox.__file__, __file__)
+        statements = sql_beside(sql_roles.__file__, sql_outbox.__file__, __file__, *more_modules)
         self.sql = {name: database.in_schema(sql) for name, sql in statements.items()}
 
     async def read(self, name: str, *args: Any) -> list[Fields]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from semel.dedupe.formats import listing, pending, scripts_in
 from semel.dedupe.model import StoreOptions
+from semel.dedupe.postgres.contents import PostgresContents
 from semel.dedupe.postgres.database import Connection, Database, ddl_lock
 from semel.dedupe.postgres.effects import PostgresEffects
 from semel.dedupe.postgres.ordering import PostgresOrdering
@@ -44,6 +45,7 @@ class PostgresStore:
         self.schedules = PostgresSchedules(tables)
         self.workers = PostgresWorkers(tables)
         self.orphans = PostgresOrphans(tables)
+        self.contents = PostgresContents(database)
         self.handlers = PostgresHandlers(tables)
         self._may_create = True
 

@@ -9,6 +9,7 @@ from redis.exceptions import ResponseError
 
 from semel.dedupe.formats import pending, scripts_in, span_of, time_of
 from semel.dedupe.model import StoreOptions
+from semel.dedupe.redis.contents import RedisContents
 from semel.dedupe.redis.coordination import RedisFlowControls, RedisHandlers, RedisWorkers
 from semel.dedupe.redis.database import Database
 from semel.dedupe.redis.dead_letters import RedisDeadLetters
@@ -44,6 +45,7 @@ class RedisStore:
         self.schedules = RedisSchedules(database)
         self.workers = RedisWorkers(database)
         self.orphans = RedisOrphans(database)
+        self.contents = RedisContents(database)
         self.handlers = RedisHandlers(database)
         self._may_create = True
 

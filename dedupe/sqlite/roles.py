@@ -40,10 +40,10 @@ _POLL = 0.05
 class SqliteTables:
     """Those of one file. A statement also gets `:now`, the time at which it has got the file."""
 
-    def __init__(self, database: Database, file: File) -> None:
+    def __init__(self, database: Database, file: File, *more_modules: str) -> None:
         self.db = database
         self.app = database.app
-        statements = sql_beside(sql_roles.__file__, sql_outbox.__file__, __file__)
+        statements = sql_beside(sql_roles.__file__, sql_outbox.__file__, __file__, *more_modules)
         self.sql = {name: database.in_schema(sql) for name, sql in statements.items()}
         self._file = file
 

@@ -10,6 +10,7 @@ from semel.dedupe.model import StoreOptions
 from semel.dedupe.sql_outbox import ordered
 from semel.dedupe.sql_roles import SqlFlowControls
 from semel.dedupe.sqlite.commits import split
+from semel.dedupe.sqlite.contents import SqliteContents
 from semel.dedupe.sqlite.database import Database, File, now
 from semel.dedupe.sqlite.effects import SqliteEffects
 from semel.dedupe.sqlite.records import SqliteOrdering, SqliteRecords
@@ -44,6 +45,7 @@ class SqliteStore:
         self.schedules = SqliteSchedules(main)
         self.workers = SqliteWorkers(side)
         self.orphans = SqliteOrphans(main, side)
+        self.contents = SqliteContents(database)
         self.handlers = SqliteHandlers(main, side)
 
     def forbid_creation(self) -> None:

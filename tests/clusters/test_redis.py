@@ -229,3 +229,18 @@ def test_a_readers_lease_is_in_the_slot_of_its_stream(stream):
     names = [in_slot_of(stream, f"{stream}.#.reader.{group}") for group in ("g", "{g}")]
     assert [key_slot(name.encode()) for name in names] == [key_slot(stream.encode())] * 2
     assert len(set(names)) == 2
+
+
+async def test_streams_on_several_primaries_are_rewound_and_trimmed_by_age(cluster, make_trial):
+    trial = make_trial(cluster.url_of(cluster.primaries[:1]), trim=3600)
+
+    @trial.app.handler(*STREAMS)
+    async def project(payload, ctx):
+        trial.book(ctx, ctx.message.id)
+
+    for stream in STREAMS:
+        await trial.app.publish(stream, {}, id=stream)
+    await trial.drain()
+    assert (await trial.app.rewind("project", to="1h")).messages == 3
+    await trial.drain()
+    assert await trial.ledger() == sorted(STREAMS * 2)

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from semel.dedupe.model import DISCARDED, Claim, ClaimRefusal, Counts
+from semel.dedupe.model import DISCARDED, ERASED, Claim, ClaimRefusal, Counts
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Entry:
     expires: float | None = None
     ordering_key: str | None = None
     failed: bool = False
-    version: object = None
+    version: object = field(default_factory=object)
     """Stands for `changed_at`: a dead letter read under another version is out of date."""
     steps: dict = field(default_factory=dict)
 
@@ -170,6 +170,35 @@ class StoreModel:
             entry.reason = DISCARDED
             self._finish(entry, ttl)
         return bool(entry)
+
+    def erase(self, key, life, ttl):
+        entry = self.records.get(key)
+        if not entry or entry.life != life or entry.state == "done":
+            return False
+        line = self.ordering[entry.handler, entry.ordering_key] if entry.ordering_key else [entry]
+        if line[0] is not entry:
+            line[:], entry.ordering_key = [one for one in line if one is not entry], None
+        entry.reason = ERASED
+        self._finish(entry, ttl)
+        return True
+
+    def redact(self, key, version):
+        entry = self.records.get(key)
+        if applies := bool(entry and entry.version is version and entry.state == "done"):
+            entry.message_id, entry.history, entry.steps = None, None, {}
+        return applies
+
+    def forget(self, key, version):
+        return self.redact(key, version) and bool(self.records.pop(key))
+
+    def withdraw(self, name, versions):
+        line = self.ordering[name]
+        if is_whole := {entry.version for entry in line} == set(versions):
+            self.records = {
+                key: entry for key, entry in self.records.items() if entry.version not in versions
+            }
+            line.clear()
+        return is_whole
 
     def _still_dead(self, key, version):
         entry = self.records.get(key)

@@ -89,6 +89,7 @@ class StoreMachine(RuleBasedStateMachine):
         self.held = defaultdict(list)
         self.claims, self.dead_letters, self.booked = [], {}, []
         self.selection, self.ignores_conflict = b"", False
+        self.reads = {}
 
     @initialize(copies=deliveries, ordered=st.booleans())
     def start(self, copies, ordered):
@@ -293,6 +294,36 @@ class StoreMachine(RuleBasedStateMachine):
             self.store.dead_letters.discard([dead_letter for dead_letter, _ in read], ttl)
         )
         assert count == sum(self.model.discard(one.key, version, ttl) for one, version in read)
+
+    def _reads(self, picks):
+        """As `_dead_letters`, for records in any state that an earlier rewind or erasure read."""
+        for record in self.run(self.store.records.find(list(self.keys.values()))):
+            self.reads[self.model.records[record.key].version] = record
+        current = {entry.version for entry in self.model.records.values()}
+        versions = _pick(picks, list(self.reads), current.__contains__) if self.reads else []
+        return [(self.reads[one], one) for one in versions]
+
+    @rule(picks=picks, ttl=ttls, discard=seldom)
+    def erase(self, picks, ttl, discard):
+        for record, version in self._reads(picks):
+            redacted = replace(record, message_id=None, history=None)
+            count = self.run(self.store.contents.redact([redacted]))
+            assert count == self.model.redact(record.key, version)
+            if discard and record.state != "done":
+                count = self.run(self.store.contents.discard([record], ttl))
+                assert count == self.model.erase(record.key, record.life, ttl)
+
+    @rule(picks=picks)
+    def rewind(self, picks):
+        read, name = self._reads(picks), ("book", "a")
+        for record, version in read:
+            count = self.run(self.store.contents.forget([record]))
+            assert count == self.model.forget(record.key, version)
+        line = {one.key: (one, v) for one, v in read if (one.handler, one.ordering_key) == name}
+        if line:
+            records, versions = zip(*line.values(), strict=True)
+            is_whole = self.run(self.store.contents.withdraw(records))
+            assert is_whole == self.model.withdraw(name, versions)
 
     @rule(picks=picks, slot=workers)
     def messages_die_and_are_replayed_twice(self, picks, slot):

@@ -1,0 +1,114 @@
+"""The commands that change what the store remembers: `semel rewind` and `semel erase`."""
+
+import sys
+from contextlib import redirect_stdout
+from typing import Annotated
+
+import typer
+
+from semel.cli.options import ROWS, HandlerArgument, JsonOption, YesOption, connected
+from semel.cli.output import confirm, note, paragraph, print_json, say, table
+from semel.drivers.text import counted
+from semel.errors import SemelError
+from semel.operations.erase import Erasure
+from semel.operations.erase import erase as erase_text
+from semel.operations.rewind import Rewind
+from semel.operations.rewind import rewind as rewind_handler
+from semel.runtime.services import Services
+
+DryRunOption = Annotated[
+    bool, typer.Option("--dry-run", help="Say what would happen, and change nothing.")
+]
+
+
+@connected
+async def rewind(
+    services: Services,
+    handler: HandlerArgument,
+    to: Annotated[
+        str,
+        typer.Option("--to", metavar="WHEN", help="`beginning`, a time, or an age such as 2h."),
+    ],
+    dry_run: DryRunOption = False,
+    yes: YesOption = False,
+    json: JsonOption = False,
+) -> None:
+    """Have a handler read its Redis streams again."""
+
+    def ask(plan: Rewind) -> None:
+        with redirect_stdout(sys.stderr):
+            _print_rewind(plan, "This rewinds")
+        confirm("Let these messages take effect again?")
+
+    done = await rewind_handler(
+        services, handler, to, dry_run=dry_run, confirm=None if yes else ask
+    )
+    if json:
+        print_json(done)
+        return
+    _print_rewind(done, "Would rewind" if dry_run else "Rewound")
+    if done.paused and not dry_run:
+        paragraph(f"It stays paused until `semel resume {handler}`.")
+
+
+def _print_rewind(one: Rewind, verb: str) -> None:
+    paragraph(f"{verb} {one.handler} to {one.to}.")
+    for sentence in one.consequences:
+        paragraph(sentence, "- ")
+    for warning in one.warnings:
+        paragraph(warning, "Warning: ")
+
+
+@connected
+async def erase(
+    services: Services,
+    containing: Annotated[
+        str,
+        typer.Option(
+            "--containing", metavar="TEXT", help="What to look for, in any case. - reads a line."
+        ),
+    ],
+    discard: Annotated[
+        bool,
+        typer.Option("--discard", help="Also discard the messages that may still run or be sent."),
+    ] = False,
+    dry_run: DryRunOption = False,
+    yes: YesOption = False,
+    json: JsonOption = False,
+) -> None:
+    """Remove a person's data from the store."""
+
+    def ask(plan: Erasure) -> None:
+        never_run = f", and discard {counted(plan.discarded, 'unfinished message')}" * discard
+        confirm(f"Erase {counted(plan.erased, 'done record')}{never_run} for good?")
+
+    text = sys.stdin.readline() if containing == "-" else containing
+    done = await erase_text(
+        services, text, discard=discard, dry_run=dry_run, confirm=None if yes else ask
+    )
+    if json:
+        print_json(done)
+    else:
+        _print_erasure(done, dry_run)
+    if done.left and not dry_run:
+        remedy = (
+            "Erase again." if discard else "Let them finish and erase again, or pass --discard."
+        )
+        raise SemelError(f"the text remains in {counted(len(done.left), 'message')}. {remedy}")
+
+
+def _print_erasure(one: Erasure, dry_run: bool) -> None:
+    erased, discarded = ("Would erase", "discard") if dry_run else ("Erased", "discarded")
+    whole = f", and {discarded} {counted(one.discarded, 'message')}" if one.discarded else ""
+    say(f"{erased} {counted(one.erased, 'done record')}{whole}.")
+    if one.left:
+        say("These may still run or be sent, so they stay as they are:")
+        rows = ((left.id, left.handler, left.state, left.message_id) for left in one.left[:ROWS])
+        table(["id", "handler", "state", "message"], rows)
+    if one.in_streams:
+        say("The broker holds the text in these stream entries, which XDEL removes:")
+        table(["stream", "entry"], (at.rsplit("/", 1) for at in one.in_streams[:ROWS]))
+    for sentence in one.elsewhere:
+        paragraph(sentence)
+    if max(len(one.left), len(one.in_streams)) > ROWS:
+        note(f"There are more than these {ROWS}. Pass --json to see all.")

@@ -1,0 +1,118 @@
+// Rewinding a handler, and erasing a person's data. Each shows a dry run before it asks.
+
+import { post } from "../api.js";
+import { ask, tell } from "../dialogs.js";
+import { fill, h } from "../dom.js";
+import { counted, sentence } from "../format.js";
+import { card, code, field, footnote, heading, messageId, prose, table } from "../parts.js";
+
+const ROWS = 50;
+
+export function data(query, show, status) {
+  const names = (status?.handlers ?? []).filter((one) => one.in_app).map((one) => one.name);
+  const text = (name, more) => h("input", { name, required: true, autocomplete: "off", ...more });
+  const select = (name, options) =>
+    h(
+      "select",
+      { name, required: true },
+      options.map(([value, label]) => h("option", { value }, label ?? value)),
+    );
+  const unfinished = [
+    ["list", "List them"],
+    ["discard", "Discard them whole"],
+  ];
+  return [
+    heading("Data", "Read a Redis stream again, or remove a person's data from the store."),
+    task("Rewind a handler", "Preview rewind", rewind, [
+      field("Handler", select("handler", [[""], ...names.map((name) => [name])])),
+      field("To", text("to", { placeholder: "beginning, 2h or 2025-01-31T09:00Z" })),
+    ]),
+    task("Erase personal data", "Preview erasure", erase, [
+      field("Messages that may still run", select("unfinished", unfinished)),
+      field("Text to look for", text("containing", { spellcheck: "false" })),
+    ]),
+  ];
+}
+
+/** A form. `preview` gets its values, and a function that shows an outcome below it. */
+function task(title, verb, preview, fields) {
+  const [outcome, submit] = [h("div", { role: "status" }), h("button", {}, verb)];
+  const report = (...content) => fill(outcome, content);
+
+  async function onsubmit(event) {
+    event.preventDefault();
+    submit.disabled = true;
+    report(footnote("Looking…"));
+    try {
+      await preview(Object.fromEntries(new FormData(event.target)), report);
+    } catch (error) {
+      report(footnote(h("span", { class: "fault" }, prose(sentence(error.message)))));
+    }
+    submit.disabled = false;
+  }
+
+  return card(title, null, h("form", { class: "filters task", onsubmit }, fields, submit), outcome);
+}
+
+async function rewind({ handler, to }, report) {
+  const plan = await post("rewind", { handler, to, dry_run: true });
+  report();
+  ask({
+    title: `Rewind ${handler} to ${plan.to}?`,
+    verb: "Rewind",
+    danger: true,
+    body: [
+      plan.consequences.map((text) => h("p", {}, prose(text))),
+      plan.warnings.map((text) => h("p", { class: "warn" }, prose(sentence(text)))),
+    ],
+    async act() {
+      const done = await post("rewind", { handler, to: plan.to });
+      tell(`Rewound ${handler}, which runs again for ${counted(done.messages, "done message")}.`);
+      if (done.paused) tell(`${handler} stays paused until you resume it.`, "warn");
+    },
+  });
+}
+
+async function erase({ containing, unfinished }, report) {
+  const chosen = { containing, discard: unfinished === "discard" };
+  const plan = await post("erase", { ...chosen, dry_run: true });
+  report(remains(plan));
+  ask({
+    title: `Erase ${counted(plan.erased, "done record")} for good?`,
+    verb: "Erase",
+    danger: true,
+    body: [
+      h("p", {}, "This looks for ", code(containing), " anywhere, and in any case."),
+      plan.discarded > 0 &&
+        h("p", {}, `It discards ${counted(plan.discarded, "unfinished message")}, never to run.`),
+      plan.left.length > 0 &&
+        h("p", {}, `It leaves ${counted(plan.left.length, "unfinished message")} untouched.`),
+    ],
+    async act() {
+      const done = await post("erase", chosen);
+      const erased = `Erased ${counted(done.erased, "done record")}`;
+      const whole = done.discarded ? `, and discarded ${counted(done.discarded, "message")}` : "";
+      tell(`${erased}${whole}.`, done.left.length ? "warn" : "good");
+      report(remains(done));
+    },
+  });
+}
+
+const remains = ({ left, in_streams, elsewhere }) => [
+  left.length > 0 && [
+    footnote(`The text remains in ${counted(left.length, "message")} that may still run or be sent.`),
+    table(left.slice(0, ROWS), [
+      ["Id", (one) => code(one.id), "wide"],
+      ["Handler", (one) => one.handler],
+      ["State", (one) => one.state],
+      ["Message", (one) => one.message_id && messageId(one.message_id), "wide"],
+    ]),
+  ],
+  in_streams.length > 0 && [
+    footnote(`Redis streams hold it in ${counted(in_streams.length, "message")}; XDEL removes one.`),
+    table(in_streams.slice(0, ROWS), [["Stream and entry", code, "wide"]]),
+  ],
+  Math.max(left.length, in_streams.length) > ROWS &&
+    footnote("There are more; ", code("semel erase --dry-run --json"), " lists them."),
+  elsewhere.map((text) => footnote(prose(text))),
+];
