@@ -24,8 +24,7 @@ from semel.messages.search import Search
 from semel.operations.inspection import OUTBOX
 from semel.operations.selection import CHUNK_BYTES, PAGE
 from semel.operations.status import promptly, registrations, subscription_of
-from semel.runtime.aliases import aliases_in, handler_of
-from semel.runtime.decoding import DecodedMessage
+from semel.runtime.aliases import aliases_in, as_replayed
 from semel.runtime.services import Services
 
 _UNSENT_AT_ONCE = 100
@@ -126,8 +125,11 @@ class _Finder:
                 yield (body := unwrap_cloud_event(raw, body, limits).body)
             yield codecs.parse(body, "msgpack", limits)
         with suppress(NonRetryable):
-            if filed_under and (handler := handler_of(self._app, filed_under, envelope)).decode:
-                yield DecodedMessage(handler, envelope, limits).message.payload
+            if (
+                filed_under
+                and (read := as_replayed(self._app, filed_under, envelope)).handler.decode
+            ):
+                yield read.message.payload
 
     def unless_it_matches(self, text: str | None) -> str | None:
         return None if self.is_in(text) else text
