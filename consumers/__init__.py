@@ -21,9 +21,13 @@ from semel.messages.message import Message
 from semel.monitoring.logs import LogFilter
 from semel.operations.dead_letters import DeadLetters
 from semel.operations.erase import Erasure, Unerased
+from semel.operations.inspection import MessageStatus
+from semel.operations.listing import UnfinishedMessage
 from semel.operations.rewind import Rewind
+from semel.operations.steering import AbortResult, Messages
 
 __all__ = [
+    "AbortResult",
     "App",
     "Batch",
     "BatchContext",
@@ -38,6 +42,8 @@ __all__ = [
     "LogFilter",
     "LoggedStep",
     "Message",
+    "MessageStatus",
+    "Messages",
     "NotApplied",
     "PublishError",
     "Reject",
@@ -51,6 +57,7 @@ __all__ = [
     "Tally",
     "Unavailable",
     "Unerased",
+    "UnfinishedMessage",
     "UsageError",
     "__version__",
     "by_content",

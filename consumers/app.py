@@ -35,6 +35,7 @@ from semel.operations.dead_letters import DeadLetters
 from semel.operations.erase import Erasure, erase
 from semel.operations.rewind import Rewind, rewind
 from semel.operations.selection import Moment
+from semel.operations.steering import Messages
 from semel.runtime.services import DEFAULT_LEASE, Services
 from semel.runtime.worker import RunOptions, Worker
 
@@ -88,6 +89,11 @@ class App(Registry):
     def dead_letters(self) -> DeadLetters:
         """What `semel dlq` does, in Python."""
         return DeadLetters(self._services)
+
+    @property
+    def messages(self) -> Messages:
+        """What `semel list`, `inspect`, `retry` and `abort` do, in Python."""
+        return Messages(self._services)
 
     def _register(self, registration: Registration) -> None:
         registration(Place(self, self._definition, self._defaults))
@@ -260,6 +266,12 @@ def redirected(app: App, broker: str, store: str) -> Iterator[None]:
         yield
     finally:
         app._definition, app._open, app._entered = own
+
+
+def share_services(app: App, services: Services) -> None:
+    """For the test kit, within `redirected`: the app uses these connections, and closes none."""
+    loop = asyncio.get_running_loop()
+    app._open[loop], app._entered[loop] = services, 1
 
 
 def _trimming_age(trim: bool | Duration) -> float | None:

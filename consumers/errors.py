@@ -17,6 +17,7 @@ Reason: TypeAlias = Literal[
     "too-large",
     "conflict",
     "crashed",
+    "aborted",
     "partial",
     "step-unknown",
     "step-changed",

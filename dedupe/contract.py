@@ -7,7 +7,7 @@ again is safe. An expired record counts as absent everywhere, purged or not.
 A *fenced* operation applies only to a record that is `running` under the claim's token.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, Protocol
 
@@ -23,6 +23,7 @@ from semel.dedupe.model import (
     Counts,
     Filter,
     FlowControl,
+    GoneWorker,
     Group,
     Member,
     Move,
@@ -204,8 +205,51 @@ class DeadLetters(Protocol):
         """Make them `done` for `ttl`, as DISCARDED, without envelope. Says how many."""
 
 
+class Unfinished(Protocol):
+    """The records that are `running` or `waiting`, for an operator to see and steer.
+
+    They come without envelope, history and steps. Of a `Filter`, the handler, topic, error and
+    times apply. A record has no topic until it has been rescheduled, and then matches any.
+    """
+
+    async def running(self, where: Filter) -> list[Record]:
+        """Oldest first, without the orphans that were dismissed."""
+
+    async def claims(self) -> dict[tuple[str, str], int]:
+        """How many there are of those, by handler and owner."""
+
+    async def handlers(self) -> list[str]:
+        """Those that have waiting records. The cost does not grow with the records."""
+
+    def waiting(
+        self, where: Filter, size: int, due_after: datetime | None = None
+    ) -> AsyncIterator[Record]:
+        """Those of `where.handler` that have a due time, by that and key, read `size` at a time."""
+
+    def behind(self, where: Filter, size: int) -> AsyncIterator[Record]:
+        """As `waiting`, for those behind the first of an ordering key, in any order."""
+
+    async def hurry(self, waiting: Sequence[Record]) -> int:
+        """Make due now those that have waited ever since, and are due later. Says how many."""
+
+    async def revoke(self, record: Record) -> None:
+        """Make it `running` under the owner ABORTED and the token REVOKED, if it is unfinished.
+
+        That owner counts as live and is not among the `members`. So a worker of any version runs
+        the record no more, and leaves it the envelope of a delivery. Then anyone can make it dead,
+        with `Records.reschedule` and that token. It keeps its place in its ordering key.
+        A record with no content only holds a message, and is left alone if running or ordered.
+        """
+
+    async def aborted(self) -> list[Record]:
+        """The revoked records that hold an envelope."""
+
+    async def lost(self, claims: Sequence[Claim]) -> list[Claim]:
+        """Those that no longer hold, or that `revoke` is waiting to take away. It only reads."""
+
+
 class Orphans(Protocol):
-    """Orphaned claims: `running` records with no envelope, whose owner is not among the workers.
+    """Orphaned claims: `running` records with no envelope, whose owner is ABORTED or no worker.
 
     After a worker's crash, the broker brings their messages back. After the store has lost commits
     it does not, since those messages were acknowledged. One that a worker or an operator has given
@@ -248,6 +292,7 @@ class Ordering(Protocol):
         It only reads: they stay `waiting`, where no other worker takes them, and the claim to the
         first covers them. They carry its token, and are good for one use: in a commit with all that
         are ahead of them, as `others` or `successors`. A successor's claim is then a full one.
+        It stops ahead of a record that is aborted.
         """
 
     async def blocked(self, limit: int) -> list[BlockedKey]:
@@ -325,6 +370,9 @@ class Outbox(Protocol):
     async def find(self, message_id: str) -> list[Queued]:
         """The messages with this message id, with envelopes."""
 
+    def timers(self, size: int) -> AsyncIterator[Queued]:
+        """Those whose time has not come, soonest first, without envelopes, `size` at a time."""
+
     async def counts(self) -> OutboxCounts:
         """The cost does not grow with the timers whose time has not come."""
 
@@ -356,10 +404,13 @@ class Workers(Protocol):
         Where the server allows it, their open transactions are ended.
         """
 
-    async def deregister(self, process: str) -> None:
+    async def deregister(self, process: str, *, died: bool = False) -> None:
         """Declare dead the workers of a process that has ended or is about to."""
 
     async def members(self) -> list[Member]: ...
+
+    async def gone(self, limit: int) -> list[GoneWorker]:
+        """Those that were reaped or have `died` in the last GONE_FOR seconds, the latest first."""
 
 
 class Handlers(Protocol):
@@ -429,6 +480,8 @@ class Store(Protocol):
     @property
     def dead_letters(self) -> DeadLetters: ...
     @property
+    def unfinished(self) -> Unfinished: ...
+    @property
     def orphans(self) -> Orphans: ...
     @property
     def ordering(self) -> Ordering: ...
@@ -465,7 +518,7 @@ class Store(Protocol):
     async def now(self) -> datetime: ...
 
     async def advance(self, seconds: float) -> None:
-        """For tests: move back every time but workers' and schedules', as if time had passed."""
+        """For tests: move back every time but heartbeats and schedules, as if time had passed."""
 
     async def close(self) -> None:
         """Close every connection. Never raises."""

@@ -26,6 +26,12 @@ MOVED = "replayed"
 ERASED = "erased"
 """The reason on a `done` record whose message an erasure has discarded. No import replaces it."""
 
+ABORTED, REVOKED = "aborted", -1
+"""The owner and the token of a `running` record that an operator has aborted."""
+
+GONE_FOR = 3600.0
+"""For how many seconds a store remembers a worker that has died."""
+
 BYTES_BEHIND = 16 * 2**20
 """How many bytes of envelopes one call of `Ordering.behind` reads at most."""
 
@@ -405,6 +411,21 @@ class Member(Struct, frozen=True):
     """Its stats, as of its last heartbeat. Opaque to the store."""
 
 
+class GoneWorker(Struct, frozen=True):
+    """A worker that has died. One that has stopped by itself leaves no trace."""
+
+    id: str
+    host: str
+    pid: int
+    handlers: tuple[str, ...]
+    seen_at: datetime
+    """Its last heartbeat."""
+    gone_at: datetime
+    """When it was declared dead."""
+    held: dict[str, int]
+    """Its claims at that time, by handler."""
+
+
 class Registration(Struct, frozen=True):
     """A handler, as the store remembers it."""
 
@@ -434,6 +455,8 @@ class Counts(Struct, frozen=True):
     """Those of the waiting that stand behind the first of an ordering key."""
     orphaned: int = 0
     """Claims that only another delivery can finish. Those that were dismissed are left out."""
+    aborting: int = 0
+    """Records that are aborted and not yet dead. They count as nothing else."""
 
 
 class Fenced(SemelError):

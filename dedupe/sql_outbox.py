@@ -8,7 +8,7 @@ Only a producer's ordered message needs a column that 0.1.0 lacks. So a producer
 be upgraded before the store is.
 """
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from operator import attrgetter
 from typing import Generic, TypeVar
 
@@ -77,6 +77,14 @@ class SqlOutbox(Generic[T]):
     async def find(self, message_id: str) -> list[Queued]:
         rows = await self._tables.read_by_index("find_queued", *self._apps, id_bytes(message_id))
         return [Queued(**row) for row in rows]
+
+    async def timers(self, size: int) -> AsyncIterator[Queued]:
+        [clock] = await self._tables.read("clock")
+        after = clock["now"], 2**63 - 1
+        while rows := await self._tables.read_by_index("timer_page", self._app, *after, size):
+            after = rows[-1]["due_at"], rows[-1]["id"]
+            for row in rows:
+                yield Queued(**row)
 
     async def counts(self) -> OutboxCounts:
         most = MOST_TIMERS_COUNTED

@@ -104,6 +104,15 @@ where app in ($1, $2) and {was_taken} and refusals > 0 and id > $3
 order by id
 limit $4
 
+-- name: clock
+select {now} as now
+
+-- name: timer_page
+select {queued} from semel.outbox o
+where app = $1 and (o.due_at, id) > ($2, $3) and (o.due_at = timer_at) is true
+order by o.due_at, id
+limit $4
+
 -- name: find_queued
 select {queued}, envelope
 from (

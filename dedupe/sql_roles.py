@@ -9,14 +9,17 @@ from datetime import UTC, datetime
 from operator import attrgetter
 from typing import Any, Generic, Protocol, TypeVar
 
+import orjson
 from msgspec.structs import astuple
 
-from semel.dedupe.formats import id_bytes, storable
+from semel.dedupe.formats import id_bytes, span_of, storable
 from semel.dedupe.model import (
+    GONE_FOR,
     Bookmark,
     Claim,
     Filter,
     FlowControl,
+    GoneWorker,
     Group,
     Member,
     Record,
@@ -119,11 +122,29 @@ class SqlSchedules(_Role[T]):
 
 
 class SqlWorkers(_Role[T]):
+    """A dead worker's row gets another id and app, so that no release takes it for a live one."""
+
     async def beat(self, worker: str, score: bytes = b"") -> bool:
         return bool(await self._tables.change("beat", worker, score))
 
-    async def deregister(self, process: str) -> None:
-        await self._tables.change("deregister", self._app, process)
+    async def deregister(self, process: str, *, died: bool = False) -> None:
+        if died:
+            await self._declare_dead("process_died", process)
+        else:
+            await self._tables.change("deregister", self._app, process)
+
+    async def gone(self, limit: int) -> list[GoneWorker]:
+        rows = await self._tables.read("gone", self._app, span_of(GONE_FOR), limit)
+        for row in rows:
+            row.update(id=_live_id(row), held=orjson.loads(row["held"] or "{}"))
+        return [GoneWorker(**row) for row in rows]
+
+    async def _declare_dead(self, statement: str, *args: Any) -> list[Member]:
+        rows = await self._tables.change(statement, self._app, *args)
+        if rows:
+            await self._tables.change("forget_gone", self._app, span_of(GONE_FOR))
+        _, *others = Member.__struct_fields__
+        return [Member(_live_id(row), *(row[name] for name in others)) for row in rows]
 
     async def members(self) -> list[Member]:
         return [Member(**row) for row in await self._tables.read("members", self._app)]
@@ -132,6 +153,10 @@ class SqlWorkers(_Role[T]):
         """The arguments of `join`."""
         place = member.process, member.host, member.pid
         return self._app, member.id, *place, member.handlers, member.lease, member.score
+
+
+def _live_id(gone: Fields) -> str:
+    return str(gone["id"]).rpartition(" (gone ")[0]
 
 
 class SqlHandlers(_Role[T]):

@@ -81,6 +81,26 @@ update semel.workers set seen_at = {now}, score = $2 where id = $1 returning 1
 -- name: deregister
 delete from semel.workers where app = $1 and process = $2
 
+-- name: mark_gone
+update semel.workers as w
+set id = id || ' (gone ' || seen_at || ')', app = app || ' (gone)', gone_at = {now}, score = {empty},
+    held = ({held})
+
+-- name: process_died
+{mark_gone}
+where app = $1 and process = $2
+returning id, process, host, pid, handlers, lease, seen_at, score
+
+-- name: gone
+select id, host, pid, handlers, seen_at, gone_at, held
+from semel.workers
+where app = $1 || ' (gone)' and gone_at > {now} - $2 * {microsecond}
+order by gone_at desc, id
+limit $3
+
+-- name: forget_gone
+delete from semel.workers where app = $1 || ' (gone)' and gone_at <= {now} - $2 * {microsecond}
+
 -- name: members
 select id, process, host, pid, handlers, lease, seen_at, score
 from semel.workers

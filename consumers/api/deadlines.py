@@ -68,6 +68,10 @@ class Deadline:
             if self._cancellations == 3 and self._give_up:
                 self._give_up()
 
+    def expire_now(self) -> None:
+        self.expire()
+        self._all.watch(self)
+
     def stop(self) -> None:
         self._all.forget(self)
         if self.task:

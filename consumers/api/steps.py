@@ -263,7 +263,7 @@ class Journal:
         self._reconnector = reconnector
         self._mark_failed = mark_failed
         self._last_write: asyncio.Task[Any] | None = None
-        self._calls: set[asyncio.Task[Any]] = set()
+        self.calls: set[asyncio.Task[Any]] = set()
 
     async def write(self, request: Callable[[], Awaitable[T]]) -> T:
         """Write to the log, through any outage, and even if the caller is cancelled."""
@@ -285,7 +285,7 @@ class Journal:
 
     async def see_through(self, call: Coroutine[Any, Any, T]) -> T:
         """Cancelling this cancels the call, and does not wait for one that is in a thread."""
-        self._calls.add(task := _start(call))
+        self.calls.add(task := _start(call))
         try:
             return await asyncio.shield(task)
         finally:
@@ -293,8 +293,8 @@ class Journal:
 
     async def settle(self, patience: float | None = None) -> None:
         """Wait for what is under way, so that the next attempt finds no call in doubt."""
-        if self._calls:
-            _, overdue = await asyncio.wait(self._calls, timeout=patience)
+        if self.calls:
+            _, overdue = await asyncio.wait(self.calls, timeout=patience)
             for call in overdue:
                 call.cancel()
         if self._last_write:

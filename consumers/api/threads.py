@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
+from semel.api.events import MessageRef, handling
 from semel.errors import UsageError
 
 T = TypeVar("T")
@@ -20,6 +21,9 @@ _threads = ThreadPoolExecutor(max_workers=4096, thread_name_prefix="semel-handle
 around: contextvars.ContextVar[Callable[[Callable[[], Any]], Any] | None]
 around = contextvars.ContextVar("semel.around", default=None)
 """Set by a provider. It is given each plain handler and step, to call it within its thread."""
+
+serving: dict[int, MessageRef | None] = {}
+"""By the id of each busy thread, the run that it works for."""
 
 
 async def call(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
@@ -79,10 +83,13 @@ def _in_thread(
     function: Callable[[], Any], caller: Callable[..., Any] | None
 ) -> asyncio.Future[Any]:
     def guarded() -> Any:
+        serving[thread := threading.get_ident()] = handling.get()
         try:
             return caller(function) if caller else function()
         except StopIteration as error:  # a future cannot carry it, and would never finish
             raise RuntimeError("the function raised StopIteration") from error
+        finally:
+            del serving[thread]
 
     return asyncio.wrap_future(_threads.submit(contextvars.copy_context().run, guarded))
 

@@ -1,7 +1,7 @@
 """One attempt's unit of work: what its handler has staged, published and opened so far."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from itertools import count
@@ -63,7 +63,9 @@ class Orm(Protocol):
 class UnitOfWork:
     __slots__ = (
         "_guards",
+        "aborted",
         "blamed",
+        "call",
         "claim",
         "deadline",
         "effects",
@@ -108,7 +110,10 @@ class UnitOfWork:
         self.ended = False
         self.handled = False
         """Whether it ended well, so that it is committed or about to be."""
+        self.aborted = False
         self.fault: BaseException | None = None
+        self.call: Awaitable[Any] | None = None
+        """That of its handler, for showing where it is."""
         # An attempt that only stages and publishes needs none of the rest.
         self.transaction: Transaction | None = None
         self.lock: asyncio.Lock | None = None

@@ -15,6 +15,7 @@ from semel.cli.demo import demo
 from semel.cli.dlq import dlq
 from semel.cli.handlers import orphans, pause, resume, retire, unbind
 from semel.cli.history import erase, rewind
+from semel.cli.messages import abort, list_messages, retry
 from semel.cli.options import AppOption, BrokerOption, StoreOption, Target
 from semel.cli.outbox import outbox
 from semel.cli.publish import publish
@@ -37,6 +38,8 @@ _BUILDING = demo, setup, run, publish, crashtest, asyncapi
 _OPERATING = status, inspect, ui, doctor, pause, resume, orphans, retire, unbind
 for command in (*_BUILDING, *_OPERATING, rewind, erase):
     cli.command()(command)
+for name, command in {"list": list_messages, "retry": retry, "abort": abort}.items():
+    cli.command(name)(command)
 for name, group in {"dlq": dlq, "steps": steps, "outbox": outbox}.items():
     cli.add_typer(group, name=name)
 

@@ -16,6 +16,8 @@ async def pause(services: Services, handler: HandlerArgument) -> None:
     """Stop a handler on all workers. Its backlog stays in the broker."""
     if await handlers.pause(services, handler):
         say(f"Paused {handler}. Runs that have begun will finish.")
+        if others := handlers.sharing_queue(services, handler):
+            say(f"That also stops the queue that it shares with {', '.join(others)}.")
     else:
         say(f"{handler} was already paused.")
 
@@ -47,6 +49,8 @@ async def orphans(
         table(["message", "claimed"], rows)
         remedy = "Dismissed." if dismiss else "Have these messages sent again, or pass --dismiss."
         say(f"{counted(len(found), 'orphaned claim')}. {remedy}")
+        if aborted := sum(one.aborted for one in found):
+            say(f"{aborted:,} of them were aborted. Once dismissed, they run if they come again.")
     else:
         say("No orphaned claims.")
 

@@ -26,15 +26,17 @@ from semel.cli.output import (
 )
 from semel.dashboard.access import Access
 from semel.dashboard.monitor import Monitor
-from semel.dedupe.model import OutboxCounts
+from semel.dedupe.model import GoneWorker, OutboxCounts
 from semel.drivers.text import counted
 from semel.errors import SemelError
 from semel.operations import inspection
+from semel.operations.claims import RunStatus
 from semel.operations.doctor import examine
 from semel.operations.inspection import MessageStatus
 from semel.operations.rewind_progress import describe_unfinished
 from semel.operations.status import (
     BLOCKED_KEYS,
+    GONE_WORKERS,
     INTERVAL,
     BlockedKeyStatus,
     HandlerStatus,
@@ -56,6 +58,8 @@ from semel.runtime.services import Services
 WatchOption = Annotated[
     bool, typer.Option("--watch", "-w", help="Show it every 2 s, with the throughput.")
 ]
+
+StackOption = Annotated[bool, typer.Option("--stack", help="Show where a running handler is.")]
 
 Http = Annotated[
     str,
@@ -124,8 +128,10 @@ def _print_sighting(seen: Sighting) -> None:
 
 def _print_status(report: Status, throughput: Throughput | None = None) -> None:
     rate = ["done/s"] if throughput else []
-    headings = ["handler", *rate, "backlog", "running", "waiting", "dead", "workers", "topics"]
-    table(headings, (_handler_row(one, throughput) for one in report.handlers))
+    headings = ["handler", *rate, "backlog", "running", "claimed", "orphaned", "waiting", "dead"]
+    table(
+        [*headings, "workers", "topics"], (_handler_row(one, throughput) for one in report.handlers)
+    )
     if gone := [one.name for one in report.handlers if one.queue and not one.in_app]:
         paragraph(f"No longer in the app: {', '.join(gone)}. See `semel retire`.")
     for handler in report.handlers:
@@ -149,9 +155,16 @@ def _print_status(report: Status, throughput: Throughput | None = None) -> None:
     _print_outbox(report.outbox, report.time)
     say()
     if report.workers:
-        table(["worker", "host", "pid", "heartbeat", "handlers"], map(_worker_row, report.workers))
+        headings = ["worker", "host", "pid", "heartbeat", "claims", "handlers"]
+        table(headings, map(_worker_row, report.workers))
     else:
         say("No workers.")
+    if report.gone_workers:
+        say()
+        rows = (_gone_row(one, report.time) for one in report.gone_workers)
+        table(["gone worker", "host", "pid", "last heartbeat", "held"], rows)
+        if len(report.gone_workers) == GONE_WORKERS:
+            say(f"These are the last {GONE_WORKERS} to die; there may be more.")
     for worker in report.workers:
         for role, stall in worker.score.stalls.items():
             waited = f"worker {worker.id} has waited {stall.seconds:.0f} s for the {role}"
@@ -177,7 +190,8 @@ def _schedule_row(one: ScheduleStatus, now: datetime) -> tuple[object, ...]:
 
 
 def _handler_row(one: HandlerStatus, throughput: Throughput | None) -> tuple[object, ...]:
-    counts = one.backlog, one.running, one.waiting, one.dead, one.workers
+    claims = one.claims.running, one.claims.claimed, one.claims.orphaned
+    counts = one.backlog, *claims, one.waiting, one.dead, one.workers
     rate = [_done(throughput[one.name])] if throughput else []
     return one.name, *rate, *counts, ", ".join(one.topics) or None
 
@@ -191,6 +205,11 @@ def _flow_control(one: HandlerStatus, now: datetime) -> list[str]:
     if until := one.breaker_open_until:
         trial = f"a message may try {relative(until, now) if until > now else 'now'}"
         controls.append(f"breaker open after {counted(one.failures_in_a_row, 'failure')}, {trial}")
+    for other in one.stopped_by:
+        why = "is paused" if other.reason == "paused" else "has an open breaker"
+        controls.append(f"stopped, as {other.handler} shares queue {one.queue} and {why}")
+    if one.claims.aborting:
+        controls.append(f"{counted(one.claims.aborting, 'message')} being aborted")
     if one.batch:
         controls.append(f"batches of up to {one.batch.size:,}, gathered for {one.batch.wait:g} s")
     unit = "" if "/" in str(one.rate) else "/s"
@@ -209,8 +228,14 @@ def describe_holder(holder: Holder, now: datetime) -> str:
 
 
 def _worker_row(one: WorkerStatus) -> tuple[object, ...]:
-    heartbeat = f"{one.heartbeat_age:.0f}s ago{'' if one.live else ', overdue'}"
-    return one.id, one.host, one.pid, heartbeat, ", ".join(one.handlers) or None
+    warnings = {"live": "", "late": f", {one.missed_heartbeats} missed", "overdue": ", overdue"}
+    heartbeat, claims = f"{one.heartbeat_age:.0f}s ago{warnings[one.state]}", sum(one.held.values())
+    return one.id, one.host, one.pid, heartbeat, claims, ", ".join(one.handlers) or None
+
+
+def _gone_row(one: GoneWorker, now: datetime) -> tuple[object, ...]:
+    held = ", ".join(f"{count:,} of {handler}" for handler, count in sorted(one.held.items()))
+    return one.id, one.host, one.pid, when(one.seen_at, now), held or "nothing"
 
 
 @connected
@@ -218,10 +243,11 @@ async def inspect(
     services: Services,
     message_id: MessageArgument,
     topics: TopicsOption = None,
+    stack: StackOption = False,
     json: JsonOption = False,
 ) -> None:
     """Show what happened to a message, in every handler."""
-    message_statuses = await inspection.inspect(services, message_id, topics or ())
+    message_statuses = await inspection.inspect(services, message_id, topics or (), stack=stack)
     seen = {message_status.handler for message_status in message_statuses}
     unseen = [name for name in services.definition.handlers if name not in seen]
     if json:
@@ -230,6 +256,8 @@ async def inspect(
         now = await services.store.now()
         for message_status in message_statuses:
             _print_message(message_status, now)
+            if stack and (message_status.claim or message_status.run):
+                _print_stack(message_status.run, now)
             say()
         if unseen:
             paragraph(f"No record in: {', '.join(unseen)}.")
@@ -244,8 +272,9 @@ async def inspect(
 
 
 def _print_message(message_status: MessageStatus, now: datetime) -> None:
+    run = message_status.run
     say(
-        f"{message_status.handler}: {message_status.state}"
+        f"{message_status.handler}: {message_status.claim or message_status.state}"
         + (f" ({message_status.reason})" if message_status.reason else "")
     )
     expiry = when(message_status.expires_at, now) or "never"
@@ -256,6 +285,9 @@ def _print_message(message_status: MessageStatus, now: datetime) -> None:
         "attempts": message_status.attempts,
         "error": message_status.error,
         "worker": message_status.worker,
+        "began": run and when(run.began_at, now),
+        "deadline": run and when(run.deadline, now),
+        "batch of": run.size if run and run.size > 1 else None,
         "replayed as": ", ".join(message_status.replayed_as) or None,
         "order key": message_status.order_key,
         "held by": describe_holder(message_status.held_by, now) if message_status.held_by else None,
@@ -265,6 +297,16 @@ def _print_message(message_status: MessageStatus, now: datetime) -> None:
     fields(facts, "  ")
     print_history(message_status.history, tracebacks=False)
     print_steps(message_status.steps, now)
+
+
+def _print_stack(run: RunStatus | None, now: datetime) -> None:
+    say()
+    if not (run and run.stack):
+        say("No stack: no worker's last heartbeat shows it in the handler's code.")
+        return
+    say(f"Stack, {relative(run.seen_at, now)} (most recent call last)")
+    for line in run.stack:
+        say(f"  {line}")
 
 
 @connected

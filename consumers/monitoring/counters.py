@@ -12,9 +12,11 @@ from typing import Any, get_args
 
 import msgspec
 from msgspec import Struct, field
+from msgspec.structs import asdict
 
 from semel.api.events import Events, Kind, MessageRef
 from semel.messages.outcomes import DONE, Dead, Done, Outcome, OutcomeName, Waiting
+from semel.monitoring.activity import Activity
 
 DEFERRED = "deferred"
 OUTCOMES: tuple[str, ...] = (*get_args(OutcomeName), DEFERRED)
@@ -143,10 +145,13 @@ class Counters:
         self._taken = deepcopy(self.totals)
         return new
 
-    def packed(self, stalls: dict[str, Stall], is_busy: bool, paused: dict[str, int]) -> bytes:
+    def packed(
+        self, stalls: dict[str, Stall], is_busy: bool, paused: dict[str, int], activity: Activity
+    ) -> bytes:
         outcomes = {name: one.by_outcome() for name, one in self._handlers.items()}
         seconds = time.monotonic() - self._since
-        return msgspec.msgpack.encode(Stats(seconds, outcomes, stalls, is_busy, paused=paused))
+        stats = Stats(seconds, outcomes, stalls, is_busy, paused=paused)
+        return msgspec.msgpack.encode(asdict(stats) | asdict(activity))
 
     def summary(self) -> str:
         counts = [one.by_outcome() for one in self._handlers.values()]

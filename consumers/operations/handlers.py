@@ -12,12 +12,13 @@ from msgspec.structs import replace
 from semel.api.handler import unread_name
 from semel.brokers.contract import Backlog, Subscription
 from semel.dedupe.contract import Store
-from semel.dedupe.model import Bookmark, Claim, Claimant, Counts, FlowControl, Reschedule
+from semel.dedupe.model import ABORTED, Bookmark, Claim, Claimant, Counts, FlowControl, Reschedule
 from semel.drivers.text import counted, one_line
 from semel.errors import SemelError, UsageError
 from semel.messages.envelope import decode_envelope
 from semel.operations.rewind_progress import describe_unfinished, progress_in
 from semel.operations.status import check_handler, registrations, subscription_of, workers
+from semel.runtime.aborts import finish_aborts
 from semel.runtime.deploys import Binding, Deploy, details_of, with_details
 from semel.runtime.flow_control import change_flow_control
 from semel.runtime.services import Services
@@ -32,6 +33,13 @@ _ALL = 2**31 - 1
 async def pause(services: Services, handler: str) -> bool:
     """Returns False if it was paused already."""
     return await _change(services, handler, lambda control: replace(control, paused=True))
+
+
+def sharing_queue(services: Services, handler: str) -> list[str]:
+    """The app's other handlers that read its queue."""
+    handlers = services.definition.handlers
+    queue = handlers[handler].queue if handler in handlers else None
+    return [name for name, one in handlers.items() if one.queue == queue and name != handler]
 
 
 async def resume(services: Services, handler: str) -> bool:
@@ -86,6 +94,8 @@ class Retirement:
 class Orphan:
     message_id: str | None
     claimed_at: datetime | None
+    aborted: bool
+    """If so, dismissing it also lets its message run, should that come again."""
 
 
 async def orphans(services: Services, name: str, *, dismiss: bool = False) -> list[Orphan]:
@@ -94,7 +104,7 @@ async def orphans(services: Services, name: str, *, dismiss: bool = False) -> li
     found = await store.orphans.of(name)
     if dismiss:
         await store.orphans.dismiss(found)
-    return [Orphan(one.message_id, one.changed_at) for one in found]
+    return [Orphan(one.message_id, one.changed_at, one.owner == ABORTED) for one in found]
 
 
 async def retire(services: Services, name: str, *, force: bool = False) -> Retirement:
@@ -123,7 +133,7 @@ async def retire(services: Services, name: str, *, force: bool = False) -> Retir
         _refuse_leftovers(name, in_queue, await _counts(store, names))
     for worker in team:  # silent for their lease: deregistering them frees what they were running
         await store.workers.deregister(worker.process)
-    await _make_dead(store, names)
+    await _make_dead(services, names)
     await store.orphans.dismiss(await store.orphans.of(name))  # nothing will deliver those
     await _unbind(services, details_of(handler).stale)
     if is_own:
@@ -195,20 +205,24 @@ def _refuse_leftovers(name: str, in_queue: int, counts: Counts) -> None:
 async def _counts(store: Store, names: list[str]) -> Counts:
     counts = [one for name, one in (await store.handlers.counts()).items() if name in names]
     return Counts(
-        running=sum(one.running for one in counts),
+        running=sum(one.running + one.aborting for one in counts),
         waiting=sum(one.waiting for one in counts),
         dead=sum(one.dead for one in counts),
     )
 
 
-async def _make_dead(store: Store, names: list[str]) -> None:
+async def _make_dead(services: Services, names: list[str]) -> None:
     """Claims as a worker would, but with no heartbeat: if killed, its claims are free at once."""
     asker, tokens = f"retire-{secrets.token_hex(8)}", count(secrets.randbits(52))
-    room = dict.fromkeys(names, _AT_ONCE)
-    holds = [hold for hold in await store.ordering.blocked(_ALL) if hold.first.handler in names]
-    await store.dead_letters.replay([hold.first for hold in holds])  # to get at those behind them
-    while claims := await store.records.take(Claimant(asker, next(tokens)), room, _FOR_EVER):
-        await store.records.reschedule([_as_dead(claim) for claim in claims])
+    store, room = services.store, dict.fromkeys(names, _AT_ONCE)
+    while True:
+        holds = [one.first for one in await store.ordering.blocked(_ALL)]
+        # Replayed to get at those behind them.
+        await store.dead_letters.replay([one for one in holds if one.handler in names])
+        while claims := await store.records.take(Claimant(asker, next(tokens)), room, _FOR_EVER):
+            await store.records.reschedule([_as_dead(claim) for claim in claims])
+        if not await finish_aborts(store, services.definition):  # which may block keys anew
+            return
 
 
 def _as_dead(claim: Claim) -> Reschedule:

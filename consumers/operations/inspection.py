@@ -1,5 +1,7 @@
 """What happened to one message in every handler, and what its step log says."""
 
+import asyncio
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -9,15 +11,17 @@ from msgspec.structs import replace
 
 from semel.api.dead_letter import LoggedStep
 from semel.brokers.topics import has_wildcard
-from semel.dedupe.model import UNSTORABLE, Queued, Record, State, Step
+from semel.dedupe.model import ABORTED, UNSTORABLE, Queued, Record, State, Step
 from semel.errors import Mismatch
 from semel.messages.envelope import ChangedStep, Failure, failures_in
 from semel.messages.identity import record_key
 from semel.messages.producers import id_text
+from semel.operations.claims import ClaimState, Heartbeats, RunStatus, heartbeats
 from semel.operations.jsonable import decode_exactly
 from semel.operations.selection import Selection, by_dead_letter_id, pages, whole
 from semel.operations.status import Holder, holder_of, registrations
 from semel.runtime.aliases import aliases_in, note_key
+from semel.runtime.heartbeat import LONGEST_INTERVAL
 from semel.runtime.services import Services
 
 OUTBOX = "(outbox)"
@@ -50,6 +54,9 @@ class MessageStatus:
     expires_at: datetime | None
     history: Sequence[Failure]
     steps: Sequence[LoggedStep]
+    claim: ClaimState | None
+    run: RunStatus | None
+    """Set while it is in the handler."""
     order_key: str | None
     held_by: Holder | None
     """Set while it waits behind an earlier message of its key."""
@@ -57,9 +64,16 @@ class MessageStatus:
     """The new ids that operators have given to messages that came with this one."""
 
 
-async def inspect(services: Services, id: str, topics: Sequence[str] = ()) -> list[MessageStatus]:
+async def inspect(
+    services: Services,
+    id: str,
+    topics: Sequence[str] = (),
+    *,
+    stack: bool = False,
+    exact: bool = True,
+) -> list[MessageStatus]:
     """`topics` are where to look for handlers that have both `id=` and a wildcard."""
-    records = await records_of(services, id, topics)
+    records, beats = await _with_heartbeats(services, id, topics)
     app, names = services.definition.name, await registrations(services)
     old_id = next((one.message_id or one.key.hex() for one in records), id_text(id) or "")
     notes = await services.store.records.find([note_key(app, name, old_id) for name in names])
@@ -67,11 +81,40 @@ async def inspect(services: Services, id: str, topics: Sequence[str] = ()) -> li
     recorded = {record.handler for record in records}
     records += [replace(note, history=None) for note in notes if note.handler not in recorded]
     unsent = list(map(_unsent_status, await services.store.outbox.find(id_text(id) or "")))
-    return [_message_status(one, await _holder(services, one), notes) for one in records] + unsent
+    return [
+        _message_status(one, await _holder(services, one), notes, beats, stack, exact)
+        for one in records
+    ] + unsent
+
+
+async def _with_heartbeats(
+    services: Services, id: str, topics: Sequence[str]
+) -> tuple[list[Record], Heartbeats]:
+    """For a message that has only just been claimed, it waits for its worker's next one."""
+    records, store = await records_of(services, id, topics), services.store
+    beats, give_up = await heartbeats(store), time.monotonic() + 1.5 * LONGEST_INTERVAL
+    while any(map(beats.is_unheard_of, records)) and time.monotonic() < give_up:
+        await asyncio.sleep(0.1)
+        records = await store.records.find([one.key for one in records])
+        beats = await heartbeats(store)
+    return records, beats
 
 
 async def records_of(services: Services, id: str, topics: Sequence[str] = ()) -> list[Record]:
     """By the id of a message or of a dead letter."""
+    store = await services.migrated_store()
+    if named := await by_dead_letter_id(store, id):
+        return named
+    records = await keyed_records(services, id, topics)
+    keys = {one.key for one in records}
+    async for page in pages(store, Selection([id])):
+        async for dead_letters in whole(store, [one for one in page if one.key not in keys]):
+            records += dead_letters
+    return sorted(records, key=lambda one: (one.handler, one.content is None, one.changed_at))
+
+
+async def keyed_records(services: Services, id: str, topics: Sequence[str]) -> list[Record]:
+    """As `records_of`, without the search for unkeyed dead letters that have this message id."""
     store = await services.migrated_store()
     if named := await by_dead_letter_id(store, id):
         return named
@@ -81,11 +124,7 @@ async def records_of(services: Services, id: str, topics: Sequence[str] = ()) ->
         for name, handler in (await registrations(services)).items()
         for scope in ("", *handler.topics, *topics)
     }
-    records = await store.records.find(sorted(keys))
-    async for page in pages(store, Selection([id])):
-        async for dead_letters in whole(store, [one for one in page if one.key not in keys]):
-            records += dead_letters
-    return sorted(records, key=lambda one: (one.handler, one.content is None, one.changed_at))
+    return sorted(await store.records.find(sorted(keys)), key=lambda one: one.handler)
 
 
 def unsearchable(services: Services) -> list[str]:
@@ -107,7 +146,12 @@ async def _holder(services: Services, record: Record) -> Holder | None:
 
 
 def _message_status(
-    record: Record, holder: Holder | None, notes: Sequence[Record]
+    record: Record,
+    holder: Holder | None,
+    notes: Sequence[Record],
+    beats: Heartbeats,
+    stack: bool,
+    exact: bool,
 ) -> MessageStatus:
     aliases = aliases_in([note for note in notes if note.handler == record.handler])
     return MessageStatus(
@@ -120,11 +164,13 @@ def _message_status(
         reason=record.reason,
         error=None if record.state == "done" else record.error,
         attempts=record.attempts,
-        worker=record.owner,
+        worker=None if record.owner == ABORTED else record.owner,
         due_at=record.due_at if record.state == "waiting" else None,
         expires_at=record.expires_at,
         history=failures_in(record.history),
-        steps=logged_steps(record),
+        steps=logged_steps(record, exact=exact),
+        claim=beats.state_of(record),
+        run=beats.run_of(record, stack=stack),
         order_key=record.ordering_key,
         held_by=holder,
         replayed_as=[alias.message_id for alias in aliases],
@@ -148,6 +194,8 @@ def _unsent_status(queued: Queued) -> MessageStatus:
         expires_at=None,
         history=[],
         steps=[],
+        claim=None,
+        run=None,
         order_key=queued.order_key,
         held_by=None,
         replayed_as=[],

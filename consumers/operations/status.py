@@ -3,16 +3,18 @@
 import asyncio
 from collections.abc import Awaitable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import TypeAlias, TypeVar
+from typing import Literal, TypeAlias, TypeVar
 
-from semel.api.policies import Batch
+from semel.api.definition import Definition
+from semel.api.policies import Batch, Flow, flow_of
 from semel.brokers.contract import Backlog, Subscription
 from semel.dedupe.model import (
     Bookmark,
     Counts,
     FlowControl,
+    GoneWorker,
     Member,
     OutboxCounts,
     Record,
@@ -20,8 +22,9 @@ from semel.dedupe.model import (
 )
 from semel.errors import SemelError, Unavailable, UsageError
 from semel.monitoring.counters import OUTCOMES, Stats, stats_in
+from semel.operations.claims import ClaimCounts, Heartbeats, silence_of
 from semel.operations.rewind_progress import progress_in
-from semel.runtime.heartbeat import LONGEST_INTERVAL
+from semel.runtime.heartbeat import LONGEST_INTERVAL, interval_for
 from semel.runtime.scheduler import position_in
 from semel.runtime.services import Services
 
@@ -29,6 +32,7 @@ T = TypeVar("T")
 
 PATIENCE = 10.0
 BLOCKED_KEYS = 20
+GONE_WORKERS = 20
 
 Rates: TypeAlias = Mapping[str, float]
 """Messages a second, by outcome."""
@@ -42,6 +46,14 @@ _IN_TRANSIT = 0.5
 
 
 @dataclass(frozen=True)
+class StoppedBy:
+    """Another handler on the same queue, for whose sake no worker reads that queue."""
+
+    handler: str
+    reason: Literal["paused", "breaker"]
+
+
+@dataclass(frozen=True)
 class HandlerStatus:
     name: str
     in_app: bool
@@ -52,6 +64,7 @@ class HandlerStatus:
     """What its queue has yet to deliver; None if there is no queue, or no word from the broker."""
     unacknowledged: int | None
     running: int
+    """Its unfinished claims. `claims` tells them apart."""
     waiting: int
     dead: int
     workers: int
@@ -69,6 +82,8 @@ class HandlerStatus:
     there are some, and no word from the broker."""
     rewinding: str | None
     """While a rewind is unfinished, the time that it goes to."""
+    claims: ClaimCounts = field(default_factory=ClaimCounts)
+    stopped_by: Sequence[StoppedBy] = ()
 
 
 @dataclass(frozen=True)
@@ -113,6 +128,11 @@ class WorkerStatus:
     """False once it has been silent for its lease, though nobody has declared it dead."""
     score: Stats
     """How its messages have ended, as of that heartbeat."""
+    state: Literal["live", "late", "overdue"] = "live"
+    """Late after two missed heartbeats, and overdue once it is not `live`."""
+    missed_heartbeats: int = 0
+    held: Mapping[str, int] = field(default_factory=dict)
+    """Its claims, by handler."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +147,8 @@ class Status:
     broker_error: str | None
     """Why the backlogs are unknown, if they are."""
     schedules: Sequence[ScheduleStatus] = ()
+    gone_workers: Sequence[GoneWorker] = ()
+    """Up to GONE_WORKERS of those that died within the last hour, the latest first."""
 
 
 async def status(services: Services) -> Status:
@@ -151,9 +173,10 @@ async def _look(services: Services) -> Status:
     except SemelError as error:
         backlogs, broker_error = {}, str(error)
     counts = await store.handlers.counts()
-    team = await workers(services)
+    claims, members = await store.unfinished.claims(), await store.workers.members()
     controls, now = await store.flow_control.read()
     bookmarks, _ = await store.schedules.read()
+    team, claim_counts = _team(members, claims, now), Heartbeats(members, now).counts(claims)
 
     def row(name: str) -> HandlerStatus:
         one, backlog, count = known.get(name), backlogs.get(name), counts.get(name, Counts())
@@ -177,9 +200,15 @@ async def _look(services: Services) -> Status:
             failures_in_a_row=control.failures,
             batch=handler.batch if handler else None,
             orphaned=_orphaned(count.orphaned, backlog, broker_error) if one else 0,
+            claims=claim_counts.get(name, ClaimCounts()),
+            stopped_by=_stopped_by(services.definition, name, controls, now),
         )
 
-    left = (name for name, one in counts.items() if one.running or one.waiting or one.dead)
+    left = (
+        name
+        for name, one in counts.items()
+        if one.running or one.waiting or one.dead or one.aborting
+    )
     others = sorted(name for name in left if name not in known)
     rows = [row(name) for name in (*known, *others)]
     outbox = await store.outbox.counts()
@@ -189,8 +218,20 @@ async def _look(services: Services) -> Status:
         )
         for hold in await store.ordering.blocked(BLOCKED_KEYS)
     ]
-    schedules = _schedules(services, bookmarks)
-    return Status(services.definition.name, now, rows, held, outbox, team, broker_error, schedules)
+    more = _schedules(services, bookmarks), await store.workers.gone(GONE_WORKERS)
+    return Status(services.definition.name, now, rows, held, outbox, team, broker_error, *more)
+
+
+def _stopped_by(
+    app: Definition, name: str, controls: Mapping[str, FlowControl], now: datetime
+) -> list[StoppedBy]:
+    queue = app.handlers[name].queue if name in app.handlers else None
+    return [
+        StoppedBy(other.name, "paused" if control.paused else "breaker")
+        for other in app.handlers.values()
+        if other.queue == queue and other.name != name and (control := controls.get(other.name))
+        if flow_of(control, other.breaker, now) is not Flow.FULL
+    ]
 
 
 def _schedules(services: Services, bookmarks: Mapping[str, Bookmark]) -> list[ScheduleStatus]:
@@ -245,9 +286,8 @@ async def check_handler(services: Services, name: str | None) -> None:
 
 
 async def workers(services: Services) -> list[WorkerStatus]:
-    members = await services.store.workers.members()
-    now = await services.store.now()
-    return [_seen(member, now) for member in sorted(members, key=lambda one: (one.host, one.pid))]
+    """Without what they hold."""
+    return _team(await services.store.workers.members(), {}, await services.store.now())
 
 
 def subscription_of(handler: Registration) -> Subscription:
@@ -275,10 +315,23 @@ async def _backlogs(
     }
 
 
-def _seen(member: Member, now: datetime) -> WorkerStatus:
-    age = max((now - (member.seen_at or now)).total_seconds(), 0)
-    facts = member.id, member.process, member.host, member.pid, member.handlers
-    return WorkerStatus(*facts, age, live=age <= member.lease, score=stats_in(member.score))
+def _team(
+    members: Sequence[Member], claims: Mapping[tuple[str, str], int], now: datetime
+) -> list[WorkerStatus]:
+    def row(member: Member) -> WorkerStatus:
+        age = silence_of(member, now)
+        # A heartbeat counts as missed once it is late by half an interval.
+        missed = max(int(age / interval_for(member.lease) - 0.5), 0)
+        return WorkerStatus(
+            *(member.id, member.process, member.host, member.pid, member.handlers, age),
+            live=age <= member.lease,
+            score=stats_in(member.score),
+            state="overdue" if age > member.lease else "late" if missed >= 2 else "live",
+            missed_heartbeats=missed,
+            held={handler: n for (handler, owner), n in claims.items() if owner == member.id},
+        )
+
+    return [row(member) for member in sorted(members, key=lambda one: (one.host, one.pid))]
 
 
 @dataclass(frozen=True)

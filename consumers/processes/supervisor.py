@@ -190,7 +190,7 @@ class Supervisor:
 
     async def _deregister(self, process: str, deregistered: asyncio.Event) -> None:
         """Free a dead child's claims now. Failing that, its lease will."""
-        deregister = partial(self._services.store.workers.deregister, process)
+        deregister = partial(self._services.store.workers.deregister, process, died=True)
         with suppress(SemelError, TimeoutError):
             outlasting = Reconnector("store").call(deregister)
             await asyncio.wait_for(outlasting, self._assignment.options.lease)

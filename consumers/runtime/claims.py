@@ -31,7 +31,7 @@ class Claims:
         self._tokens = count(secrets.randbits(52))
         self._asking: set[int] = set()
         self._held: dict[int, tuple[Claim, str]] = {}
-        """By `id()` of the claim, with the worker id that it was granted to."""
+        """By `id()` of the claim, with the worker id that it was granted to; none once revoked."""
         self._reschedules = Batcher(BatchRequest(reconnector, records.reschedule), spawn)
         self._crash_counts = Batcher(self._count_crashes_of_all, spawn)
 
@@ -48,8 +48,8 @@ class Claims:
     ) -> list[Claim]:
         """As `Ordering.behind`. They are held like the claims that cover them."""
         claims = await self._reconnector.call(partial(ordering.behind, firsts, each, most))
-        workers = {first.token: self._held[id(first)][1] for first in firsts}
-        self._held |= {id(one): (one, workers[one.token]) for one in claims}
+        workers = {first.ordering_key: self._held[id(first)][1] for first in firsts}
+        self._held |= {id(one): (one, workers[one.ordering_key]) for one in claims}
         return claims
 
     async def reschedule(self, reschedule: Reschedule) -> bool:
@@ -73,7 +73,7 @@ class Claims:
         return self._crash_counts.submit(([claim for claim, _ in self._held.values()], False))
 
     async def are_current(self, claims: Sequence[Claim]) -> bool:
-        """False if this worker has been declared dead since it got any of them."""
+        """False if this worker has been declared dead since it got them, or any is revoked."""
         worker = await self._heartbeat.identity()
         return all(self._held[id(claim)][1] == worker for claim in claims)
 
@@ -83,6 +83,18 @@ class Claims:
     def holds_any(self, handlers: Sequence[str]) -> bool:
         """Safe from any thread."""
         return any(claim.handler in handlers for claim, _ in self._held.copy().values())
+
+    def current(self) -> dict[int, Claim]:
+        """Those that are surely current, by `id()`."""
+        worker = self._heartbeat.proven_identity()
+        return {at: claim for at, (claim, owner) in self._held.items() if owner == worker}
+
+    def revoke(self, claims: Sequence[Claim]) -> dict[int, Claim]:
+        """Let none of these start. Returns those that were surely current until now, by `id()`."""
+        current = self.current()
+        revoked = {id(claim): claim for claim in claims if id(claim) in current}
+        self._held |= {at: (claim, "") for at, claim in revoked.items()}
+        return revoked
 
     def let_go(self, claim: Claim) -> None:
         del self._held[id(claim)]

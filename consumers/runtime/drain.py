@@ -12,6 +12,7 @@ from semel.drivers.reconnect import Reconnector
 from semel.drivers.text import counted, one_line
 from semel.errors import SemelError
 from semel.monitoring.counters import stats_in
+from semel.runtime.aborts import finishable
 from semel.runtime.services import Services
 
 log = logging.getLogger("semel")
@@ -99,6 +100,10 @@ class Drain:
 
     async def _in_store(self, counts: Mapping[str, Counts], paused: set[str]) -> list[str]:
         stuck = []
+        if any(one.aborting for one in counts.values()):
+            about_to_die = await self._store.call(partial(finishable, self._services.store))
+            if about_to_die:
+                raise _Moving
         for name in (name for queue in self._queues for name in queue.names_in_store):
             left = counts.get(name, Counts())
             if name in paused:

@@ -24,6 +24,10 @@ LONGEST_INTERVAL = 2.0
 """Seconds between heartbeats. A short lease has them more often."""
 
 
+def interval_for(lease: float) -> float:
+    return min(lease / 3, LONGEST_INTERVAL)
+
+
 class Heartbeat:
     """Beats on a thread and a connection of its own, so a blocked event loop kills no worker."""
 
@@ -34,7 +38,7 @@ class Heartbeat:
         self._handlers = handlers
         self._stats = stats
         self._lease = services.lease
-        self._interval = min(self._lease / 3, LONGEST_INTERVAL)
+        self._interval = interval_for(self._lease)
         self._ids = (f"{services.process}-{life}" for life in count(1))
         self._proof = "", 0.0
         """A worker id, and until when nobody can have declared it dead. Replaced as one value."""

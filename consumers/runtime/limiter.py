@@ -3,14 +3,22 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
 
 from semel.api.deadlines import Deadlines
+from semel.api.unit_of_work import UnitOfWork
+from semel.monitoring.activity import UnderWay
+
+if TYPE_CHECKING:
+    from semel.runtime.job import Job
 
 
 class ConcurrencyLimiter:
     def __init__(self) -> None:
         self.deadlines = Deadlines()
         """Those of the handlers that are running."""
+        self.runs: dict[UnitOfWork, tuple[float, list[Job]]] = {}
+        """Those runs, oldest first, each with when it began and its jobs."""
         self.watchers: list[Callable[[], None]] = []
         """Called when handlers may start again, or must give their claims back."""
         self.stopping = False
@@ -22,6 +30,13 @@ class ConcurrencyLimiter:
         self._runners = 0
         self._turn = asyncio.Lock()
         self._quiet = asyncio.Event()
+
+    def under_way(self) -> list[UnderWay]:
+        """Safe from any thread."""
+        return [
+            UnderWay(work, began, [claim.key for job in jobs if (claim := job.claim)])
+            for work, (began, jobs) in self.runs.copy().items()
+        ]
 
     def runner_started(self) -> None:
         self._runners += 1

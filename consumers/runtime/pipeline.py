@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from semel.api.events import MessageRef
 from semel.api.handler import Queue
-from semel.dedupe.model import Claim, ClaimRefusal, ClaimRequest
+from semel.dedupe.model import ABORTED, Claim, ClaimRefusal, ClaimRequest
 from semel.drivers.reconnect import BatchRequest
 from semel.drivers.text import describe
 from semel.errors import NonRetryable, UnknownError
@@ -73,6 +73,11 @@ class Pipeline:
         """Take deliveries. An ordered one gets its place here, so none may wait."""
         for job in jobs:
             self.advance(job, job.request or job.envelope)
+
+    def delivery_of(self, claim: Claim) -> Job | None:
+        """The job that has this claim, if its message came from the broker and not the record."""
+        job = self._under_way.get(claim.key)
+        return job if job and job.claim is claim and not claim.envelope else None
 
     def advance(self, job: Job, progress: Progress) -> None:
         """Every step hands back here what it has produced, and that decides the next step."""
@@ -260,7 +265,7 @@ class Pipeline:
         assert job.request
         find = partial(self._runtime.store.records.find, [job.request.key])
         records = await self._runtime.reconnector.call(find)
-        if not any(one.state == "running" and not one.envelope for one in records):
+        if not any(one.owner not in (None, ABORTED) and not one.envelope for one in records):
             self.advance(job, _CONFLICT)
         elif not self._runtime.limiter.stopping:
             await asyncio.sleep(_POLL)

@@ -15,7 +15,7 @@ from semel.api.events import MessageRef, handling
 from semel.api.hooks import around
 from semel.api.policies import Flow
 from semel.api.unit_of_work import UnitOfWork
-from semel.dedupe.model import Claim, Fenced
+from semel.dedupe.model import Claim, Fenced, TransactionEnded
 from semel.errors import Unavailable
 from semel.messages import celery
 from semel.messages.identity import batch_key
@@ -185,6 +185,7 @@ class Runners:
         work = UnitOfWork(runtime, claim, ref)
         work.deadline = deadline = Deadline(self._limiter.deadlines, handler.timeout, work.give_up)
         began, emit = time.monotonic(), runtime.events.emit
+        self._limiter.runs[work] = began, jobs
         inside = handling.set(ref)
         emit("began", ref, handler.batch and [job.envelope.raw for job in jobs])
         try:
@@ -196,9 +197,10 @@ class Runners:
                 work.messages = (message,)
             if provider := runtime.provider:
                 layers = partial(call, handler, self._middleware, work, argument)
-                await provider.run(handler, work, layers)
+                work.call = provider.run(handler, work, layers)
             else:
-                await call(handler, self._middleware, work, argument)
+                work.call = call(handler, self._middleware, work, argument)
+            await work.call
             work.check_open()  # it may have swallowed its cancellation
             await work.end()
             emit("handled", ref, work.outgoing)
@@ -215,6 +217,7 @@ class Runners:
             return Attempt(error=cause, blamed=work.blamed if handler.batch else None)
         finally:
             deadline.stop()
+            del self._limiter.runs[work]
             handling.reset(inside)
 
     def _read(self, job: Job, claim: Claim) -> tuple[Message, Any]:
@@ -272,10 +275,13 @@ class Runners:
 
     async def _undo(self, work: UnitOfWork, error: BaseException) -> Exception:
         """Roll back, and return the true cause of the failure."""
-        cause = await work.undo(error, 0 if self._limiter.out_of_grace else self._handler.timeout)
+        is_urgent = self._limiter.out_of_grace or work.aborted
+        cause = await work.undo(error, 0 if is_urgent else self._handler.timeout)
         if self._limiter.abandoned:
             self._runtime.events.emit("dropped", work.ref, cause)
             raise asyncio.CancelledError from None
+        if work.aborted and not isinstance(cause, TransactionEnded):  # that forbids another run
+            return Fenced("the message was aborted.")
         if isinstance(cause, Exception):
             return cause
         # SystemExit, or a cancellation that came from something the handler awaited.

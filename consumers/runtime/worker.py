@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import threading
 import time
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
@@ -15,9 +16,11 @@ from semel.api.handler import Queue
 from semel.api.hooks import States
 from semel.api.orm.django_writes import warn_of_orm_writes
 from semel.drivers.reconnect import Reconnector
+from semel.monitoring.activity import activity_of
 from semel.monitoring.counters import Counters, Stall
 from semel.monitoring.logs import log_events
 from semel.monitoring.tracing import trace_events
+from semel.runtime.aborts import Aborts
 from semel.runtime.claims import Claims
 from semel.runtime.drain import Drain
 from semel.runtime.flow_control import FlowController, follow_flow_controls, read_flow_controls
@@ -154,14 +157,14 @@ class Worker:
             warn_of_orm_writes(not provider)  # again: or it may set Django up
             names = tuple(handler.name for handler in self._handlers)
             self.counters.start_clock()
-            heartbeat = Heartbeat(
-                services,
-                names,
-                lambda: self.counters.packed(self.stalls(), self.is_busy, self._at_rest()),
-            )
+            heartbeat = Heartbeat(services, names, partial(self._stats, threading.get_ident()))
             async with heartbeat.beating():
                 await self._work(states, heartbeat)
             log.info("app %s has stopped: %s", self._app.name, self.counters.summary())
+
+    def _stats(self, loop_thread: int) -> bytes:
+        activity = activity_of(self._limiter.under_way(), loop_thread)
+        return self.counters.packed(self.stalls(), self.is_busy, self._at_rest(), activity)
 
     async def _work(self, states: States, heartbeat: Heartbeat) -> None:
         self._messages = Tasks(self._stop.set)  # anew, to inherit the lifespan's context
@@ -175,6 +178,7 @@ class Worker:
         process = self.services.process
         self._scheduler = Scheduler(runtime, self._handlers, process, self._scheduler_sleeper)
         relay = Relay(self.services, runtime, self._broker, self._relay_sleeper)
+        aborts = Aborts(runtime, pipelines)
         chores, sources = Tasks(self._stop.set), Tasks(self._stop.set)
         async with AsyncExitStack() as parts:
             # They close in reverse: first the tasks, then the consumers that they acknowledge to.
@@ -194,6 +198,8 @@ class Worker:
             chores.spawn(relay.listen())
             chores.spawn(heartbeat.watch())
             chores.spawn(follow_flow_controls(runtime, controllers.values()))
+            chores.spawn(aborts.interrupt())
+            chores.spawn(aborts.finish())
             chores.spawn(self._purge())
             chores.spawn(self._disown(runtime.claims))
             for reconnector in (self._store, self._broker):

@@ -6,7 +6,7 @@ Schedules go by this clock alone.
 """
 
 import asyncio
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple, cast
@@ -15,7 +15,17 @@ from msgspec.structs import replace
 
 from semel.api.events import Kind, MessageRef
 from semel.dedupe.contract import Store
-from semel.dedupe.model import Bookmark, Cancel, Claim, Claimant, Outgoing, Queued, Reschedule
+from semel.dedupe.model import (
+    Bookmark,
+    Cancel,
+    Claim,
+    Claimant,
+    Filter,
+    Outgoing,
+    Queued,
+    Record,
+    Reschedule,
+)
 
 _ROUNDING = 1e-6
 
@@ -48,9 +58,11 @@ class Clock:
         records = _Overlay(store.records, reschedule=self._reschedule, take=self._take_records)
         outbox = _Overlay(store.outbox, take=self._take_outbox)
         schedules = _Overlay(store.schedules, read=self._read_schedules)
-        self.store = cast(
-            Store, _Overlay(store, records=records, outbox=outbox, schedules=schedules)
+        unfinished = _Overlay(
+            store.unfinished, waiting=self._waiting, hurry=self._hurry, revoke=self._revoke
         )
+        roles = {"records": records, "outbox": outbox, "schedules": schedules}
+        self.store = cast(Store, _Overlay(store, **roles, unfinished=unfinished))
 
     @property
     def now(self) -> datetime:
@@ -132,6 +144,22 @@ class Clock:
                 await self._store.records.reschedule(early)
             self.record_looks.found += len(claims)
             return claims
+
+    def _waiting(
+        self, where: Filter, size: int, due_after: datetime | None = None
+    ) -> AsyncIterator[Record]:
+        """`due_after` is ignored: what is due by the store's clock may not be by this one."""
+        return self._store.unfinished.waiting(where, size)
+
+    async def _hurry(self, waiting: Sequence[Record]) -> int:
+        await self._store.unfinished.hurry(waiting)
+        retries = {one.key: retry for one in waiting if (retry := self._retries.get(one.key))}
+        self._retries |= {key: one._replace(due=self._now) for key, one in retries.items()}
+        return sum(one.due > self._now + _ROUNDING for one in retries.values())
+
+    async def _revoke(self, record: Record) -> None:
+        await self._store.unfinished.revoke(record)
+        self._retries.pop(record.key, None)
 
     async def _take_outbox(self, limit: int, hold: float) -> list[Queued]:
         with self.outbox_looks.looking():

@@ -18,7 +18,7 @@ from semel.api.dead_letter import DeadLetter
 from semel.api.definition import Definition
 from semel.api.events import Kind, MessageRef
 from semel.api.hooks import Hook, States
-from semel.app import App, definition_of, redirected
+from semel.app import App, definition_of, redirected, share_services
 from semel.brokers.contract import RawMessage
 from semel.brokers.topics import matches
 from semel.dedupe.contract import Transaction
@@ -149,10 +149,10 @@ class Harness:
             urls = f"sqlite:///{folder}/broker.db", self._store or f"sqlite:///{folder}/store.db"
             stack.enter_context(in_environment(*urls))
             stack.enter_context(redirected(self._app, *urls))
-            await stack.enter_async_context(self._app)
             scratch_worker = ScratchWorker(
                 _with_state(definition_of(self._app), self._state), self._timeout, start=self._start
             )
+            share_services(self._app, scratch_worker.services)  # so its clock hears `app.messages`
             scratch_worker.events.listen(self._on_settled, "settled")
             scratch_worker.events.listen(self._on_enqueued, "enqueued")
             scratch_worker.events.listen(self._on_acknowledged, "acknowledged")

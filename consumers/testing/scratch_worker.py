@@ -24,6 +24,7 @@ from semel.messages.limits import Limits
 from semel.messages.outgoing import MessageId, envelope_for
 from semel.operations.dead_letters import listing
 from semel.operations.selection import Selection
+from semel.runtime.aborts import finish_aborts
 from semel.runtime.scheduler import tick_request
 from semel.runtime.services import Services
 from semel.runtime.worker import RunOptions, Worker
@@ -200,6 +201,8 @@ class ScratchWorker:
             await look.wait()
         counts = await self.services.store.handlers.counts()
         running = any(one.running for one in counts.values())
+        if any(one.aborting for one in counts.values()):
+            running = bool(await finish_aborts(self.services.store, self._app)) or running
         is_busy = running or self._worker.is_busy or self._worker.is_ticking
         return not (is_busy or self.clock.owes_a_retry() or self._movement() > before)
 

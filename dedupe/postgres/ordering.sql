@@ -52,7 +52,8 @@ order by key
 -- name: behind
 select key, token, handler, message_id, content, life, envelope, lane as ordering_key
 from (
-    select *, sum(length(envelope)) over (order by number, place) as bytes
+    select *, sum(length(envelope)) over (order by number, place) as bytes,
+        bool_and(state = 'waiting') over (partition by number order by place) as is_unbroken
     from (
         select number, claim.token, follower.*
         from unnest($1::bytea[], $2::bigint[]) with ordinality as claim (key, token, number),
@@ -62,7 +63,7 @@ from (
             limit 1
         ) head,
         lateral (
-            select key, handler, message_id, content, life, envelope, lane, place
+            select key, handler, message_id, content, life, envelope, lane, place, state
             from semel.records
             where app = head.app and handler = head.handler and lane = head.lane
                 and place > head.place
@@ -73,7 +74,7 @@ from (
         limit $4
     ) chosen
 ) weighed
-where bytes <= $5
+where bytes <= $5 and is_unbroken
 order by number, place
 
 -- name: promote

@@ -8,7 +8,7 @@ from typing import Any
 import asyncpg
 from msgspec.structs import astuple
 
-from semel.dedupe import sql_outbox, sql_roles
+from semel.dedupe import sql_outbox, sql_roles, sql_unfinished
 from semel.dedupe.formats import id_bytes, id_text, span_of, storable
 from semel.dedupe.model import (
     Bookmark,
@@ -37,7 +37,8 @@ class PostgresTables:
     def __init__(self, database: Database, *more_modules: str) -> None:
         self.db = database
         self.app = database.app
-        statements = sql_beside(sql_roles.__file__, sql_outbox.__file__, __file__, *more_modules)
+        shared = sql_roles.__file__, sql_outbox.__file__, sql_unfinished.__file__
+        statements = sql_beside(*shared, __file__, *more_modules)
         self.sql = {name: database.in_schema(sql) for name, sql in statements.items()}
 
     async def read(self, name: str, *args: Any) -> list[Fields]:
@@ -156,6 +157,16 @@ class PostgresDeadLetters(sql_roles.SqlDeadLetters[PostgresTables]):
         return len(await self._ordering.leave(dead_letters, sql, *in_lock_order, span_of(ttl)))
 
 
+class PostgresUnfinished(sql_unfinished.SqlUnfinished[PostgresTables]):
+    async def revoke(self, record: Record) -> None:
+        await self._tables.change("add_aborted_owner")
+        await self._tables.change("revoke", record.key, record.life)
+
+    async def lost(self, claims: Sequence[Claim]) -> list[Claim]:
+        rows = await self._tables.read_by_index("holders", [one.key for one in claims])
+        return sql_unfinished.not_held(claims, rows)
+
+
 class PostgresOrphans(sql_roles.SqlOrphans[PostgresTables]):
     async def disown(self, claimant: Claimant) -> None:
         tokens = claimant.token, claimant.held
@@ -261,8 +272,7 @@ class PostgresWorkers(sql_roles.SqlWorkers[PostgresTables]):
         await self._tables.change("join", *self._row(member), session_name(member.process))
 
     async def reap(self, contact: float) -> list[Member]:
-        rows = await self._tables.change("reap", self._app, contact)
-        return [Member(*(row[name] for name in Member.__struct_fields__)) for row in rows]
+        return await self._declare_dead("reap", contact)
 
 
 class PostgresHandlers(sql_roles.SqlHandlers[PostgresTables]):

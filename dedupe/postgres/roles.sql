@@ -124,6 +124,22 @@ sha256
 -- name: by_key
 -- name: by_taken
 -- name: by_timer
+-- name: by_running
+-- name: by_handed
+-- name: by_waiting
+-- name: by_lane
+
+-- name: position
+strpos
+
+-- name: among_keys
+= any($1::bytea[])
+
+-- name: add_aborted_owner
+-- It belongs to no app, so nobody lists or reaps it.
+insert into semel.workers (id, app, process, session, host, pid, handlers, lease, score)
+values ('aborted', '', '', '', '', 0, '{}', 0, '')
+on conflict (id) do nothing
 
 -- name: addition
 with added as (
@@ -144,10 +160,17 @@ insert into semel.workers (app, id, process, host, pid, handlers, lease, score, 
 values ($1, $2, $3, $4, $5, $6, $7, $8, $9)
 on conflict (id) do nothing
 
+-- name: empty
+''::bytea
+
+-- name: held
+select json_object_agg(handler, count)::text
+from (select handler, count(*) from semel.records where app = $1 and owner = w.id group by 1) claims
+
 -- name: reap
 -- A process that is stopped, not gone, still holds its locks until its sessions are ended.
 with dead as (
-    delete from semel.workers
+    {mark_gone}
     where app = $1 and lease <= $2 and seen_at < now() - lease * interval '1 second'
     returning id, process, host, pid, handlers, lease, seen_at, score, session
 )
@@ -172,7 +195,7 @@ set local max_parallel_workers_per_gather = 0;
 set local jit = off
 
 -- name: is_orphan
-envelope is null and owner not in (select id from semel.workers)
+envelope is null and owner not in (select id from semel.workers where id <> 'aborted')
 
 -- name: disown
 update semel.records set owner = 'disowned', exposed = false
@@ -194,9 +217,13 @@ select handler,
     count(*) filter (where state = 'waiting'),
     count(*) filter (where state = 'dead'),
     count(*) filter (where state = 'waiting' and due_at is null),
-    count(*) filter (where state = 'orphaned')
+    count(*) filter (where state = 'orphaned'),
+    count(*) filter (where state = 'aborting')
 from (
-    select handler, case when {is_orphan} then 'orphaned' else state end as state, due_at
+    select handler,
+        case when owner = 'aborted' then 'aborting' when {is_orphan} then 'orphaned' else state end
+            as state,
+        due_at
     from semel.records
     where app = $1 and owner is not null and (owner <> 'dismissed' or envelope is not null)
     union all

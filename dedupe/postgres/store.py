@@ -19,6 +19,7 @@ from semel.dedupe.postgres.roles import (
     PostgresSchedules,
     PostgresSteps,
     PostgresTables,
+    PostgresUnfinished,
     PostgresWorkers,
 )
 from semel.dedupe.sql_outbox import ordered
@@ -38,6 +39,7 @@ class PostgresStore:
         self.records = PostgresRecords(database)
         self.effects = PostgresEffects(database)
         self.dead_letters = PostgresDeadLetters(tables)
+        self.unfinished = PostgresUnfinished(tables)
         self.ordering = PostgresOrdering(database)
         self.flow_control = SqlFlowControls(tables)
         self.steps = PostgresSteps(tables)

@@ -40,6 +40,8 @@ with shift as (
 ), flow_controls as (
     update semel.brakes set open_until = open_until - span, next_run = next_run - span
     from shift where app = $1
+), gone_workers as (
+    update semel.workers set gone_at = gone_at - span from shift where app = $1 || ' (gone)'
 )
 update semel.outbox
 set created_at = created_at - span, due_at = due_at - span, timer_at = timer_at - span

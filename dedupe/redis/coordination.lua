@@ -1,12 +1,39 @@
 -- Heartbeats go on when the server is full: a worker that waits for room is not dead.
 
 -- name: shared
-local workers = prefix .. 'workers'
+local workers, gone = prefix .. 'workers', prefix .. 'gone'
 
-local function members()
+local function members(hash)
   local all = {}
-  for i, packed in ipairs(call('HVALS', workers)) do all[i] = unpack_all(packed) end
+  for _, packed in ipairs(call('HVALS', hash)) do
+    local member = unpack_all(packed)
+    if member.id ~= 'aborted' then all[#all + 1] = member end
+  end
   return all
+end
+
+local function held_by(owner)
+  local held = {}
+  for _, handler in ipairs(call('SMEMBERS', prefix .. 'indexed')) do
+    local count = call('SCARD', index_of('claimed', handler, owner))
+      + call('ZCARD', index_of('handed', handler, owner))
+    if count > 0 then held[#held + 1] = { handler, count } end
+  end
+  return held
+end
+
+local function is_recent(dead)
+  return dead.gone_at > now - request.gone_for
+end
+
+local function mark_gone(member)
+  for _, dead in ipairs(members(gone)) do
+    if not is_recent(dead) then call('HDEL', gone, dead.id) end
+  end
+  call('HSET', gone, member.id, pack({
+    id = member.id, host = member.host, pid = member.pid, handlers = member.handlers,
+    seen_at = member.seen_at, gone_at = now, held = held_by(member.id),
+  }))
 end
 
 -- name: join
@@ -26,23 +53,36 @@ return true
 -- name: reap
 -- flags: allow-oom
 local dead = {}
-for _, member in ipairs(members()) do
+for _, member in ipairs(members(workers)) do
   if member.lease <= request.contact and member.seen_at < now - member.lease * 1000000 then
     call('HDEL', workers, member.id)
+    mark_gone(member)
     dead[#dead + 1] = member
   end
 end
+if is_live('aborted') and #held_by('aborted') == 0 then call('HDEL', workers, 'aborted') end
 return dead
 
 -- name: deregister
 -- flags: allow-oom
-for _, member in ipairs(members()) do
-  if member.process == request.process then call('HDEL', workers, member.id) end
+for _, member in ipairs(members(workers)) do
+  if member.process == request.process then
+    call('HDEL', workers, member.id)
+    if request.died then mark_gone(member) end
+  end
 end
 
 -- name: members
 -- flags: no-writes
-return members()
+return members(workers)
+
+-- name: gone
+-- flags: no-writes
+local recent = {}
+for _, dead in ipairs(members(gone)) do
+  if is_recent(dead) then recent[#recent + 1] = dead end
+end
+return recent
 
 -- name: remember
 -- flags: allow-oom
@@ -69,17 +109,19 @@ return #call('ZRANGE', waiting, '-inf', digits(now), 'BYSCORE', 'LIMIT', 0, 1) >
 -- name: counts
 -- flags: no-writes
 local function claims(handler)
-  local running, orphaned = 0, 0
+  local running, orphaned, aborting = 0, 0, 0
   for _, owner in ipairs(call('SMEMBERS', prefix .. 'owners:' .. handler)) do
     local claimed = call('SCARD', index_of('claimed', handler, owner))
-    if is_live(owner) then
-      running = running + claimed
-    elseif owner ~= 'dismissed' then
-      orphaned = orphaned + claimed
+    local handed = call('ZCARD', index_of('handed', handler, owner))
+    if owner == 'aborted' then
+      aborting = claimed + handed
+    elseif is_live(owner) then
+      running = running + claimed + handed
+    else
+      running, orphaned = running + handed, orphaned + (owner == 'dismissed' and 0 or claimed)
     end
-    running = running + call('ZCARD', index_of('handed', handler, owner))
   end
-  return running, orphaned
+  return running, orphaned, aborting
 end
 
 local counts = {}
@@ -87,8 +129,8 @@ for i, handler in ipairs(call('SMEMBERS', prefix .. 'indexed')) do
   local behind = call('SCARD', prefix .. 'behind:' .. handler)
   local waiting = call('ZCARD', prefix .. 'waiting:' .. handler) + behind
   local dead = call('ZCARD', prefix .. 'dead:' .. handler)
-  local running, orphaned = claims(handler)
-  counts[i] = { handler, running, waiting, dead, behind, orphaned }
+  local running, orphaned, aborting = claims(handler)
+  counts[i] = { handler, running, waiting, dead, behind, orphaned, aborting }
 end
 return counts
 

@@ -7,10 +7,12 @@ from typing import Any
 
 from msgspec import msgpack
 
-from semel.dedupe.formats import time_of
-from semel.dedupe.model import Counts, FlowControl, Member, Registration
+from semel.dedupe.formats import span_of, time_of
+from semel.dedupe.model import GONE_FOR, Counts, FlowControl, GoneWorker, Member, Registration
 from semel.dedupe.redis.database import Database
 from semel.dedupe.redis.rows import fields_of, row_of
+
+_GONE_FOR = span_of(GONE_FOR)
 
 
 class RedisWorkers:
@@ -24,13 +26,24 @@ class RedisWorkers:
         return bool(await self._lua.run("beat", worker=worker, score=score))
 
     async def reap(self, contact: float) -> list[Member]:
-        return _members(await self._lua.run("reap", contact=contact))
+        return _members(await self._lua.run("reap", contact=contact, gone_for=_GONE_FOR))
 
-    async def deregister(self, process: str) -> None:
-        await self._lua.run("deregister", process=process)
+    async def deregister(self, process: str, *, died: bool = False) -> None:
+        await self._lua.run("deregister", process=process, died=died, gone_for=_GONE_FOR)
 
     async def members(self) -> list[Member]:
         return _members(await self._lua.run("members"))
+
+    async def gone(self, limit: int) -> list[GoneWorker]:
+        gone = map(_gone_worker, await self._lua.run("gone", gone_for=_GONE_FOR))
+        return sorted(gone, key=attrgetter("gone_at"), reverse=True)[:limit]
+
+
+def _gone_worker(row: dict[bytes, Any]) -> GoneWorker:
+    fields = fields_of(row)
+    fields["handlers"] = tuple(map(bytes.decode, fields["handlers"]))
+    fields["held"] = {handler.decode(): count for handler, count in fields["held"]}
+    return GoneWorker(**fields)
 
 
 def _members(rows: list[dict[bytes, Any]]) -> list[Member]:

@@ -275,6 +275,13 @@ local page = {}
 for _, member in ipairs(members) do page[#page + 1] = queued(member) end
 return { #members == request.limit and tonumber(members[#members]), page }
 
+-- name: timers
+-- flags: no-writes
+local members, last = stretch_after(timers_at, request.after or { now + 1, '' }, request.size)
+local page = {}
+for _, member in ipairs(members) do page[#page + 1] = queued(member) end
+return { last, page }
+
 -- name: find
 -- flags: no-writes
 -- As `page`. The first call finds the timers, and passes over those ahead of all other messages.

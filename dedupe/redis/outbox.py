@@ -1,7 +1,7 @@
 """The outbox."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -86,6 +86,13 @@ class RedisOutbox:
             after, more = await self._lua.run("find", message_id=message_id, after=after)
             rows += more
         return sorted(map(_queued, rows), key=attrgetter("id"))
+
+    async def timers(self, size: int) -> AsyncIterator[Queued]:
+        after = None
+        while after is not False:
+            after, rows = await self._lua.run("timers", after=after, size=min(size, MOST_ITEMS))
+            for row in rows:
+                yield _queued(row)
 
     async def counts(self) -> OutboxCounts:
         size, refused, oldest, *more = await self._lua.run("counts")

@@ -13,7 +13,8 @@
 --   indexed               set     the handlers that may have any of these indexes
 --   message:ID            hash    a message in the outbox
 --   outbox, outbox:*              the indexes of those messages, which outbox.lua describes
---   workers, handlers     hash    packed, by id and by name
+--   workers, gone         hash    the live workers and those that died lately, packed, by id
+--   handlers              hash    packed, by name
 --   brakes                hash    flow controls, packed, by handler
 --   schedules             hash    bookmarks, packed, by handler
 
@@ -55,6 +56,21 @@ local function each(answer)
     if has_read_enough() then break end
   end
   return answers
+end
+
+-- The next members of a sorted set after a pair of score and member, which may have left it. Also the
+-- pair to go on from, unless these are the last. The search is by halves, as scores may be equal.
+local function stretch_after(index, after, size)
+  local low, high = 0, call('ZCARD', index)
+  while low < high do
+    local rank = math.floor((low + high) / 2)
+    local member, score = unpack(call('ZRANGE', index, rank, rank, 'WITHSCORES'))
+    local is_later = tonumber(score) > after[1] or tonumber(score) == after[1] and member > after[2]
+    if is_later then high = rank else low = rank + 1 end
+  end
+  local members = call('ZRANGE', index, low, low + size - 1)
+  local last = members[size]
+  return members, last and { tonumber(call('ZSCORE', index, last)), last } or false
 end
 
 -- Workers -----------------------------------------------------------------------------------------

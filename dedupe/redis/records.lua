@@ -234,7 +234,7 @@ end
 -- flags: allow-oom
 local orphans = {}
 for _, owner in ipairs(call('SMEMBERS', prefix .. 'owners:' .. request.handler)) do
-  if owner ~= 'dismissed' and not is_live(owner) then
+  if owner == 'aborted' or owner ~= 'dismissed' and not is_live(owner) then
     for _, record in ipairs(claimed_by(request.handler, owner)) do
       orphans[#orphans + 1] = record
     end
@@ -276,6 +276,7 @@ for _, first in ipairs(request.firsts) do
   for _, key in ipairs(queue and call('LRANGE', queue, 1, room) or {}) do
     local record = load(key)
     if not (record and record.size) then break end -- someone has deleted it by hand
+    if record.state ~= 'waiting' then break end -- aborted
     if bytes_read + record.size > request.bytes then return claims end
     claims[#claims + 1] = as_claim(record, first.token)
   end

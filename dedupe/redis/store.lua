@@ -45,16 +45,17 @@ local function advance_message(member)
   end
 end
 
-local function advance_flow_controls(hash)
-  for _, handler in ipairs(call('HKEYS', hash)) do
-    local control = unpack_all(call('HGET', hash, handler))
-    shift(control, 'open_until', 'next_run')
-    call('HSET', hash, handler, pack(control))
+local function advance_packed(hash, ...)
+  for _, name in ipairs(call('HKEYS', hash)) do
+    local value = unpack_all(call('HGET', hash, name))
+    shift(value, ...)
+    call('HSET', hash, name, pack(value))
   end
 end
 
 return each(function(name)
-  if name == prefix .. 'brakes' then advance_flow_controls(name) end
+  if name == prefix .. 'brakes' then advance_packed(name, 'open_until', 'next_run') end
+  if name == prefix .. 'gone' then advance_packed(name, 'gone_at') end
   local kind, id = name:sub(#prefix + 1):match('^(%l+):(%x+)$')
   if kind == 'record' then advance_record(id) end
   if kind == 'message' then advance_message(id) end

@@ -23,6 +23,7 @@ from semel.dedupe.redis.records import (
     RedisSteps,
 )
 from semel.dedupe.redis.settings import risks, unfitness
+from semel.dedupe.redis.unfinished import RedisUnfinished
 from semel.drivers.creation import never_set_up
 from semel.drivers.redis_replication import failover_risks
 from semel.errors import UsageError
@@ -38,6 +39,7 @@ class RedisStore:
         self.records = RedisRecords(database)
         self.effects = RedisEffects(database)
         self.dead_letters = RedisDeadLetters(database)
+        self.unfinished = RedisUnfinished(database)
         self.ordering = RedisOrdering(database)
         self.flow_control = RedisFlowControls(database)
         self.steps = RedisSteps(database)

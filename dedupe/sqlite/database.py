@@ -153,7 +153,7 @@ class Turns:
 _DECODERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(["began_at", "changed_at", "created_at", "due_at", "ended_at"], time_of),
     **dict.fromkeys(["expires_at", "seen_at", "first", "last", "oldest", "now"], time_of),
-    **dict.fromkeys(["next_run", "open_until", "timer_at"], time_of),
+    **dict.fromkeys(["next_run", "open_until", "timer_at", "gone_at"], time_of),
     **dict.fromkeys(["paused", "foreign"], bool),
     **dict.fromkeys(["handlers", "topics"], lambda text: tuple(orjson.loads(text))),
     "message_id": id_text,

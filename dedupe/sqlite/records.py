@@ -1,7 +1,8 @@
 """A message's record: its claims, and its place in an ordering key."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from itertools import takewhile
 from operator import itemgetter
 from sqlite3 import Connection, Row
 from typing import Any
@@ -28,8 +29,9 @@ from semel.dedupe.sqlite.database import Database, fields_of, later, now, row_of
 
 
 class SqliteRecords:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, carry_over_aborts: Callable[[Connection], None]) -> None:
         self._db = database
+        self._carry_over_aborts = carry_over_aborts
         self._ordering = SqliteOrdering(database)
         self._sql = database.scripts(__file__)
 
@@ -38,7 +40,7 @@ class SqliteRecords:
     ) -> list[Claim | ClaimRefusal]:
         def claim(connection: Connection) -> list[Claim | ClaimRefusal]:
             created = [self._create(connection, claimant, each) for each in requests]
-            asker = {} if all(created) else self._asker(claimant)
+            asker = {} if all(created) else self._asker_under_lock(connection, claimant)
             return [
                 new or self._contest(connection, claimant, asker, each)
                 for each, new in zip(requests, created, strict=True)
@@ -89,7 +91,7 @@ class SqliteRecords:
             )
 
         def take(connection: Connection) -> list[Claim]:
-            asker = self._asker(claimant) | {"ahead": ahead}
+            asker = self._asker_under_lock(connection, claimant) | {"ahead": ahead}
             return self._own(connection, asker, self._choose(connection, asker, room))
 
         if not await self._db.main.reader.run(any_to_take):
@@ -116,11 +118,13 @@ class SqliteRecords:
         }
         return [claims[rowid] for rowid in rowids]
 
-    def _asker(self, claimant: Claimant) -> dict[str, Any]:
-        """What decides whether a record is abandoned.
+    def _asker_under_lock(self, connection: Connection, claimant: Claimant) -> dict[str, Any]:
+        """Without the write lock, a worker could join and claim meanwhile, and pass for dead."""
+        self._carry_over_aborts(connection)
+        return self._asker(claimant)
 
-        Read it under the write lock: else a worker could join and claim since, and pass for dead.
-        """
+    def _asker(self, claimant: Claimant) -> dict[str, Any]:
+        """What decides whether a record is abandoned."""
         [(workers,)] = self._db.side.read_blocking(self._sql["workers"])
         held = orjson.dumps(list(claimant.held)).decode()
         return row_of(claimant, held=held, workers=workers, app=self._db.app, now=now())
@@ -145,6 +149,7 @@ class SqliteRecords:
 
     async def reschedule(self, reschedules: Sequence[Reschedule]) -> list[bool]:
         def reschedule(connection: Connection) -> list[bool]:
+            self._carry_over_aborts(connection)
             return [self._reschedule(connection, one) for one in reschedules]
 
         return await self._db.main.write(reschedule) if reschedules else []
@@ -233,7 +238,7 @@ class SqliteOrdering:
             for first in firsts:
                 args = first.key, first.token, min(each, most - len(claims))
                 with closing(connection.execute(self._sql["behind"], args)) as rows:
-                    for row in rows:
+                    for row in takewhile(itemgetter("token"), rows):
                         if (weight := weight + len(row["envelope"])) > BYTES_BEHIND:
                             return claims
                         claims.append(Claim(**fields_of(row)))

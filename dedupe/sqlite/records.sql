@@ -127,8 +127,9 @@ on conflict (key) do nothing
 select state, content, expires_at <= :now from semel_records where key = :key
 
 -- name: behind
-select r.key, first.token, r.handler, r.message_id, r.content, r.life, r.envelope,
-    r.lane as ordering_key
+-- One that is aborted comes without a token.
+select r.key, iif(r.state = 'waiting', first.token, null) as token, r.handler, r.message_id,
+    r.content, r.life, r.envelope, r.lane as ordering_key
 from semel_records first
 cross join semel_records r indexed by semel_records_lanes
 where first.key = ? and first.token = ?

@@ -9,7 +9,7 @@ from typing import Any
 import orjson
 from msgspec.structs import astuple
 
-from semel.dedupe import sql_outbox, sql_roles
+from semel.dedupe import sql_outbox, sql_roles, sql_unfinished
 from semel.dedupe.formats import id_bytes, instant_of, span_of
 from semel.dedupe.model import (
     Bookmark,
@@ -43,7 +43,8 @@ class SqliteTables:
     def __init__(self, database: Database, file: File, *more_modules: str) -> None:
         self.db = database
         self.app = database.app
-        statements = sql_beside(sql_roles.__file__, sql_outbox.__file__, __file__, *more_modules)
+        shared = sql_roles.__file__, sql_outbox.__file__, sql_unfinished.__file__
+        statements = sql_beside(*shared, __file__, *more_modules)
         self.sql = {name: database.in_schema(sql) for name, sql in statements.items()}
         self._file = file
 
@@ -260,13 +261,23 @@ class SqliteSchedules(sql_roles.SqlSchedules[SqliteTables]):
 
 
 class SqliteWorkers(sql_roles.SqlWorkers[SqliteTables]):
+    def __init__(self, main: SqliteTables, side: SqliteTables) -> None:
+        super().__init__(side)
+        self._main = main
+
     async def join(self, member: Member) -> None:
         await self._tables.change("join", *self._row(member))
 
     async def reap(self, contact: float) -> list[Member]:
         # The time is read before any wait for the file, since that wait holds up heartbeats too.
-        rows = await self._tables.change("reap", self._app, contact, now())
-        return [Member(**row) for row in rows]
+        at = now()
+        any_silent = await self._tables.read("any_silent", self._app, contact, None, at)
+        return await self._declare_dead("reap", contact, at) if any_silent else []
+
+    async def _declare_dead(self, statement: str, *args: Any) -> list[Member]:
+        [claims] = await self._main.read("held_by_owner", self._app)
+        first, *others = args
+        return await super()._declare_dead(statement, first, claims["held"], *others)
 
 
 class SqliteHandlers(sql_roles.SqlHandlers[SqliteTables]):

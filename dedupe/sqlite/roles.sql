@@ -110,6 +110,39 @@ indexed by semel_outbox_taken
 -- name: by_timer
 indexed by semel_outbox_timers
 
+-- name: by_running
+indexed by semel_records_running
+
+-- name: by_handed
+indexed by semel_records_handed
+
+-- name: by_waiting
+indexed by semel_records_waiting
+
+-- name: by_lane
+indexed by semel_records_lanes
+
+-- name: position
+instr
+
+-- name: among_keys
+= $1
+
+-- name: add_aborted_owner
+-- It belongs to no app, so nobody lists or reaps it.
+insert into semel_workers (id, app, process, host, pid, handlers, lease, seen_at, score)
+values ('aborted', '', '', '', 0, '[]', 0, :now, x'')
+on conflict (id) do nothing
+
+-- name: request_abort
+insert into semel_aborts values ($1, $2) on conflict do nothing
+
+-- name: abort_requests
+select record, life from semel_aborts
+
+-- name: drop_abort_request
+delete from semel_aborts where record = $1 and life = $2
+
 -- name: ordered_addition
 insert into semel_outbox (app, topic, message_id, envelope, created_at, due_at, order_key)
 values ($1, $2, $3, $4, $5, $6, $7)
@@ -130,9 +163,26 @@ insert into semel_workers (app, id, process, host, pid, handlers, lease, score, 
 values ($1, $2, $3, $4, $5, $6, $7, $8, :now)
 on conflict (id) do nothing
 
+-- name: empty
+x''
+
+-- name: held_by_owner
+-- On the main file. Its answer is $3 of the statements that mark a worker as gone.
+select json_group_object(owner, json(held)) as held
+from (select owner, json_group_object(handler, count) as held from ({claim_counts}) group by owner)
+
+-- name: held
+select value from json_each($3) where key = w.id
+
+-- name: silent
+app = $1 and lease <= $2 and seen_at < $4 - lease * 1e6
+
+-- name: any_silent
+select 1 from semel_workers where {silent}
+
 -- name: reap
-delete from semel_workers
-where app = $1 and lease <= $2 and seen_at < $3 - lease * 1e6
+{mark_gone}
+where {silent}
 returning id, process, host, pid, handlers, lease, seen_at, score
 
 -- name: forget
@@ -142,7 +192,7 @@ delete from semel_handlers where app = $1 and name = $2
 delete from semel_brakes where app = $1 and handler = $2
 
 -- name: worker_ids
-select json_group_array(id) as ids from semel_workers
+select json_group_array(id) as ids from semel_workers where id <> 'aborted'
 
 -- name: is_orphan
 envelope is null and owner not in (select value from json_each($2))
@@ -164,9 +214,10 @@ order by changed_at, key
 -- name: record_counts
 select handler, sum(kind = 'running') as running, sum(kind in ('waiting', 'behind')) as waiting,
     sum(kind = 'dead') as dead, sum(kind = 'behind') as behind,
-    sum(kind = 'orphaned') as orphaned
+    sum(kind = 'orphaned') as orphaned, sum(kind = 'aborting') as aborting
 from (
-    select handler, iif({is_orphan}, 'orphaned', 'running') as kind
+    select handler,
+        iif(owner = 'aborted', 'aborting', iif({is_orphan}, 'orphaned', 'running')) as kind
     from semel_records indexed by semel_records_running
     where app = $1 and owner is not null and (owner <> 'dismissed' or envelope is not null)
     union all

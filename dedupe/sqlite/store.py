@@ -25,6 +25,7 @@ from semel.dedupe.sqlite.roles import (
     SqliteTables,
     SqliteWorkers,
 )
+from semel.dedupe.sqlite.unfinished import SqliteUnfinished
 from semel.errors import UsageError
 
 _MIGRATIONS = Path(__file__).parent / "migrations"
@@ -35,7 +36,8 @@ class SqliteStore:
         self._db = database = Database(url, options)
         self._sql = database.scripts(__file__)
         main, side = SqliteTables(database, database.main), SqliteTables(database, database.side)
-        self.records = SqliteRecords(database)
+        self.unfinished = SqliteUnfinished(main, side)
+        self.records = SqliteRecords(database, self.unfinished.carry_over)
         self.effects = SqliteEffects(database)
         self.dead_letters = SqliteDeadLetters(BothFiles(database, database.main))
         self.ordering = SqliteOrdering(database)
@@ -43,7 +45,7 @@ class SqliteStore:
         self.steps = SqliteSteps(side)
         self.outbox = SqliteOutbox(main)
         self.schedules = SqliteSchedules(main)
-        self.workers = SqliteWorkers(side)
+        self.workers = SqliteWorkers(main, side)
         self.orphans = SqliteOrphans(main, side)
         self.contents = SqliteContents(database)
         self.handlers = SqliteHandlers(main, side)
@@ -97,6 +99,7 @@ class SqliteStore:
 
         await self._db.main.write(advance)
         await self._db.side.change(self._sql["advance_flow_controls"], **args)
+        await self._db.side.change(self._sql["advance_gone_workers"], **args)
 
     async def close(self) -> None:
         await self._db.close()

@@ -17,9 +17,12 @@ set created_at = created_at - :span, due_at = due_at - :span, timer_at = timer_a
 where app in (:app, :ordered)
 
 -- name: advance_flow_controls
--- On the side file, as is the next.
+-- On the side file, as are the next two.
 update semel_brakes set open_until = open_until - :span, next_run = next_run - :span
 where app = :app
+
+-- name: advance_gone_workers
+update semel_workers set gone_at = gone_at - :span where app = :app || ' (gone)'
 
 -- name: advance_steps
 update semel_steps set began_at = began_at - :span, ended_at = ended_at - :span where record = :key

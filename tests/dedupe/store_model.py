@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from semel.dedupe.model import DISCARDED, ERASED, Claim, ClaimRefusal, Counts
+from semel.dedupe.model import ABORTED, DISCARDED, ERASED, REVOKED, Claim, ClaimRefusal, Counts
 
 
 @dataclass
@@ -93,7 +93,7 @@ class StoreModel:
         }
 
     def _is_abandoned(self, claimant, entry):
-        if entry.state != "running":
+        if entry.state != "running" or entry.owner == ABORTED:
             return False
         lost = entry.owner == claimant.worker and entry.token not in claimant.held
         return lost or entry.owner not in self.workers
@@ -159,6 +159,30 @@ class StoreModel:
                 self._leave_ordering_key(entry)
         return bool(entry)
 
+    def hurry(self, key, version):
+        entry = self.records.get(key)
+        if is_later := bool(entry and entry.version is version and (entry.due or 0) > self.now):
+            entry.due = self.now
+        return is_later
+
+    def revoke(self, key, life):
+        entry = self.records.get(key)
+        is_unfinished = entry and entry.life == life and entry.state in ("running", "waiting")
+        if is_unfinished and entry.owner != ABORTED:
+            entry.enter("running")
+            entry.owner, entry.token = ABORTED, REVOKED
+
+    def finish_aborts(self):
+        """As for handlers with `on_dead="hold"`."""
+        finished = 0
+        for entry in self.records.values():
+            line = self.ordering[entry.handler, entry.ordering_key] if entry.ordering_key else []
+            if entry.owner == ABORTED and entry.envelope and (not line or line[0] is entry):
+                entry.enter("dead")
+                entry.reason, entry.crashes, entry.failed = "aborted", 0, True
+                finished += 1
+        return finished
+
     def replay(self, key, version):
         if entry := self._still_dead(key, version):
             entry.enter("waiting")
@@ -223,16 +247,18 @@ class StoreModel:
 
     def counts(self):
         states = Counter(
-            (
-                entry.handler,
-                entry.state if entry.envelope or entry.owner in self.workers else "orphaned",
-            )
+            (entry.handler, self._counted_as(entry))
             for entry in self.records.values()
             if entry.state != "done"
         )
         for (handler, _), line in self.ordering.items():
-            states.update((handler, "behind") for _ in line[1:])
+            states.update((handler, "behind") for one in line[1:] if one.owner != ABORTED)
         return {
             handler: Counts(*(states[handler, state] for state in Counts.__struct_fields__))
             for handler, _ in states
         }
+
+    def _counted_as(self, entry):
+        if entry.owner == ABORTED:
+            return "aborting"
+        return entry.state if entry.envelope or entry.owner in self.workers else "orphaned"

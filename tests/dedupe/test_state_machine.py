@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from operator import attrgetter
 
 import pytest
@@ -19,6 +19,9 @@ from hypothesis.stateful import (
 )
 from msgspec.structs import replace
 
+from semel import App
+from semel.app import definition_of
+from semel.brokers.contract import RawMessage
 from semel.dedupe import store_for
 from semel.dedupe.model import (
     Claim,
@@ -32,6 +35,8 @@ from semel.dedupe.model import (
     Reschedule,
     StoreOptions,
 )
+from semel.messages.envelope import Envelope, encode_envelope
+from semel.runtime.aborts import finish_aborts
 from tests.dedupe.store_model import StoreModel
 
 HOUR = 3600  # so long that the time a run really takes decides nothing
@@ -88,6 +93,7 @@ class StoreMachine(RuleBasedStateMachine):
         self.workers = {"zombie": f"{app}-never-joined"}
         self.held = defaultdict(list)
         self.claims, self.dead_letters, self.booked = [], {}, []
+        self.unfinished = {}
         self.selection, self.ignores_conflict = b"", False
         self.reads = {}
 
@@ -101,6 +107,7 @@ class StoreMachine(RuleBasedStateMachine):
             self.enqueue(dict.fromkeys(MESSAGES, SAME), ordering_keys="aaa")
             self.take(0, book=3, mail=1, lost=False)
         self.claim(0, copies, lost=False)
+        self.run(self._list_unfinished())
 
     def teardown(self):
         self.run(self.store.close())
@@ -125,13 +132,11 @@ class StoreMachine(RuleBasedStateMachine):
         claims = sorted(self.claims, key=lambda claim: claim.key in running)
         return _pick(picks, claims, self.model.fenced)
 
-    def _dead_letters(self, picks):
-        """Pairs of a dead letter and its version in the model, at most one for a key."""
+    def _as_read(self, picks, read):
+        """Pairs of a record and its version in the model, at most one for a key."""
         current = {entry.version for entry in self.model.records.values()}
-        versions = _pick(picks, list(self.dead_letters), current.__contains__)
-        return list(
-            {self.dead_letters[one].key: (self.dead_letters[one], one) for one in versions}.values()
-        )
+        versions = _pick(picks, list(read), current.__contains__)
+        return list({read[one].key: (read[one], one) for one in versions}.values())
 
     def _request(self, message, content, envelope, ordering_key=None):
         """As the options of the last deploy identify it."""
@@ -152,7 +157,7 @@ class StoreMachine(RuleBasedStateMachine):
     def claim(self, slot, copies, lost):
         claimant = self._claimant(slot)
         requests = [
-            self._request(message, content, b"copy %d" % claimant.token)
+            self._request(message, content, _envelope(claimant.token))
             for message, content in copies.items()
         ]
         answers = self.run(self.store.records.claim(claimant, requests))
@@ -166,7 +171,7 @@ class StoreMachine(RuleBasedStateMachine):
         for handler in ("book", "mail"):
             messages = [message for message in copies if message[0] == handler]
             requests = [
-                self._request(one, copies[one], b"copy %d" % next(self.serial), ordering_key)
+                self._request(one, copies[one], _envelope(next(self.serial)), ordering_key)
                 for one, ordering_key in zip(messages, ordering_keys, strict=False)
             ]
             answers = self.run(self.store.ordering.enqueue(requests))
@@ -229,7 +234,7 @@ class StoreMachine(RuleBasedStateMachine):
         skip=st.booleans(),
     )
     def reschedule(self, picks, delay, dead, crashes, skip=False):
-        mark, reason = b"stored %d" % next(self.serial), "failed" if dead else None
+        mark, reason = _envelope(next(self.serial)), "failed" if dead else None
         reschedules = [
             Reschedule(claim, "t", mark, claim.attempts + 1, crashes, mark, "boom", reason, delay)
             for claim in self._claims(picks)
@@ -280,7 +285,7 @@ class StoreMachine(RuleBasedStateMachine):
     @precondition(attrgetter("dead_letters"))
     @rule(picks=picks)
     def replay(self, picks):
-        read = self._dead_letters(picks)
+        read = self._as_read(picks, self.dead_letters)
         count = self.run(self.store.dead_letters.replay([dead_letter for dead_letter, _ in read]))
         assert count == sum(
             self.model.replay(dead_letter.key, version) for dead_letter, version in read
@@ -289,14 +294,34 @@ class StoreMachine(RuleBasedStateMachine):
     @precondition(attrgetter("dead_letters"))
     @rule(picks=picks, ttl=ttls)
     def discard(self, picks, ttl):
-        read = self._dead_letters(picks)
+        read = self._as_read(picks, self.dead_letters)
         count = self.run(
             self.store.dead_letters.discard([dead_letter for dead_letter, _ in read], ttl)
         )
         assert count == sum(self.model.discard(one.key, version, ttl) for one, version in read)
 
+    @rule(picks=picks, fail_first=st.booleans())
+    def retry(self, picks, fail_first):
+        if fail_first:
+            self.reschedule(picks, delay=HOUR, dead=False, crashes=0)
+        self.run(self._list_unfinished())
+        read = [pair for pair in self._as_read(picks, self.unfinished) if not pair[0].owner]
+        count = self.run(self.store.unfinished.hurry([one for one, _ in read]))
+        assert count == sum(self.model.hurry(one.key, version) for one, version in read)
+
+    @rule(picks=picks, killed=st.booleans())
+    def abort(self, picks, killed):
+        """If the operator is killed halfway, a later abort stands for the worker that finishes."""
+        self.run(self._list_unfinished())
+        [(record, _)] = self._as_read(picks[:1], self.unfinished)
+        self.run(self.store.unfinished.revoke(record))
+        self.model.revoke(record.key, record.life)
+        if not killed:
+            finished = self.run(finish_aborts(self.store, definition_of(App(self.app))))
+            assert finished == self.model.finish_aborts()
+
     def _reads(self, picks):
-        """As `_dead_letters`, for records in any state that an earlier rewind or erasure read."""
+        """As `_as_read`, for records in any state that an earlier rewind or erasure read."""
         for record in self.run(self.store.records.find(list(self.keys.values()))):
             self.reads[self.model.records[record.key].version] = record
         current = {entry.version for entry in self.model.records.values()}
@@ -353,6 +378,18 @@ class StoreMachine(RuleBasedStateMachine):
         assert [(one.changed_at, one.key) for one in dead_letters] == dead
         self.dead_letters |= {self.model.records[one.key].version: one for one in dead_letters}
 
+    async def _list_unfinished(self):
+        unfinished, entries = self.store.unfinished, self.model.records
+        listed = await unfinished.running(Filter())
+        assert await unfinished.claims() == Counter((one.handler, one.owner) for one in listed)
+        for handler in await unfinished.handlers():
+            for scan in unfinished.waiting, unfinished.behind:
+                listed += [one async for one in scan(Filter(handler), 10)]
+        assert sorted((one.key, one.state) for one in listed) == sorted(
+            (key, one.state) for key, one in entries.items() if one.state in ("running", "waiting")
+        )
+        self.unfinished |= {entries[one.key].version: one for one in listed}
+
     async def _check_ordering_keys(self):
         blocked = await self.store.ordering.blocked(len(MESSAGES))
         assert {
@@ -372,6 +409,10 @@ class StoreMachine(RuleBasedStateMachine):
         assert sorted(entries) == sorted(self.booked)
         published = await self.store.outbox.page(0, 1000)
         assert sorted(one.message_id for one in published) == sorted(self.booked)
+
+
+def _envelope(number):
+    return encode_envelope(Envelope(RawMessage("t", b"%d" % number)))
 
 
 def _effect(claim):

@@ -63,3 +63,25 @@ async def test_store_sees_the_workers_of_one_app_only(store, stranger):
     await store.workers.deregister(stranger.process)
     assert await listed(store) == set()
     assert await listed(other) == {stranger.id}
+
+
+async def test_dead_worker_is_listed_as_gone_for_an_hour_with_what_it_held(store, worker, stranger):
+    silent, killed = await Worker(store, lease=0.05).join(), await Worker(store).join()
+    await silent.claim_many(2)
+    await silent.claim("m", handler="mail")
+    await eventually(lambda: store.workers.reap(2 * HOUR))
+    await store.workers.deregister(worker.process)
+    await store.advance(HOUR / 2)
+    for _ in range(2):
+        await store.workers.deregister(killed.process, died=True)
+
+    gone = await store.workers.gone(10)
+    assert [(one.id, one.held) for one in gone] == [
+        (killed.id, {}),
+        (silent.id, {"book": 2, "mail": 1}),
+    ]
+    assert gone[0].seen_at <= gone[0].gone_at <= await store.now()
+    assert await listed(store) == set()
+    assert await stranger.store.workers.gone(10) == []
+    await store.advance(HOUR / 2)
+    assert [one.id for one in await store.workers.gone(10)] == [killed.id]

@@ -1,0 +1,35 @@
+"""Listing does not slow down with the number of waiting messages."""
+
+import time
+
+import pytest
+
+from tests.dedupe.cast import HOUR, Worker, request, reschedule
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("ordered", [False, True], ids=["retries", "behind"])
+async def test_listing_takes_under_a_second_with_a_million_waiting(trial, ordered):
+    trial.app.handler("orders", name="book")(lambda payload: None)
+    store = await trial.services.migrated_store()
+    worker = await Worker(store).join()
+    for start in range(0, 1_000_000, 2000):
+        if ordered:
+            ids = (f"m{start}-{number}" for number in range(2000))
+            await store.ordering.enqueue([request(id, ordering_key="k") for id in ids])
+        else:
+            claims = await worker.claim_many(2000, f"m{start}-")
+            await store.records.reschedule([reschedule(one, delay=HOUR) for one in claims])
+
+    for ids, filters, count in [
+        ((), {}, 50),
+        ((), {"state": "waiting", "handler": "book"}, 50),
+        ((), {"state": "running"}, 0),
+        ((), {"state": "scheduled"}, 0),
+        (["m998000-7"], {}, 1),
+    ]:
+        began = time.monotonic()
+        assert len(await trial.app.messages.list(*ids, limit=50, **filters)) == count
+        print(f"{ids} {filters}: {(took := time.monotonic() - began):.3f} s")
+        assert took < 1
