@@ -168,12 +168,12 @@ class Registry(ABC):
         module = sys._getframe(1).f_globals.get("__name__", "")
 
         def note(place: Place) -> None:
-            if first := place.definition.included.get(router):
+            if first := place.definition.included.get(router._token):
                 raise UsageError(
                     f"include: app {place.definition.name!r} already has this router, "
                     f"from {first}. Include it once."
                 )
-            place.definition.included[router] = module
+            place.definition.included[router._token] = module
 
         for registration in (note, *router._registrations):
             self._register(registration)
@@ -192,13 +192,15 @@ class Router(Registry):
     def __init__(self, **defaults: Unpack[Options]) -> None:
         check_options(defaults)
         self._defaults = defaults
+        self._token = object()
+        """Stands for it in a definition, which must not lead back to the app."""
         self._registrations: list[Registration] = []
         self._includers: list[Registry] = []
 
     def _register(self, registration: Registration) -> None:
         def within(outer: Place) -> None:
             defaults = outer.defaults | self._defaults
-            registration(replace(outer, defaults=defaults, routers=(*outer.routers, self)))
+            registration(replace(outer, defaults=defaults, routers=(*outer.routers, self._token)))
 
         for includer in self._includers:
             includer._register(within)

@@ -34,6 +34,7 @@ cli = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+_COMPLETION = "install_completion", "show_completion"
 _BUILDING = demo, setup, run, publish, crashtest, asyncapi
 _OPERATING = status, inspect, ui, doctor, pause, resume, orphans, retire, unbind
 for command in (*_BUILDING, *_OPERATING, rewind, erase):
@@ -71,8 +72,11 @@ def main(arguments: list[str] | None = None, program: str = "semel") -> None:
     quieten_libraries()
     if isinstance(sys.stdout, io.TextIOWrapper):  # as stderr does, where the locale is not UTF-8
         sys.stdout.reconfigure(errors="backslashreplace")
+    command = typer.main.get_command(cli)
+    if program != "semel":  # for `manage.py semel`, they would install a script that cannot work
+        command.params = [one for one in command.params if one.name not in _COMPLETION]
     try:
-        sys.exit(cli(arguments, prog_name=program, standalone_mode=False))
+        sys.exit(command(arguments, prog_name=program, standalone_mode=False))
     except SemelError as error:
         sys.exit(report_end(error))
     except typer.TyperException as error:

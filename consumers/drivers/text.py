@@ -7,6 +7,7 @@ from semel.errors import SemelError
 
 _LINE = 1000
 _TRACEBACK = 6000
+_PLUMBING = "semel.", "concurrent.futures."
 
 
 def printable(text: str) -> str:
@@ -38,9 +39,9 @@ def traceback_of(error: BaseException) -> str:
 
 
 def frames_of(error: BaseException) -> TracebackType | None:
-    """Its traceback from the first frame that is not semel's own, if there is such a frame."""
+    """Its traceback from the first frame that is not semel's or its threads', if there is such a frame."""
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("semel."):
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_PLUMBING):
         frames = frames.tb_next
     return frames or error.__traceback__
 

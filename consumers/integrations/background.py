@@ -38,7 +38,7 @@ class _Loop:
     def submit(self, app: Definition, request: Request) -> concurrent.futures.Future[None]:
         if id(app) not in self._apps:
             # A copy that leads nowhere back, so that a dropped app takes its connections with it.
-            self._apps[id(app)] = Services(replace(app, lifespans=[], included={}))
+            self._apps[id(app)] = Services(replace(app, lifespans=[]))
             weakref.finalize(app, self._drop, id(app)).atexit = False
         return self._start(self._send(self._apps[id(app)], request))
 

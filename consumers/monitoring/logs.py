@@ -4,6 +4,7 @@ import io
 import logging
 import sys
 import threading
+from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any, Literal, TypeAlias
 
@@ -18,6 +19,9 @@ LogFormat: TypeAlias = Literal["text", "json"]
 
 _LONGEST_FIELD = 300
 _RECORD_ATTRIBUTES = {*vars(logging.LogRecord("", 0, "", 0, "", (), None)), "message", "asctime"}
+
+announcing: ContextVar[MessageRef | None] = ContextVar("semel.announcing", default=None)
+"""The message whose `on_dead` hooks are running in this task or thread."""
 
 _stderr: logging.Handler | None = None
 """The handler of `semel run`."""
@@ -35,7 +39,7 @@ class _Logger(logging.getLoggerClass()):  # type: ignore[misc]
         # As `extra`, a name that the app's record factory has set would raise, and cost the line.
         *usual, extra, stack = args
         record: logging.LogRecord = super().makeRecord(*usual, None, stack)
-        vars(record).update(fields_of(handling.get()) | (extra or {}))
+        vars(record).update(_current_fields() | (extra or {}))
         return record
 
     def callHandlers(self, record: logging.LogRecord) -> None:
@@ -69,27 +73,31 @@ def _log_outcome(kind: Kind, ref: MessageRef, outcome: Outcome) -> None:
     match outcome:
         case Dead(reason, error, cause):
             trace = (type(cause), cause, frames_of(cause)) if cause else None
-            log.error("dead letter, %s: %s", reason, error, exc_info=trace, extra=fields_of(ref))
+            log.error("dead letter, %s: %s", reason, error, exc_info=trace, extra=_fields_of(ref))
         case Waiting(delay, error, spent=True):
-            log.warning("failed, next try in %.1f s: %s", delay, error, extra=fields_of(ref))
+            log.warning("failed, next try in %.1f s: %s", delay, error, extra=_fields_of(ref))
         case Waiting(delay, error, deferred=True):
             until = f"for {delay:.1f} s" if delay else "until it may run"
-            log.info("deferred %s: %s", until, error, extra=fields_of(ref))
+            log.info("deferred %s: %s", until, error, extra=_fields_of(ref))
         case _ if log.isEnabledFor(logging.DEBUG):
-            log.debug(outcome.name, extra=fields_of(ref))
+            log.debug(outcome.name, extra=_fields_of(ref))
 
 
 def _log_failed_batch(kind: Kind, ref: MessageRef, error: Exception) -> None:
     """Its parts may all succeed, and then nothing else tells of the error."""
-    log.info("a batch was rolled back: %s", describe(error), extra=fields_of(ref))
+    log.info("a batch was rolled back: %s", describe(error), extra=_fields_of(ref))
 
 
 def _log_refusal(kind: Kind, ref: MessageRef, error: str) -> None:
     level = logging.WARNING if ref.attempt == 1 else logging.DEBUG
-    log.log(level, "kept in the outbox: %s", error, extra=fields_of(ref))
+    log.log(level, "kept in the outbox: %s", error, extra=_fields_of(ref))
 
 
-def fields_of(ref: MessageRef | None) -> dict[str, Any]:
+def _current_fields() -> dict[str, Any]:
+    return _fields_of(handling.get() or announcing.get())
+
+
+def _fields_of(ref: MessageRef | None) -> dict[str, Any]:
     """What a log line says of its message."""
     if not ref:
         return {}
@@ -113,7 +121,7 @@ class LogFilter(logging.Filter):
     """For a logging handler of your own: gives each record the fields of the running message."""
 
     def filter(self, record: logging.LogRecord) -> bool:
-        for name, value in fields_of(handling.get()).items():
+        for name, value in _current_fields().items():
             vars(record).setdefault(name, value)
         return True
 
@@ -212,7 +220,7 @@ class _Stray(io.RawIOBase):
 class _Format(logging.Formatter):
     def facts(self, record: logging.LogRecord) -> dict[str, Any]:
         """Those of the running message, and whatever `extra=` or a filter has added."""
-        return fields_of(handling.get()) | {
+        return _current_fields() | {
             str(name): value
             for name, value in vars(record).items()
             if name not in _RECORD_ATTRIBUTES and not str(name).startswith("_")

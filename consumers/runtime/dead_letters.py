@@ -17,7 +17,7 @@ from semel.errors import UnknownError, seconds
 from semel.messages.envelope import Envelope, decode_envelope, encode_envelope, with_failure
 from semel.messages.identity import unkeyed_key
 from semel.messages.outcomes import Dead
-from semel.monitoring.logs import fields_of
+from semel.monitoring.logs import announcing
 from semel.runtime.aliases import delivered_content, new_id_of, note_key
 from semel.runtime.batcher import Batcher
 from semel.runtime.committer import reschedule_of
@@ -79,12 +79,13 @@ class DeadLetterWriter:
         message = best_effort_message(handler, job.envelope, app.limits)
         message.id = ref.message_id or ""
         add_cause(dead_letter, message, dead.cause)
+        announcing.set(ref)  # the caller has given this task a context of its own
         for hook in around(handler.routers if handler else (), app.on_dead):
             call = asyncio.wait_for(threads.call(hook.function, dead_letter), _HOOK_TIMEOUT)
             # Gathered, so that even a cancellation within the hook is only its own failure.
             [result] = await asyncio.gather(call, return_exceptions=True)
             if isinstance(result, BaseException):
-                log.error("an on_dead hook failed", exc_info=result, extra=fields_of(ref))
+                log.error("an on_dead hook failed", exc_info=result)
 
     async def _has_new_id(self, job: Job) -> bool:
         """Whether an operator has replayed a copy of this message under another id."""

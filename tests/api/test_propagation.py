@@ -78,6 +78,8 @@ async def test_lines_of_handlers_steps_and_semel_carry_their_own_messages_header
         logging.info("in %s", name)
         ctx.step("call", act)
 
+    app.on_dead(lambda dead_letter: logging.info("told of %s", dead_letter.handler))
+
     async with Harness(app) as harness:
         await harness.deliver("async", ["a"], headers={"correlation_id": "c-1"})
         await harness.deliver("def", ["b"], headers={"correlation_id": b"c-2\n"})
@@ -86,6 +88,7 @@ async def test_lines_of_handlers_steps_and_semel_carry_their_own_messages_header
         await harness.deliver("def", b"{", **broken)
     found = lines()
     assert found["step of ['a']"] == found["dead letter, rejected: ['a']"] == "c-1"
+    assert found["told of awaiting"] == "c-1"
     assert found["in ['b']"] == found["step of ['b']"] == "c-2\\n"
     assert found["in ['c']"] is found["step of ['c']"] is None
     assert [id for text, id in found.items() if "undecodable" in text] == ["['c-4']"]

@@ -145,6 +145,7 @@ async def test_json_lines_keep_extra_fields_whatever_they_hold(processes, tmp_pa
     own, dead = map(json.loads, await lines_with_fields(processes, tmp_path, "json"))
     about = {"handler": "book", "message_id": "m", "correlation_id": "c-1"}
     assert about.items() <= dead.items() and about.items() <= own.items()
+    assert dead["traceback"].splitlines()[1].endswith("in book")
     assert {
         "level": "info",
         "extra_level": 3,
