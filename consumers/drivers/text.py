@@ -39,7 +39,7 @@ def traceback_of(error: BaseException) -> str:
 
 
 def frames_of(error: BaseException) -> TracebackType | None:
-    """Its traceback from the first frame that is not semel's or its threads', if there is such a frame."""
+    """Its traceback from the first frame of the user's code, if there is such a frame."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_PLUMBING):
         frames = frames.tb_next
