@@ -42,8 +42,8 @@ class CeleryTask:
 
     def __init__(self, name: str, parameters: list[Parameter]) -> None:
         self.name = name
-        self._signature = inspect.Signature(parameters)
-        self._validators = {
+        self.signature = inspect.Signature(parameters)
+        self.validators = {
             one.name: _validator_for(one)
             for one in parameters
             if one.annotation not in (Parameter.empty, Any, object)
@@ -59,7 +59,7 @@ class CeleryTask:
             )
         positional, named = celery.arguments_in(message)
         try:
-            return self._signature.bind(*positional, **named).arguments
+            return self.signature.bind(*positional, **named).arguments
         except TypeError as error:
             raise NonRetryable(
                 "invalid",
@@ -69,8 +69,8 @@ class CeleryTask:
 
     def validated(self, message: Message) -> dict[str, Any]:
         arguments = dict(message.payload)
-        for name, validator in self._validators.items():
-            default = self._signature.parameters[name].default
+        for name, validator in self.validators.items():
+            default = self.signature.parameters[name].default
             if name not in arguments or (arguments[name] is None and default is None):
                 continue  # `note: str = None` takes None, as its author means it to
             try:

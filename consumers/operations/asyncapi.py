@@ -2,9 +2,12 @@
 
 import inspect
 import re
+from collections.abc import Iterator
+from inspect import Parameter
 from itertools import count
 from typing import Any, TypeAlias
 
+from semel.api.celery_task import CeleryTask
 from semel.api.definition import Definition
 from semel.api.handler import Handler
 from semel.drivers.text import describe
@@ -14,6 +17,13 @@ from semel.messages.validation import Validator
 Json: TypeAlias = dict[str, Any]
 
 _WILDCARDS = {"*": "Any one word.", "#": "Any number of words, or none."}
+_SUBSCHEMAS = {"items", "additionalItems", "additionalProperties", "propertyNames", "contains"}
+_SUBSCHEMAS |= {"allOf", "anyOf", "oneOf", "not", "if", "then", "else"}
+_TAGGED: Json = {
+    "description": "How Celery writes a Decimal, a UUID, a time or bytes.",
+    "type": "object",
+    "required": ["__type__", "__value__"],
+}
 _NOT_DATA: dict[str, tuple[str, Json]] = {
     "text": ("text/plain", {"type": "string"}),
     "bytes": ("application/octet-stream", {"type": "string", "format": "binary"}),
@@ -47,7 +57,8 @@ class _Parts:
 
     def add(self, handler: Handler) -> None:
         message = self._message(handler)
-        for topic in handler.topics:
+        # Celery's usual routing key is the queue's name.
+        for topic in (handler.queue,) if handler.task else handler.topics:
             key = self._channel_for(handler, topic)
             messages = self.channels[key]["messages"]
             # A message must fit only one of its channel's, so handlers of one type share theirs.
@@ -74,37 +85,58 @@ class _Parts:
     def _message(self, handler: Handler) -> Json:
         if handler.schedule:
             return {"name": "tick", "payload": {"type": "string", "format": "date-time"}}
-        if handler.task:
-            call = {"type": "array", "items": [{"type": "array"}, {"type": "object"}]}
-            return {"name": "call", "summary": "A Celery task's args and kwargs.", "payload": call}
         validator = handler.signature.validator
-        message: Json = {"name": validator.name if validator else "any", "payload": {}}
-        if handler.decode:  # the annotation describes what that returns, and not the body
+        name = re.sub(r"\w+\.", "", validator.name) if validator else "any"  # a union's has modules
+        message: Json = {"name": name, "payload": {}}
+        copied = {"description": "Copied to each message that the handler publishes."}
+        headers: Json = {"type": "object", "properties": dict.fromkeys(self._app.propagate, copied)}
+        if task := handler.task:
+            message = {"name": task.name, "payload": self._call_of(task)}
+            headers["properties"] |= {"task": {"const": task.name}, "id": {"type": "string"}}
+            headers["required"] = ["task", "id"]
+        elif handler.decode:  # the annotation describes what that returns, and not the body
             message["x-semel-decoded"] = self._schema(validator)
         elif handler.signature.wanted in _NOT_DATA:
             message["contentType"], message["payload"] = _NOT_DATA[handler.signature.wanted]
         else:
             message["payload"] = self._schema(validator)
-        if self._app.propagate:
-            header = {"description": "Copied to each message that the handler publishes."}
-            names = dict.fromkeys(self._app.propagate, header)
-            message["headers"] = {"type": "object", "properties": names}
-        return message
+        return message | {"headers": headers} if headers["properties"] else message
 
-    def _schema(self, validator: Validator | None) -> Json:
+    def _call_of(self, task: CeleryTask) -> Json:
+        """The body in Celery's protocol 2: arguments by position, by name, and a workflow."""
+        positional: Json = {"title": "args", "type": "array", "additionalItems": False}
+        named: Json = {"title": "kwargs", "type": "object", "additionalProperties": False}
+        for name, one in task.signature.parameters.items():
+            schema = self._schema(task.validators.get(name), tagged=one.annotation is not str)
+            if one.default is None and schema:
+                schema = {"anyOf": [schema, {"type": "null"}]}
+            if one.kind is Parameter.VAR_POSITIONAL:
+                positional["additionalItems"] = schema.get("items", True)
+            elif one.kind is Parameter.VAR_KEYWORD:
+                named["additionalProperties"] = schema.get("additionalProperties", True)
+            if one.kind in (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD):
+                positional.setdefault("items", []).append({"allOf": [schema], "title": name})
+            if one.kind in (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY):
+                named.setdefault("properties", {})[name] = schema
+        if "items" not in positional:  # draft 7 has no empty list of them
+            positional["items"] = positional.pop("additionalItems")
+        workflow = {"title": "embed", "type": ["object", "null"]}
+        return {"type": "array", "items": [positional, named, workflow], "minItems": 2}
+
+    def _schema(self, validator: Validator | None, *, tagged: bool = False) -> Json:
         """If one of its types has the name of a different one, all of them get a suffix."""
-        for number in count(1) if validator else ():
-            assert validator
-            suffix = f"-{number}" if number > 1 else ""
+        if not validator:
+            return {}
+        for suffix in _suffixes():
             try:
                 schema, named = validator.json_schema(f"#/components/schemas/{{}}{suffix}")
             except Exception as error:  # the user's types, and their own schema hooks
                 return {"description": f"{validator.name} has no JSON Schema: {describe(error)}"}
-            named = {name + suffix: _in_draft_7(one) for name, one in named.items()}
+            named = {name + suffix: _in_draft_7(one, tagged) for name, one in named.items()}
             if all(self.schemas.get(name, one) == one for name, one in named.items()):
-                self.schemas |= named
-                return dict(_in_draft_7(schema))
-        return {}
+                break
+        self.schemas |= named
+        return dict(_in_draft_7(schema, tagged))
 
 
 def _about(handler: Handler) -> Json:
@@ -135,15 +167,23 @@ def _address(topic: str) -> Json:
 def _put(table: Json, name: str, value: Json) -> str:
     """Add the value under a free key that is like `name`, and needs no escape in a `$ref`."""
     plain = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)
-    keys = (f"{plain}-{number}" if number > 1 else plain for number in count(1))
-    table[key := next(key for key in keys if key not in table)] = value
+    key = next(plain + suffix for suffix in _suffixes() if plain + suffix not in table)
+    table[key] = value
     return key
 
 
-def _in_draft_7(schema: Any) -> Any:
-    """msgspec and pydantic write JSON Schema 2020-12, and AsyncAPI's is an extension of draft 7."""
+def _suffixes() -> Iterator[str]:
+    yield ""
+    yield from (f"-{number}" for number in count(2))
+
+
+def _in_draft_7(schema: Any, tagged: bool) -> Any:
+    """msgspec and pydantic write JSON Schema 2020-12, and AsyncAPI's is an extension of draft 7.
+
+    With `tagged`, one of Celery's tagged values may stand wherever a string may.
+    """
     if isinstance(schema, list):
-        return list(map(_in_draft_7, schema))
+        return [_in_draft_7(one, tagged) for one in schema]
     if not isinstance(schema, dict):
         return schema
     result = dict(schema)
@@ -155,11 +195,7 @@ def _in_draft_7(schema: Any) -> Any:
         result["type"] = ["string", "number"]
     for keyword, value in result.items():
         if keyword in ("properties", "patternProperties"):
-            result[keyword] = {name: _in_draft_7(one) for name, one in value.items()}
+            result[keyword] = {name: _in_draft_7(one, tagged) for name, one in value.items()}
         elif keyword in _SUBSCHEMAS:
-            result[keyword] = _in_draft_7(value)
-    return result
-
-
-_SUBSCHEMAS = {"items", "additionalItems", "additionalProperties", "propertyNames", "contains"}
-_SUBSCHEMAS |= {"allOf", "anyOf", "oneOf", "not", "if", "then", "else"}
+            result[keyword] = _in_draft_7(value, tagged)
+    return {"anyOf": [result, _TAGGED]} if tagged and schema.get("type") == "string" else result

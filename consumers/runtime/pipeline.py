@@ -224,7 +224,9 @@ class Pipeline:
             return
         job.holder, raw = claim, job.envelope.raw  # it has never been identified
         if claim.crashes >= CRASHED:
-            job.ref = MessageRef(self.queue.name_for(raw), raw.topic, claim.message_id or None)
+            name = self.queue.name_for(raw)
+            headers = self._propagated(raw) if self._propagated else None
+            job.ref = MessageRef(name, raw.topic, claim.message_id or None, 0, headers)
             self.advance(job, CRASHES_WHEN_READ)
             return
         async with self.quarantine.reading(claim) as may_read:

@@ -5,13 +5,15 @@ import shutil
 import subprocess
 import tarfile
 from dataclasses import dataclass, make_dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Literal
 
+import kombu.utils.json
 import msgspec
 import pydantic
 import pytest
+from celery import Celery
 from jsonschema import Draft7Validator
 
 from semel import App, Batch, Message, Router
@@ -90,6 +92,14 @@ async def unwrap(order: Order): ...
 async def opaque(payload: Opaque): ...
 @router.schedule("0 3 * * *", tz="Europe/Berlin")
 async def close_day(tick: datetime): ...
+
+
+@router.celery_task("shop.tasks.pay")
+def pay(order_id: int, amounts: list[Decimal], note: str = None, *, at: datetime, ctx): ...  # noqa: RUF013
+@app.celery_task("shop.tasks.add")
+def add(*numbers: int, **labels: str): ...
+@app.celery_task("shop.tasks.ping")
+def ping(): ...
 
 
 @pytest.fixture(scope="module")
@@ -171,6 +181,29 @@ def test_handlers_of_one_topic_share_its_channel_and_those_of_one_type_its_messa
     } == {"shop.book", "shop.ship", "shop.audit"}
     assert operations["book.orders.paid"]["description"] == "Book an order."
     assert list(channel["messages"]["Order"]["headers"]["properties"]) == ["correlation_id"]
+
+
+def test_a_tasks_schema_takes_what_celery_sends(described):
+    def sent(*args, **kwargs):
+        message = Celery(set_as_current=False).amqp.as_task_v2("id", "task", args, kwargs)
+        return json.loads(kombu.utils.json.dumps(message.body))
+
+    now = datetime.now(UTC)
+    assert fits(described, "pay", sent(1, [Decimal("1.10")], None, at=now))
+    assert fits(described, "add", sent(1, 2, by="me")) and fits(described, "ping", sent())
+    for task, call in [
+        ("pay", sent("1", [], at=now)),
+        ("pay", sent(1, amounts=[{}], at=now)),
+        ("pay", sent(1, [], at=now, ctx=1)),
+        ("add", sent(1, "2")),
+        ("add", sent(by=1)),
+        ("ping", sent(1)),
+    ]:
+        assert not fits(described, task, call), call
+    tasks = described["channels"]["celery"]["messages"].values()
+    assert [one["headers"]["properties"]["task"]["const"] for one in tasks] == [
+        f"shop.tasks.{name}" for name in ("pay", "add", "ping")
+    ]
 
 
 def test_wildcards_and_braces_become_parameters(described):
