@@ -1,7 +1,9 @@
 """The project's app, whose store is a Django database and whose outbox follows `atomic()`."""
 
+import asyncio
 import os
 from dataclasses import dataclass, fields, replace
+from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -23,7 +25,7 @@ from semel.django.guards import running
 from semel.django.provider import DjangoProvider
 from semel.errors import Duration, UsageError
 from semel.integrations.transactions import OutboxChange
-from semel.messages.outgoing import IfUnrouted, MessageId
+from semel.messages.outgoing import MessageId, OrderKey
 
 
 @dataclass
@@ -87,33 +89,22 @@ class DjangoApp(App):
         self._definition.provider = DjangoProvider.open
 
     async def publish(self, *args: Any, tx: Any = None, **options: Any) -> str:
-        """`publish_sync`, on the thread that runs the caller's queries."""
+        """As `publish_sync`. The caller's transaction is on the thread that runs its queries."""
         if context := self._context(tx):
             return context.publish(*args, **options)
-        if tx is None:
-            return await sync_to_async(self.publish_sync)(*args, **options)
+        if tx is None and (tx := await sync_to_async(self._outbox_tx)(*args, **options)):
+            return await sync_to_async(super().publish_sync)(*args, tx=tx, **options)
+        if tx is None and asyncio.get_running_loop() not in self._open:
+            # Django has no place for `async with app`, and each call would make its own connection.
+            return await asyncio.to_thread(super().publish_sync, *args, **options)
         return await super().publish(*args, tx=tx, **options)
 
-    def publish_sync(
-        self,
-        topic: str,
-        payload: Any,
-        id: MessageId | None = None,
-        headers: Any = None,
-        delay: Duration | None = None,
-        if_unrouted: IfUnrouted = "keep",
-        *,
-        tx: Any = None,
-        **options: Any,
-    ) -> str:
+    def publish_sync(self, *args: Any, tx: Any = None, **options: Any) -> str:
         """In a handler, `ctx.publish`. In `atomic()`, by way of the outbox. Else, at once."""
-        message = topic, payload, id, headers, delay, if_unrouted
         if context := self._context(tx):
-            return context.publish(*message, **options)
-        waits = delay or options.get("at") is not None or options.get("order_key") is not None
-        if tx is None and (self._is_in_transaction() or waits):
-            tx = self._definition.connection()
-        return super().publish_sync(*message, tx=tx, **options)
+            return context.publish(*args, **options)
+        tx = self._outbox_tx(*args, **options) if tx is None else tx
+        return super().publish_sync(*args, tx=tx, **options)
 
     async def cancel(self, id: MessageId, *, tx: Any = None) -> None:
         if context := self._context(tx):
@@ -140,6 +131,22 @@ class DjangoApp(App):
         run = running.get()
         is_ours = tx is None or getattr(tx, "alias", None) == self._definition.alias
         return Context(run.work) if run and is_ours else None
+
+    def _outbox_tx(
+        self,
+        topic: str,
+        payload: Any,
+        id: MessageId | None = None,
+        headers: Any = None,
+        delay: Duration | None = None,
+        *more: Any,
+        at: datetime | None = None,
+        order_key: OrderKey | None = None,
+        **options: Any,
+    ) -> Any:
+        """Django's connection, if a message with these arguments goes to the outbox."""
+        waits = delay or at is not None or order_key is not None
+        return self._definition.connection() if self._is_in_transaction() or waits else None
 
     def _is_in_transaction(self) -> bool:
         """Raises if only another database is, since nothing could be undone with that one."""

@@ -35,7 +35,10 @@ class Project:
     def query(self, sql, *args):
         """With `?` for parameters, and `semel_` before semel's tables."""
         if self.is_sqlite:
-            with closing(sqlite3.connect(self.url.removeprefix("sqlite:///"), 60)) as db, db:
+            with (
+                closing(sqlite3.connect(self.url.removeprefix("sqlite:///"), timeout=60)) as db,
+                db,
+            ):
                 return db.execute(sql, args).fetchall()
         with psycopg.connect(self.url, prepare_threshold=None) as db:
             cursor = db.execute(sql.replace("?", "%s").replace("semel_", "semel."), args)

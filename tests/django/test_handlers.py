@@ -134,6 +134,20 @@ async def test_timeout_ends_the_transaction_under_its_thread(shop):
 
 
 @pytest.mark.slow
+async def test_abort_ends_the_transaction_of_a_running_handler(shop):
+    tag = await shop.send("hang")
+    await shop.reached(tag)
+    inspect = shop.manage("semel", "inspect", tag, "--stack")
+    assert await inspect.exited() == 0 and "wait_for_test" in inspect.output
+    assert await shop.manage("semel", "abort", tag, "--yes").exited() == 0
+    assert await shop.outcome(tag) != "done"
+    assert (await shop.run("plain"))[1] == "done"
+    shop.release(tag)
+    await shop.reached(f"{tag}.ended")
+    assert shop.notes(tag) == []
+
+
+@pytest.mark.slow
 async def test_callback_that_outlasts_the_timeout_leaves_the_message_done(shop):
     tag, outcome = await shop.run("slow_callback", "hurry")
     await shop.worker.logged(f"message '{tag}': on_commit was cut short")

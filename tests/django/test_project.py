@@ -2,8 +2,10 @@
 
 import json
 import signal
+from decimal import Decimal
 
 import pytest
+from celery import Celery
 
 from tests.django.conftest import MANAGE, project_on
 from tests.waiting import eventually
@@ -200,3 +202,15 @@ async def test_killed_workers_sell_each_order_once(kind, request, tmp_path, rabb
         assert shop.query("select count(distinct tag), count(*) from shop_payment") == [(600, 600)]
         status = shop.manage("semel", "dlq", "list", "--json")
         assert await status.exited() == 0 and json.loads(status.output) == []
+
+
+@pytest.mark.slow
+async def test_celery_task_writes_through_the_orm_once(request, tmp_path, rabbitmq_url):
+    with project_on("psycopg", request, tmp_path, rabbitmq_url) as shop:
+        with Celery(broker=rabbitmq_url) as celery:
+            for id, amount in ("paid", "1.10"), ("paid", "1.10"), ("refund", "-1"):
+                celery.send_task("shop.pay", ["task", Decimal(amount)], task_id=id)
+        await shop.start(CELERY=1)
+        assert await shop.outcome("paid") == "done"
+        assert "a refund" in await shop.outcome("refund")
+        assert shop.notes("task") == ["Decimal('1.10')"]

@@ -1,10 +1,12 @@
 """A message's payload names one of these cases, and carries a tag for the rows that it writes."""
 
 import functools
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from decimal import Decimal
 from pathlib import Path
 
 from asgiref.sync import async_to_sync
@@ -12,7 +14,7 @@ from django.conf import settings
 from django.db import IntegrityError, close_old_connections, connection, transaction
 from django.db.models import F
 
-from semel import Batch, SyncBatchContext, SyncContext
+from semel import Batch, Router, SyncBatchContext, SyncContext
 from semel.django import allow_repeated_writes, app
 from shop.models import Entry, Payment, Stock
 
@@ -55,7 +57,11 @@ async def run_async(payload):
     await globals()[payload["case"]](payload["tag"])
 
 
-@app.handler("echo")
+router = Router()
+app.include(router)
+
+
+@router.handler("echo")
 def echo(payload, ctx: SyncContext):
     write(payload["tag"], f"echo {payload['note']}")
 
@@ -89,6 +95,16 @@ def retried(payload):
 def tick(time):
     if not Entry.objects.filter(tag="tick").exists():
         write("tick")
+
+
+if os.environ.get("CELERY"):
+
+    @app.celery_task("shop.pay", queue="celery")
+    @transaction.atomic
+    def pay(tag: str, amount: Decimal):
+        write(tag, repr(amount))
+        if amount < 0:
+            raise ValueError("a refund")
 
 
 def plain(tag, ctx):
