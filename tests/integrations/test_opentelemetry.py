@@ -293,3 +293,18 @@ async def test_each_tick_has_a_trace_of_its_own(spans, make_trial):
         await trial.settled(2)
     ticks = spans.named("process")
     assert len({span.context.trace_id for span in ticks}) == len(ticks) >= 2
+
+
+async def test_a_propagated_traceparent_does_not_hide_the_handlers_span(spans, make_trial):
+    trial = make_trial(propagate=["traceparent"])
+
+    @trial.app.handler("t")
+    async def forward(payload, ctx):
+        ctx.publish("next", {})
+
+    @trial.app.handler("next")
+    async def last(payload): ...
+
+    await trial.deliver()
+    [created], [processed] = spans.named("create next"), spans.named("process next")
+    assert processed.parent.span_id == created.context.span_id
