@@ -245,3 +245,12 @@ async def test_running_raises_what_keeps_the_worker_from_starting(sqlite_url):
     with pytest.raises(UsageError, match="not a broker URL"):
         async with App("shop", broker="kafka://localhost", store=sqlite_url).running():
             pytest.fail("the body ran")
+
+
+def test_trim_is_off_at_once_or_after_a_duration():
+    given = False, None, True, timedelta(0), timedelta(days=1), 90
+    ages = [definition_of(App("shop", trim=one)).trim for one in given]
+    assert ages == [None, None, 0, 0, 86400, 90]
+    for wrong in "30d", timedelta(days=-1):
+        with pytest.raises(UsageError, match=r"trim: .* is not a duration"):
+            App("shop", trim=wrong)

@@ -17,7 +17,7 @@ from semel.brokers.contract import Backlog
 from semel.dedupe.model import MOVED, Record
 from semel.drivers.text import counted
 from semel.errors import NonRetryable, SemelError, seconds
-from semel.messages import codecs
+from semel.messages import celery, codecs
 from semel.messages.envelope import Envelope, decode_envelope, encode_envelope
 from semel.messages.producers import CLOUD_EVENT, unwrap_cloud_event
 from semel.messages.search import Search
@@ -123,6 +123,8 @@ class _Finder:
             body = codecs.inflate(raw, limits)
             if codecs.media_type(raw.content_type) == CLOUD_EVENT:
                 yield (body := unwrap_cloud_event(raw, body, limits).body)
+            if codecs.syntax_of(raw.content_type) == "json" and b'"__type__"' in body:
+                yield celery.restored(codecs.parse(body, "json", limits))
             yield codecs.parse(body, "msgpack", limits)
         with suppress(NonRetryable):
             if (

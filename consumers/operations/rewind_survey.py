@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from semel.api.handler import Handler
 from semel.brokers.contract import Entry, History, RawMessage
-from semel.dedupe.model import ClaimRequest, Record, conflicts
+from semel.dedupe.model import ABORTED, ClaimRequest, Record, conflicts
 from semel.drivers.text import counted
 from semel.errors import NonRetryable, SemelError
 from semel.messages.envelope import Envelope, decode_envelope
@@ -63,7 +63,7 @@ class Survey:
         self._rerun_keys: set[str | None] = set()
         self._lines = defaultdict[str, list[Record]](list)
         self._overtaking: set[str] = set()
-        self._immovable: dict[str, Record] = {}
+        self._immovable: dict[str, str] = {}
         self.done = self.unrecorded = 0
         self.steps, self.skipped = Counter[str](), Counter[str]()
         self.warnings: list[str] = []
@@ -86,12 +86,10 @@ class Survey:
         They must leave the store, and come from the stream again in their turn.
         """
         for key in self._overtaking.intersection(self._immovable):
-            one = self._immovable[key]
-            fault = "is a dead letter" if one.state == "dead" else "has been edited or made a call"
             raise SemelError(
-                f"handler {self._handler.name!r} cannot be rewound in order: message "
-                f"{one.message_id!r} of key {key!r} {fault}, so it would stay ahead of that key's "
-                "earlier messages. Let it finish, or replay or discard it."
+                f"handler {self._handler.name!r} cannot be rewound in order: {self._immovable[key]}"
+                ", so it would stay ahead of that key's earlier messages. Let it finish, or replay "
+                "or discard it."
             )
         return [self._lines[key] for key in self._overtaking]
 
@@ -165,10 +163,19 @@ class Survey:
         self.skipped[UNFINISHED] += 1
         if (key := record.ordering_key) is None:
             return
-        is_edited = decode_envelope(record.envelope or b"").raw.body != raw.body
-        record = replace(record, envelope=None, history=None)
-        self._lines[key].append(record)
+        self._lines[key].append(replace(record, envelope=None, history=None))
         if request.ordering_key in self._rerun_keys:
             self._overtaking.add(key)
-        if record.state == "dead" or record.steps or is_edited:
-            self._immovable.setdefault(key, record)
+        if fault := _why_immovable(record, raw):
+            self._immovable.setdefault(key, f"message {record.message_id!r} of key {key!r} {fault}")
+
+
+def _why_immovable(record: Record, raw: RawMessage) -> str | None:
+    """What the record knows that its entry does not."""
+    if record.state == "dead":
+        return "is a dead letter"
+    if record.owner == ABORTED:
+        return "has been aborted"
+    if record.steps:
+        return "has made an external call"
+    return "has been edited" if decode_envelope(record.envelope or b"").raw.body != raw.body else None

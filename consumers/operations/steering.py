@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias, TypedDict, Unpack
 
 from semel.api.dead_letter import Tally
-from semel.dedupe.model import ABORTED, DISCARDED, Record
+from semel.dedupe.model import ABORTED, DISCARDED, ERASED, Record
 from semel.errors import Duration, SemelError, UsageError, seconds
 from semel.messages.producers import id_text
 from semel.operations import inspection
@@ -175,7 +175,7 @@ def _foreseen(record: Record) -> AbortOutcome:
 
 def _outcome(record: Record | None) -> AbortOutcome:
     if not record or record.state == "done":
-        return "dead" if record and record.reason == DISCARDED else "done"
+        return "dead" if record and record.reason in (DISCARDED, ERASED) else "done"
     if record.state == "dead":
         return "aborted" if record.reason == "aborted" else "dead"
     if record.owner == ABORTED:

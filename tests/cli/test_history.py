@@ -123,7 +123,10 @@ async def test_a_rewind_that_gets_sigkill_beside_busy_workers_repeats_each_messa
     for worker in workers:
         worker.signal(signal.SIGTERM)
     assert await processes.semel("run", "--drain", "--lease", 3, **urls).exited() == 0
-    rebuilt = [int(row.id) for row in await ledger.rows()][before:]
+    rows = await ledger.rows()
+    if store_url.startswith("postgres"):  # whose tables keep no order
+        rows = await ledger.query("select id from ledger order by xmin::text::bigint")
+    rebuilt = [int(row[0]) for row in rows][before:]
     assert sorted(rebuilt, key=lambda id: id % 50) == sorted(map(int, sent), key=lambda id: id % 50)
 
 

@@ -16,6 +16,7 @@ async def test_a_released_worker_is_named_by_a_rewind_and_drops_copies_of_erased
     old, new, broker_url, store_url
 ):
     ledger, producer = Ledger(store_url), App("producer", broker=broker_url, store=store_url)
+    old.variables["DEPLOY"] = new.variables["DEPLOY"] = 1
     await new.run("setup", "create_ledger")
     worker = old.start("run")
     about_ann = order("plain", "done-annette"), order("ordered", "dead-annette", "reject", key="k")

@@ -256,13 +256,14 @@ async def test_a_copy_of_a_message_with_a_new_id_is_still_a_duplicate(trial, sto
     assert ANN.encode() not in await dump(store_url)
 
 
-async def test_numbers_in_msgpack_and_what_decode_returns_are_searched(make_trial):
+async def test_numbers_in_msgpack_tagged_bytes_and_what_decode_returns_are_searched(make_trial):
     shop = Shop(make_trial(), decode=lambda message: message.body[::-1])
     await shop.handle(
         order("number", msgpack.packb({"customer": 4711_0815}), die="no"),
+        order("kombu", json.dumps([{"__type__": "base64", "__value__": "YnkgS29tYnU="}]).encode(), die="no"),
         order("reversed", ANN.encode()[::-1], die="no"),
     )
-    for text, id in {"47110815": "number", ANN: "reversed"}.items():
+    for text, id in {"47110815": "number", "by kombu": "kombu", ANN: "reversed"}.items():
         assert [one.message_id for one in (await shop.app.erase(text, dry_run=True)).left] == [id]
 
 
@@ -284,6 +285,18 @@ async def test_an_erasure_that_is_cut_short_is_finished_by_the_next(
     assert (await shop.app.erase(ANN, discard=True)).left == []
     assert ANN.encode() not in await dump(sqlite_url)
     assert await trial.store.handlers.counts() == {}
+
+
+async def test_free_pages_lose_the_text_where_sqlite_does_not_wipe_them(make_trial, sqlite_url):
+    shop = Shop(make_trial())
+    await shop.handle(order("a", remind=ANN * 1000))
+    with closing(sqlite3.connect(sqlite_url.removeprefix("sqlite:///"))) as relay:
+        relay.executescript(
+            "pragma secure_delete = off; delete from semel_outbox; pragma wal_checkpoint(truncate)"
+        )
+    assert ANN.encode() in await dump(sqlite_url)
+    await shop.app.erase(ANN)
+    assert ANN.encode() not in await dump(sqlite_url)
 
 
 async def test_a_reader_that_keeps_the_old_pages_alive_is_no_success(

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -9,6 +10,7 @@ import redis
 
 from semel import Batch, Context, Message, Reject, RetryLater, SemelError, UsageError
 from semel.dedupe.model import Member
+from semel.messages.identity import record_key
 from semel.operations import handlers
 from semel.operations.rewind import rewind
 from semel.operations.rewind_survey import DISCARDED, EARLIER, UNFINISHED, UNUSABLE
@@ -216,6 +218,22 @@ async def test_a_dead_letter_that_blocks_its_key_must_be_replayed_first(make):
     await one.rewind()
     await one.rebuilt()
     assert one.ran == [*"abc"]
+
+
+@pytest.mark.parametrize("fault", ["been aborted", "made an external call", "been edited"])
+async def test_a_waiting_message_that_its_entry_cannot_replace_is_named(make, fault):
+    one = make(order_by="key")
+    one.errors = {"b": Reject("no")}
+    one.add("a")
+    await one.handled("b", body=json.dumps({"key": "k", "call": "call" in fault}))
+    if fault == "been edited":
+        await one.app.dead_letters.edit("b", {"key": "k", "mended": True})
+    await one.app.dead_letters.replay("b")
+    if fault == "been aborted":
+        [waiting] = await one.trial.store.records.find([record_key("shop", "project", "b")])
+        await one.trial.store.unfinished.revoke(waiting)
+    with pytest.raises(SemelError, match=f"'b' of key 'k' has {fault}"):
+        await one.rewind(dry_run=True)
 
 
 class Killed(BaseException):
