@@ -3,6 +3,7 @@ from __future__ import annotations
 import asyncio
 import pickle
 from dataclasses import asdict, dataclass
+from datetime import timedelta
 from functools import wraps
 from typing import TYPE_CHECKING
 

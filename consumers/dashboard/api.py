@@ -15,8 +15,10 @@ from semel.dashboard.monitor import Monitor
 from semel.errors import Reason, UsageError
 from semel.operations import dead_letters, handlers, inspection, outbox, steps
 from semel.operations.bodies import Body, payload_lines
+from semel.operations.erase import erase
 from semel.operations.jsonable import as_json
 from semel.operations.replay import replay
+from semel.operations.rewind import rewind
 from semel.operations.selection import Selection, only_dead_letter
 from semel.operations.status import promptly
 from semel.runtime.services import Services
@@ -194,6 +196,26 @@ class ResolveStep(Request):
         return await steps.resolve(services, self.id, self.step, verdicts[self.verdict])
 
 
+class RewindHandler(Request):
+    handler: str
+    to: str
+    dry_run: bool = False
+
+    async def answer(self, services: Services, monitor: Monitor) -> Any:
+        return await rewind(services, self.handler, self.to, dry_run=self.dry_run)
+
+
+class EraseText(Request):
+    """Its dry run counts as a change too, which keeps the text out of every URL."""
+
+    containing: str
+    discard: bool = False
+    dry_run: bool = False
+
+    async def answer(self, services: Services, monitor: Monitor) -> Any:
+        return await erase(services, self.containing, discard=self.discard, dry_run=self.dry_run)
+
+
 QUESTIONS: dict[str, type[Request]] = {
     "overview": GetOverview,
     "groups": ListGroups,
@@ -211,6 +233,8 @@ CHANGES: dict[str, type[Request]] = {
     "discard": DiscardDeadLetters,
     "edit": EditDeadLetter,
     "resolve": ResolveStep,
+    "rewind": RewindHandler,
+    "erase": EraseText,
 }
 
 

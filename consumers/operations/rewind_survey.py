@@ -178,4 +178,6 @@ def _why_immovable(record: Record, raw: RawMessage) -> str | None:
         return "has been aborted"
     if record.steps:
         return "has made an external call"
-    return "has been edited" if decode_envelope(record.envelope or b"").raw.body != raw.body else None
+    return (
+        "has been edited" if decode_envelope(record.envelope or b"").raw.body != raw.body else None
+    )

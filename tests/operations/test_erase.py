@@ -260,7 +260,11 @@ async def test_numbers_in_msgpack_tagged_bytes_and_what_decode_returns_are_searc
     shop = Shop(make_trial(), decode=lambda message: message.body[::-1])
     await shop.handle(
         order("number", msgpack.packb({"customer": 4711_0815}), die="no"),
-        order("kombu", json.dumps([{"__type__": "base64", "__value__": "YnkgS29tYnU="}]).encode(), die="no"),
+        order(
+            "kombu",
+            json.dumps([{"__type__": "base64", "__value__": "YnkgS29tYnU="}]).encode(),
+            die="no",
+        ),
         order("reversed", ANN.encode()[::-1], die="no"),
     )
     for text, id in {"47110815": "number", "by kombu": "kombu", ANN: "reversed"}.items():

@@ -35,11 +35,16 @@ const counts = ({ handlers, outbox, workers }) => ({
 function warnings(status) {
   if (!status) return [];
   const [stall] = status.workers.flatMap((one) => Object.entries(one.score.stalls));
+  const rewound = status.handlers.find((one) => one.rewinding);
   const orphaned = status.handlers.find((one) => one.orphaned);
   return [
     status.broker_error && ["Backlogs are unknown.", status.broker_error],
     stall && [`A worker is waiting for the ${stall[0]}.`, stall[1].error],
     orphaned && ["The store may have lost commits.", `Run \`semel orphans ${orphaned.name}\`.`],
+    rewound && [
+      `${rewound.name} is in the middle of a rewind.`,
+      `If nobody is still at it, rewind it to ${rewound.rewinding} again.`,
+    ],
   ].filter(Boolean);
 }
 

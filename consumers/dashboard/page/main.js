@@ -9,6 +9,7 @@ import { fill, patch } from "./dom.js";
 import { span } from "./format.js";
 import { drawFrame, signIn } from "./frame.js";
 import { card, empty, failure, go } from "./parts.js";
+import { data } from "./views/data.js";
 import { handlers } from "./views/handlers.js";
 import { letter } from "./views/letter.js";
 import { letters } from "./views/letters.js";
@@ -18,7 +19,7 @@ import { steps } from "./views/steps.js";
 import { workers } from "./views/workers.js";
 
 const LIVE = new Map(Object.entries({ handlers, workers, outbox }));
-const LOADED = new Map(Object.entries({ letters, letter, steps, message }));
+const LOADED = new Map(Object.entries({ letters, letter, steps, message, data }));
 const POLL_MS = 1000;
 const SILENT_MS = 3000;
 const KEPT_SECONDS = 300;
