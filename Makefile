@@ -24,7 +24,7 @@ NEWEST_POSTGRES := .servers/postgresql-18.6
 QUICK := tests/messages tests/api tests/runtime tests/brokers tests/dedupe tests/operations \
 	tests/test_app.py
 
-.PHONY: help demo lint quick test pytest test-slow test-newest-servers chaos chaos-clusters bench \
+.PHONY: help demo docs lint quick test pytest test-slow test-newest-servers chaos chaos-clusters bench \
 	constraints clean FORCE
 .NOTPARALLEL:
 
@@ -45,7 +45,12 @@ lint: .venv/development ## Check style, formatting, types and imports
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint pytest ## Lint, then test on throwaway servers; as root, installs those that are missing
+docs: .venv/development ## Build the manual as a site, in ./site
+	rm -rf .manual && mkdir .manual
+	tar -cf - --exclude __pycache__ --exclude '.*' *.md docs examples compose | tar -xf - -C .manual
+	$(BIN)/zensical build --clean --strict
+
+test: lint docs pytest ## Lint, build the manual, then test on throwaway servers; as root, installs those that are missing
 
 quick: .venv/development ## The quick loop: ruff, and the core's tests with no server
 	$(BIN)/ruff check .
@@ -85,7 +90,7 @@ constraints: | $(BIN)/uv ## Pin the dependencies in constraints.txt; ARGS=--upgr
 		--custom-compile-command 'make constraints' --output-file constraints.txt $(ARGS)
 
 clean: ## Remove .venv, downloaded servers and build output
-	rm -rf .venv .servers build dist semel.egg-info
+	rm -rf .venv .servers .manual .cache site build dist semel.egg-info
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \

@@ -51,9 +51,15 @@ def run(folder, *command):
 
 
 def follow(page, folder, first=""):
-    """Type the page's console session, and return what it printed."""
-    [session] = blocks(page, "console")
-    return run(folder, "sh", "-ec", first + re.sub(r"^\$ ", "", session, flags=re.MULTILINE))
+    """Type the page's console sessions, and return what they printed."""
+    commands = re.findall(r"^\$ (.*)", "".join(blocks(page, "console")), re.MULTILINE)
+    return run(folder, "sh", "-ec", first + "\n".join(commands))
+
+
+def save_named_blocks(page, folder):
+    for block in blocks(page, "python"):
+        if name := re.match(r"# (\w+\.py)\n", block):
+            (folder / name[1]).write_text(block)
 
 
 def name_of(page):
@@ -73,12 +79,18 @@ def test_celery_task_runs_with_no_server(tmp_path):
     assert "pay: done" in follow(ROOT / "docs/celery.md", tmp_path)
 
 
+def test_tutorial_ends_with_correct_books(tmp_path):
+    page = ROOT / "docs/tutorial.md"
+    save_named_blocks(page, tmp_path)
+    output = follow(page, tmp_path)
+    assert "1 done, 1 duplicate" in output and "$.cents" in output
+    assert output.splitlines()[-3:] == blocks(page, "console")[-1].splitlines()[-3:]
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=name_of)
 def test_python_blocks_run(page, tmp_path):
     """A page's blocks make one module, which may be tests. `# name.py` also saves a block."""
-    for block in blocks(page, "python"):
-        if name := re.match(r"# (\w+\.py)\n", block):
-            (tmp_path / name[1]).write_text(block)
+    save_named_blocks(page, tmp_path)
     code = "\n\n".join(blocks(page, "python"))
     (tmp_path / "page.py").write_text(code)
     if re.search(r"^(async )?def test_", code, re.MULTILINE):
@@ -100,6 +112,11 @@ def test_links_lead_somewhere(page):
 def test_readme_links_to_every_page_of_the_manual():
     linked = re.findall(r"\]\(docs/([\w-]+\.md)", (ROOT / "README.md").read_text())
     assert set(linked) == {page.name for page in ROOT.glob("docs/*.md")}
+
+
+def test_site_lists_every_page_of_the_manual():
+    listed = re.findall(r'"docs/([\w-]+\.md)"', (ROOT / "zensical.toml").read_text())
+    assert set(listed) == {page.name for page in ROOT.glob("docs/*.md")}
 
 
 def manual(name):
