@@ -234,7 +234,7 @@ def storage(on, options):
 def letters(on, options):
     by_store = [measures.many_letters(on, store) for store in STORES.values()]
     rows = {
-        f"`semel dlq {name}`": ["{:.1f} s, {:.0f} MB".format(*each[name]) for each in by_store]
+        f"`semel {name}`": ["{:.1f} s, {:.0f} MB".format(*each[name]) for each in by_store]
         for name in by_store[0]
     }
     table("100,000 dead letters", rows, STORES)

@@ -249,7 +249,7 @@ def many_letters(servers, store, count=100_000):
 
     def letter(n):
         envelope = Envelope(RawMessage(TOPIC, line(n, 1000).encode(), str(n)))
-        dead = Dead("failed", f"ValueError: kind {n % 20}")
+        dead = Dead("failed", f"ValueError: kind {chr(ord('a') + n % 20)} of order {n}")
         return unkeyed_dead_letter("bench", envelope, MessageRef("book", TOPIC, str(n)), dead)
 
     async def fill(url):
@@ -260,19 +260,20 @@ def many_letters(servers, store, count=100_000):
 
     def command(run, words):
         app = "benchmarks.contenders.with_semel:app"
-        run.contender = STAGE._replace(worker=("-m", "semel", "-A", app, "dlq", *words.split()))
+        run.contender = STAGE._replace(worker=("-m", "semel", "-A", app, *words.split()))
         began, process, megabytes = time.monotonic(), run.start(), 0
         while process.running:
             with suppress(IndexError):  # it has just ended
                 megabytes = run.peak_megabytes()
             time.sleep(0.02)
         if process.returncode:
-            raise SystemExit(f"semel dlq {words} failed")
+            raise SystemExit(f"semel {words} failed")
         return time.monotonic() - began, megabytes
 
     with Run(servers, STAGE, "Redis", store) as run:
         asyncio.run(fill(run.store_url))
-        return {one: command(run, one) for one in ("summary", "list", "export", "replay --all")}
+        commands = "dlq summary", "dlq list", "steps list", "dlq export", "dlq replay --all"
+        return {one: command(run, one) for one in commands}
 
 
 def seconds_for_help():

@@ -1,7 +1,14 @@
 """Consumers for RabbitMQ and Redis Streams in which each message takes effect once."""
 
 from semel.api.context import BatchContext, Context, SyncBatchContext, SyncContext
-from semel.api.dead_letter import DeadLetter, DeadLetterDetail, DeadLetterGroup, LoggedStep, Tally
+from semel.api.dead_letter import (
+    DeadLetter,
+    DeadLetterDetail,
+    DeadLetterGroup,
+    LoggedStep,
+    MessageStep,
+    Tally,
+)
 from semel.api.policies import Batch, Breaker, Retry
 from semel.api.router import Router
 from semel.app import App
@@ -12,6 +19,7 @@ from semel.errors import (
     Reject,
     RetryLater,
     SemelError,
+    StaleVersion,
     Unavailable,
     UsageError,
 )
@@ -43,6 +51,7 @@ __all__ = [
     "LoggedStep",
     "Message",
     "MessageStatus",
+    "MessageStep",
     "Messages",
     "NotApplied",
     "PublishError",
@@ -52,6 +61,7 @@ __all__ = [
     "Rewind",
     "Router",
     "SemelError",
+    "StaleVersion",
     "SyncBatchContext",
     "SyncContext",
     "Tally",

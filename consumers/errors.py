@@ -51,6 +51,16 @@ class PublishError(SemelError):
     """The broker refused a message or had nowhere to route it."""
 
 
+class StaleVersion(SemelError):
+    """A dead letter is no longer as it was seen, so a change to it was refused."""
+
+    def __init__(self, id: str) -> None:
+        super().__init__(
+            f"dead letter {id!r} has changed since you opened it, so your change was not made. "
+            "Someone has edited, resolved, replayed or discarded it. Look at it again."
+        )
+
+
 class NonRetryable(SemelError):
     """No retry can help this message: it becomes a dead letter for `reason`."""
 

@@ -169,7 +169,10 @@ class Effects(Protocol):
 
 
 class DeadLetters(Protocol):
-    """Dead letters. Changes apply only to one still dead since the `changed_at` that was read."""
+    """Dead letters. Changes apply only to one still dead since the `changed_at` that was read.
+
+    One that was read with its envelope must also still have that envelope.
+    """
 
     async def add(self, dead_letters: Sequence[Record]) -> list[bool]:
         """Store each with its steps, unless its key has a record other than a discarded one."""
@@ -178,7 +181,18 @@ class DeadLetters(Protocol):
         """The next matches by time and key, without envelope, history and steps."""
 
     async def summary(self, where: Filter) -> list[Group]:
-        """The matches in groups, largest first."""
+        """The matches in groups, in any order."""
+
+    async def set_causes(self, dead_letters: Sequence[Record]) -> None:
+        """Store the `cause` of each, for those that were stored without one."""
+
+    async def unresolved(
+        self, handler: str | None, after: Record | None, limit: int
+    ) -> list[Record]:
+        """As `page`, those that died as `step-changed` or have a step with no result or UNSTORABLE.
+
+        It may name some that have no such step. The cost does not grow with other dead letters.
+        """
 
     async def replay(self, dead_letters: Sequence[Record]) -> int:
         """Make them `waiting`, due now, with no attempts, crashes or reason. Says how many."""

@@ -161,6 +161,8 @@ class Reschedule(Struct, frozen=True):
     deferred: bool = False
     leaves_ordering_key: bool = False
     """For a dead letter that must not hold back the records behind it."""
+    cause: str | None = None
+    """For a dead letter, as in `Record`."""
 
 
 class Step(Struct, frozen=True):
@@ -204,6 +206,8 @@ class Record(Struct, frozen=True):
     steps: Sequence[Step] = ()
     ordering_key: str | None = None
     """Set while it is queued in order. Behind the first it is `waiting`, with no `due_at`."""
+    cause: str | None = None
+    """What a dead letter is grouped by, if that has been stored since it died. `find` omits it."""
 
 
 class Reply(Struct, frozen=True):
@@ -297,15 +301,15 @@ class Filter(Struct, frozen=True):
     topic: str | None = None
     reason: str | None = None
     error: str | None = None
-    """Any part of the error, as plain text, case and all."""
+    """Any part of the error, as plain text."""
     message_id: str | None = None
     since: datetime | None = None
     until: datetime | None = None
     """Both ends are included."""
-    whole_error: str | None = None
-    """All of the error, as a `Group` gives it."""
-    unresolved: bool = False
-    """Only those that died as `step-changed`, or have a step with no result or UNSTORABLE."""
+    cause: str | None = None
+    """How the cause begins."""
+    any_case: bool = False
+    """Whether `error` takes A to Z for a to z."""
 
 
 class Note(Struct, frozen=True):
@@ -332,14 +336,21 @@ class Move(Enum):
 
 
 class Group(Struct, frozen=True):
-    """The dead letters that share a handler, a reason and an error."""
+    """The dead letters that share a handler, a reason and a cause."""
 
     handler: str
     reason: str
+    cause: str | None
     error: str
+    """The least of their errors, as an example."""
     count: int
     first: datetime
     last: datetime
+
+    def joined(self, other: "Group") -> "Group":
+        error, count = min(self.error, other.error), self.count + other.count
+        span = min(self.first, other.first), max(self.last, other.last)
+        return Group(self.handler, self.reason, self.cause, error, count, *span)
 
 
 class BlockedKey(Struct, frozen=True):

@@ -81,9 +81,23 @@ class SqlDeadLetters(_Role[T]):
     async def summary(self, where: Filter) -> list[Group]:
         return [Group(**row) for row in await self._tables.read("summary", *self._matching(where))]
 
+    async def set_causes(self, dead_letters: Sequence[Record]) -> None:
+        await self._change_each("set_cause", dead_letters, "cause")
+
+    async def unresolved(
+        self, handler: str | None, after: Record | None, limit: int
+    ) -> list[Record]:
+        start = (after.changed_at, after.key) if after else (_BEGINNING, b"")
+        rows = await self._tables.read_by_index("unresolved", self._app, handler, *start, limit)
+        return [Record(**row) for row in rows]
+
     async def replay(self, dead_letters: Sequence[Record]) -> int:
+        return await self._change_each("replay", dead_letters, "envelope")
+
+    async def _change_each(self, name: str, dead_letters: Sequence[Record], field: str) -> int:
         in_lock_order = sorted(dead_letters, key=attrgetter("key"))
-        return await self._tables.change_each("replay", list(map(as_read, in_lock_order)))
+        rows = [(*as_read(one), getattr(one, field)) for one in in_lock_order]
+        return await self._tables.change_each(name, rows)
 
     async def edit(self, dead_letter: Record, envelope: bytes) -> bool:
         args = *as_read(dead_letter), dead_letter.envelope, envelope
@@ -93,7 +107,7 @@ class SqlDeadLetters(_Role[T]):
         return (
             *(self._app, where.handler, storable(where.topic), where.reason),
             *(storable(where.error), id_bytes(where.message_id), where.since, where.until),
-            *(storable(where.whole_error), where.unresolved),
+            *(where.cause, where.any_case),
         )
 
 

@@ -1,24 +1,47 @@
 -- The statements that PostgreSQL and SQLite share. Each store's roles.sql has the others, and the
 -- parts in braces. Spans of time are given in microseconds.
 
+-- name: cause
+case when cause_at = changed_at then cause end
+
+-- name: dead_letter_columns
+key, handler, message_id, content, life, state, changed_at, attempts, deaths as crashes, topic,
+reason, error, length(envelope) as size, lane as ordering_key, {cause} as cause
+
 -- name: dead_letter_page
-select key, handler, message_id, content, life, state, changed_at, attempts, deaths as crashes,
-    topic, reason, error, length(envelope) as size, lane as ordering_key
+select {dead_letter_columns}
 {matching}
     and (changed_at, key) > ($11, $12)
 order by changed_at, key
 limit $13
 
 -- name: summary
-select handler, reason, error, count(*) as count, min(changed_at) as first, max(changed_at) as last
+select handler, reason, {cause} as cause, min(error {bytewise}) as error, count(*) as count,
+    min(changed_at) as first, max(changed_at) as last
 {matching}
-group by handler, reason, error
-order by count(*) desc, min(changed_at)
+group by 1, 2, 3
+
+-- name: set_cause
+update semel.records set cause = $3, cause_at = changed_at where {still_dead} returning 1
+
+-- name: unresolved
+-- "is true" keeps the search to the keys, and off the index of all dead letters.
+select {dead_letter_columns}
+from semel.records
+where key {in} (
+    select key from semel.records where app = $1 and reason = 'step-changed'
+    union all
+    select record from semel.steps where {is_in_doubt}
+) {end_in}
+    and (app = $1 and state = 'dead' and (changed_at, key) > ($3, $4)) is true
+    and handler = coalesce($2, handler)
+order by changed_at, key
+limit $5
 
 -- name: replay
 update semel.records
 set state = 'waiting', changed_at = {now}, due_at = {now}, attempts = 0, deaths = 0, reason = null
-where {still_dead}
+where {still_dead} and coalesce(envelope = $3, true)
 returning 1
 
 -- name: edit

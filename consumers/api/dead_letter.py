@@ -1,10 +1,11 @@
 """Dead letters as a user sees them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
+from semel.errors import Mismatch
 from semel.messages.envelope import Failure
 from semel.messages.message import Message
 
@@ -60,6 +61,18 @@ class LoggedStep:
     """The idempotency key, by which the external service can be asked."""
     began_at: datetime
     result: Any
+    mismatch: Mismatch | None = field(default=None, kw_only=True)
+    """Why a step is `changed`: its input is another, or its result does not fit `returns=`."""
+
+
+@dataclass(frozen=True, slots=True)
+class MessageStep(LoggedStep):
+    id: str
+    """Of the dead letter."""
+    message_id: str | None
+    handler: str
+    version: str | None
+    """Of the dead letter. None if the message is not dead."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,18 +86,29 @@ class DeadLetterDetail(DeadLetter):
     headers: Mapping[str, Any]
     history: Sequence[Failure]
     steps: Sequence[LoggedStep]
+    version: str = ""
+    """For `if_version=`. It changes with every edit, resolved step and replay."""
 
 
 @dataclass(frozen=True, slots=True)
 class DeadLetterGroup:
-    """The dead letters that share a handler, a reason and an error."""
+    """Dead letters that share a handler, a reason, an exception type and the line that raised it.
+
+    Those with no traceback share their error, apart from the ids and numbers in it.
+    """
 
     handler: str
     reason: str
     error: str
+    """That of one of them."""
     count: int
     first: datetime
     last: datetime
+    id: str = ""
+    """For the filter `group`."""
+    exception: str | None = None
+    location: str | None = None
+    """Such as `billing.py:42 in book`."""
 
 
 @dataclass(frozen=True, slots=True)

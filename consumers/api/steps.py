@@ -103,6 +103,7 @@ class StepCall:
         self._reconcile, self._on_unknown = reconcile, on_unknown
         self._log, self._claim = work.worker.store.steps, work.claim
         self._journal.names.add(name)
+        self._journal.unreturned[name] = Any if returns is None else returns
 
     async def run(self) -> Any:
         emit, ref = self._work.worker.events.emit, self._work.ref
@@ -112,6 +113,7 @@ class StepCall:
         except BaseException as error:
             emit("step-ended", ref, error)
             raise
+        del self._journal.unreturned[self._name]
         emit("step-ended", ref)
         return result
 
@@ -260,6 +262,8 @@ class Journal:
         self, reconnector: Reconnector, mark_failed: Callable[[SemelError], SemelError]
     ) -> None:
         self.names: set[str] = set()
+        self.unreturned: dict[str, Any] = {}
+        """The `returns=` of each step that has yet to return."""
         self._reconnector = reconnector
         self._mark_failed = mark_failed
         self._last_write: asyncio.Task[Any] | None = None

@@ -10,6 +10,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Annotated
 
@@ -17,6 +18,7 @@ import typer
 
 from semel.cli.dlq_reports import (
     IdArgument,
+    IfVersion,
     list_dead_letters,
     progress_through,
     selecting,
@@ -84,11 +86,12 @@ async def edit(
     raw: Annotated[
         bool, typer.Option("--raw", help="The file is the body itself, not its JSON form.")
     ] = False,
+    if_version: IfVersion = None,
 ) -> None:
     """Change a dead letter's payload, by default in $EDITOR."""
     if (payload is not None and file is not None) or (raw and file is None):
         raise UsageError("give either --payload or --file; --raw goes with --file.")
-    dead_letter = await only_dead_letter(await services.migrated_store(), id, handler)
+    dead_letter = await only_dead_letter(await services.migrated_store(), id, handler, if_version)
     body = Body(services.definition, dead_letter)
     if payload is not None:
         await save_edit(services, dead_letter, body.with_json(os.fsencode(payload)))
@@ -238,8 +241,10 @@ async def replay(
     rate: Rate = None,
     as_id: AsId = None,
     force: Force = False,
+    if_version: IfVersion = None,
 ) -> None:
     """Have workers run dead letters again, with fresh attempts."""
+    selection = replace(selection, version=if_version)
     _refuse_accident(selection, all)
     async with progress_through("Replaying", services, selection) as advance:
         tally = await replay_dead_letters(
@@ -264,8 +269,10 @@ async def discard(
     all: AllOption = False,
     dry_run: DryRun = False,
     yes: YesOption = False,
+    if_version: IfVersion = None,
 ) -> None:
     """Delete dead letters for good."""
+    selection = replace(selection, version=if_version)
     _refuse_accident(selection, all)
     store = await services.migrated_store()
     await check_ids(store, selection)

@@ -38,6 +38,7 @@ from semel.drivers.text import counted, one_line
 from semel.messages.envelope import Failure
 from semel.operations import dead_letters
 from semel.operations.bodies import payload_lines
+from semel.operations.groups import summary as summary_of
 from semel.operations.jsonable import as_json
 from semel.operations.selection import Progress, Selection, count, only_dead_letter
 from semel.operations.status import check_handler
@@ -47,6 +48,12 @@ P = ParamSpec("P")
 _Command: TypeAlias = Callable[Concatenate[Services, Selection, P], Coroutine[Any, Any, None]]
 
 IdArgument = Annotated[str, typer.Argument(metavar="ID", help="Of a dead letter or a message.")]
+IfVersion = Annotated[
+    str | None,
+    typer.Option(
+        metavar="VERSION", help="Refuse if the dead letter has changed since it had this."
+    ),
+]
 
 _PAYLOAD_LINES = 200
 
@@ -69,9 +76,12 @@ def _selection(
     until: Annotated[
         str | None, typer.Option(metavar="WHEN", help="Dead by this ISO time, or age: 7d.")
     ] = None,
+    group: Annotated[
+        str | None, typer.Option(metavar="ID", help="Only this group of the summary.")
+    ] = None,
     limit: LimitOption = None,
 ) -> Selection:
-    return Selection(ids or (), handler, topic, reason, error, since, until, limit)
+    return Selection(ids or (), handler, topic, reason, error, since, until, limit, group)
 
 
 _IDS, *_FILTERS = inspect.signature(_selection).parameters.values()
@@ -115,18 +125,21 @@ async def progress_through(
 async def summary(
     services: Services, selection: Selection, all: AllRowsOption = False, json: JsonOption = False
 ) -> None:
-    """Count dead letters by handler, reason and error."""
-    groups = await dead_letters.summary(services, replace(selection, limit=None))
+    """Count dead letters by handler, reason and cause."""
+    groups = await summary_of(services, replace(selection, limit=None))
     shown = groups[: row_limit(selection.limit, all, json)]
     if json:
         print_json(shown)
     elif groups:
         now = await services.store.now()
         rows = (
-            (g.count, g.handler, g.reason, relative(g.first, now), relative(g.last, now), g.error)
+            (
+                *(g.id, g.count, g.handler, g.reason),
+                *(relative(g.first, now), relative(g.last, now), g.location, g.error),
+            )
             for g in shown
         )
-        table(["count", "handler", "reason", "first", "last", "error"], rows)
+        table(["group", "count", "handler", "reason", "first", "last", "raised at", "error"], rows)
         total = sum(group.count for group in groups)
         say(f"{counted(total, 'dead letter')} in {counted(len(groups), 'group')}.")
     else:
@@ -164,7 +177,8 @@ async def list_dead_letters(
 
 def _none_for(selection: Selection) -> str:
     is_unfiltered = replace(selection, limit=None).is_everything
-    return "No dead letters." if is_unfiltered else "No dead letter matches."
+    hint = " --error tells upper from lower case." if selection.error else ""
+    return "No dead letters." if is_unfiltered else f"No dead letter matches.{hint}"
 
 
 @connected
@@ -180,6 +194,7 @@ async def show(
     now = await services.store.now()
     facts = {
         "id": dead_letter.id,
+        "version": dead_letter.version,
         "message id": dead_letter.message_id,
         "handler": dead_letter.handler,
         "topic": dead_letter.topic,

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from semel.cli.dlq_reports import result_of
+from semel.cli.dlq_reports import IfVersion, result_of
 from semel.cli.options import (
     AllRowsOption,
     HandlerOption,
@@ -56,6 +56,7 @@ async def list_steps(
             "step": lambda one: one.name,
             "state": lambda one: one.state,
             "began": lambda one: relative(one.began_at, now),
+            "version": lambda one: one.version,
             "key": lambda one: one.key,
             "result": result_of,
         },
@@ -81,6 +82,7 @@ async def resolve(
         bool, typer.Option("--keep", help="The logged call stands, though its input changed.")
     ] = False,
     handler: HandlerOption = None,
+    if_version: IfVersion = None,
 ) -> None:
     """Say what became of an external call, and replay its message."""
     if [result is not None, not_applied, keep].count(True) != 1:
@@ -88,7 +90,7 @@ async def resolve(
     verdict: Verdict = Keep() if keep else NeverApplied()
     if result is not None:
         verdict = Applied(os.fsencode(result))
-    tally = await operations.resolve(services, message_id, step, verdict, handler)
+    tally = await operations.resolve(services, message_id, step, verdict, handler, if_version)
     if tally.skipped:
         [why] = tally.skipped
         raise SemelError(f"step {step!r} is settled, but its message was not replayed: {why}")
@@ -96,5 +98,7 @@ async def resolve(
         say(f"Settled step {step} of {message_id}, and replayed the message.")
     else:
         say(f"Settled step {step} of {message_id}. Someone else has replayed or discarded it.")
+    if not tally.is_checked:
+        note("The result could not be checked against returns= here. The worker will check it.")
     if tally.superseded:
         note(f"The call with the earlier input took effect too. Its key was {tally.superseded}.")

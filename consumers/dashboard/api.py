@@ -16,6 +16,7 @@ from semel.errors import Reason, UsageError
 from semel.operations import dead_letters, handlers, inspection, outbox, steps
 from semel.operations.bodies import Body, payload_lines
 from semel.operations.erase import erase
+from semel.operations.groups import summary
 from semel.operations.jsonable import as_json
 from semel.operations.replay import replay
 from semel.operations.rewind import rewind
@@ -45,12 +46,13 @@ class Filtered(Request, kw_only=True):
     topic: str | None = None
     reason: str | None = None
     error: str | None = None
-    whole_error: str | None = None
+    group: str | None = None
     since: str | None = None
     until: str | None = None
 
     def selection(self) -> Selection:
-        return Selection(**{name: getattr(self, name) for name in Filtered.__struct_fields__})
+        filters = {name: getattr(self, name) for name in Filtered.__struct_fields__}
+        return Selection(**filters, any_case=True)
 
 
 class Chosen(Filtered, kw_only=True):
@@ -58,9 +60,10 @@ class Chosen(Filtered, kw_only=True):
 
     ids: Sequence[str] = ()
     all: bool = False
+    version: str | None = None
 
     def selection(self) -> Selection:
-        selection = replace(super().selection(), ids=self.ids)
+        selection = replace(super().selection(), ids=self.ids, version=self.version)
         if selection.is_everything and not self.all:
             raise UsageError('nothing is chosen. Give ids, a filter or "all".')
         return selection
@@ -78,11 +81,14 @@ class ListGroups(Filtered):
 
     async def answer(self, services: Services, monitor: Monitor) -> Any:
         selection = self.selection().pinned(await services.store.now())
-        groups = await dead_letters.summary(services, selection)
+        groups = await summary(services, selection)
         return {
             "letter_count": sum(one.count for one in groups),
             "group_count": len(groups),
             "groups": groups[:ROWS],
+            "handlers": sorted({one.handler for one in groups}),
+            "present_reasons": sorted({one.reason for one in groups}),
+            "page_size": ROWS,
             "since": selection.since,
             "until": selection.until,
             "reasons": get_args(Reason),
@@ -92,10 +98,12 @@ class ListGroups(Filtered):
 class ListDeadLetters(Filtered):
     after_time: Annotated[datetime, Meta(tz=True)] | None = None
     after_id: Annotated[str, Meta(pattern=r"^([0-9a-f]{32})?\Z")] = ""
+    skip: Annotated[int, Meta(ge=0)] = 0
 
     async def answer(self, services: Services, monitor: Monitor) -> Any:
         after = (self.after_time, bytes.fromhex(self.after_id)) if self.after_time else None
-        return _page(await dead_letters.following(services, self.selection(), after, ROWS + 1))
+        found = await dead_letters.following(services, self.selection(), after, ROWS + 1, self.skip)
+        return _page(found)
 
 
 class GetDeadLetter(Request):
@@ -132,9 +140,10 @@ class InspectMessage(Request):
     topic: str | None = None
 
     async def answer(self, services: Services, monitor: Monitor) -> Any:
-        message_statuses = await inspection.inspect(
-            services, self.id, [self.topic] if self.topic else ()
-        )
+        topics = [self.topic.strip()] if self.topic else ()
+        message_statuses = await inspection.inspect(services, self.id, topics)
+        if not message_statuses and self.id != self.id.strip():  # as from a copy and paste
+            message_statuses = await inspection.inspect(services, self.id.strip(), topics)
         return {
             "fates": [
                 replace(one, steps=list(map(_with_text, one.steps))) for one in message_statuses
@@ -173,9 +182,11 @@ class DiscardDeadLetters(Chosen):
 class EditDeadLetter(Request):
     id: str
     text: str
+    version: str | None = None
 
     async def answer(self, services: Services, monitor: Monitor) -> Any:
-        dead_letter = await only_dead_letter(await services.migrated_store(), self.id)
+        store = await services.migrated_store()
+        dead_letter = await only_dead_letter(store, self.id, version=self.version)
         envelope = Body(services.definition, dead_letter).with_document(self.text.encode())
         await dead_letters.save_edit(services, dead_letter, envelope)
         return {}
@@ -186,6 +197,7 @@ class ResolveStep(Request):
     step: str
     verdict: Literal["applied", "not-applied", "keep"]
     result: str = ""
+    version: str | None = None
 
     async def answer(self, services: Services, monitor: Monitor) -> Any:
         verdicts: dict[str, steps.Verdict] = {
@@ -193,7 +205,8 @@ class ResolveStep(Request):
             "not-applied": steps.NeverApplied(),
             "keep": steps.Keep(),
         }
-        return await steps.resolve(services, self.id, self.step, verdicts[self.verdict])
+        verdict = verdicts[self.verdict]
+        return await steps.resolve(services, self.id, self.step, verdict, version=self.version)
 
 
 class RewindHandler(Request):

@@ -13,7 +13,7 @@ from semel.dashboard import api
 from semel.dashboard.access import Access
 from semel.dashboard.monitor import Monitor
 from semel.drivers.text import one_line
-from semel.errors import SemelError, Unavailable, UsageError
+from semel.errors import SemelError, StaleVersion, Unavailable, UsageError
 from semel.monitoring.logs import log_uncaught
 from semel.operations.jsonable import jsonable
 from semel.operations.status import promptly
@@ -118,6 +118,8 @@ async def _explained(request: web.Request, handler: Handler) -> web.StreamRespon
         return _refusal(400, str(error))
     except Unavailable as error:
         return _refusal(503, str(error))
+    except StaleVersion as error:
+        return _refusal(412, str(error))
     except SemelError as error:
         return _refusal(409, str(error))
     except Exception as error:

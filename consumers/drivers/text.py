@@ -7,6 +7,7 @@ from semel.errors import SemelError
 
 _LINE = 1000
 _TRACEBACK = 6000
+_PART = 3000
 _PLUMBING = "semel.", "concurrent.futures."
 
 
@@ -34,7 +35,10 @@ def describe(error: BaseException) -> str:
 
 def traceback_of(error: BaseException) -> str:
     """The end of the error's traceback, which is where the cause is."""
-    text = "".join(traceback.format_exception(type(error), error, frames_of(error)))[-_TRACEBACK:]
+    parts = traceback.format_exception(type(error), error, frames_of(error))
+    # A long message must leave room for the frames.
+    text = "".join(f"{part[:_PART]}...\n" if len(part) > _PART else part for part in parts)
+    text = text[-_TRACEBACK:]
     return "\n".join(map(printable, text.splitlines()))
 
 

@@ -4,6 +4,7 @@ These are stored formats. A field may be added, with a default; none may be rena
 """
 
 from datetime import UTC, datetime
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -41,6 +42,8 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     """The step that made the message a `step-changed` dead letter."""
     batch_size: int = 1
     """Above 1 if the message did not fail alone, but with a whole batch of that size."""
+    returns: dict[str, Any] | None = None
+    """For each step that was begun and did not return, the name of its `returns=` type."""
 
 
 encode_envelope = msgspec.msgpack.Encoder().encode
@@ -61,10 +64,12 @@ def with_failure(
     cause: BaseException | None = None,
     changed_step: ChangedStep | None = None,
     batch_size: int = 1,
+    returns: dict[str, Any] | None = None,
 ) -> bytes:
     """The history with one more failure. A long one keeps how it began and how it stands."""
     failures = failures_in(history)
     traceback = None if cause is None else traceback_of(cause)
-    failures.append(Failure(datetime.now(UTC), attempt, error, traceback, changed_step, batch_size))
+    details = traceback, changed_step, batch_size, returns
+    failures.append(Failure(datetime.now(UTC), attempt, error, *details))
     del failures[_FIRST_KEPT:-_LAST_KEPT]
     return encode_envelope(failures)

@@ -10,16 +10,19 @@ from typing import IO, Any, Unpack
 
 from msgspec import structs
 
-from semel.api.dead_letter import DeadLetter, DeadLetterDetail, DeadLetterGroup, Tally
+from semel.api.dead_letter import DeadLetter, DeadLetterDetail, DeadLetterGroup, MessageStep, Tally
 from semel.api.definition import Definition
 from semel.api.handler import DEFAULTS
 from semel.dedupe.model import Record
-from semel.errors import SemelError, UsageError, seconds
+from semel.errors import StaleVersion, UsageError, seconds
+from semel.messages import codecs
 from semel.messages.envelope import Envelope, decode_envelope, encode_envelope, failures_in
 from semel.operations import queue_import, replay, transfer
 from semel.operations.bodies import Body
+from semel.operations.groups import summary
 from semel.operations.inspection import logged_steps
 from semel.operations.selection import (
+    PAGE,
     Filters,
     Progress,
     Selection,
@@ -28,17 +31,20 @@ from semel.operations.selection import (
     only_dead_letter,
     pages,
     unwatched,
+    version_of,
 )
 from semel.operations.status import registrations
+from semel.operations.steps import (
+    Applied,
+    Keep,
+    NeverApplied,
+    Resolution,
+    Verdict,
+    resolve,
+    unresolved,
+)
 from semel.runtime.aliases import delivered_content
 from semel.runtime.services import Services
-
-
-async def summary(services: Services, selection: Selection) -> list[DeadLetterGroup]:
-    """The largest groups first. The selection's ids play no part, and its limit is on groups."""
-    store = await services.migrated_store()
-    groups = await store.dead_letters.summary(selection.filter(await store.now()))
-    return [DeadLetterGroup(*structs.astuple(group)) for group in groups[: selection.limit]]
 
 
 async def listing(services: Services, selection: Selection) -> AsyncIterator[DeadLetter]:
@@ -48,16 +54,21 @@ async def listing(services: Services, selection: Selection) -> AsyncIterator[Dea
 
 
 async def following(
-    services: Services, selection: Selection, after: tuple[datetime, bytes] | None, size: int
+    services: Services,
+    selection: Selection,
+    after: tuple[datetime, bytes] | None,
+    size: int,
+    skip: int = 0,
 ) -> list[DeadLetter]:
-    """The next matches, `after` the time and key of a dead letter, which may have gone."""
+    """Matches `after` a dead letter's time and key, even if it has gone, less the first `skip`."""
     store = await services.migrated_store()
-    last = None
+    where, last = selection.filter(await store.now()), None
     if after:
         died_at, key = after
         last = Record(key, "", None, None, 0, "dead", died_at)  # the store reads only those two
-    found = await store.dead_letters.page(selection.filter(await store.now()), last, size)
-    return list(map(_as_dead_letter, found))
+    while skip and (skipped := await store.dead_letters.page(where, last, min(skip, PAGE))):
+        last, skip = skipped[-1], skip - len(skipped)
+    return list(map(_as_dead_letter, await store.dead_letters.page(where, last, size)))
 
 
 def detail(app: Definition, dead_letter: Record, *, exact: bool = False) -> DeadLetterDetail:
@@ -73,6 +84,7 @@ def detail(app: Definition, dead_letter: Record, *, exact: bool = False) -> Dead
         headers=raw.headers,
         history=failures_in(dead_letter.history),
         steps=logged_steps(dead_letter, exact=exact),
+        version=version_of(dead_letter) or "",
     )
 
 
@@ -82,10 +94,7 @@ async def save_edit(services: Services, dead_letter: Record, envelope: Envelope)
         original = delivered_content(services.definition, dead_letter.handler, before)
         envelope = structs.replace(envelope, original=original)
     if not await services.store.dead_letters.edit(dead_letter, encode_envelope(envelope)):
-        raise SemelError(
-            f"the edit was not saved: {dead_letter.key.hex()} was edited, replayed or discarded "
-            "meanwhile. See `semel inspect`."
-        )
+        raise StaleVersion(dead_letter.message_id or dead_letter.key.hex())
 
 
 async def discard(services: Services, selection: Selection, progress: Progress = unwatched) -> int:
@@ -103,6 +112,8 @@ async def discard(services: Services, selection: Selection, progress: Progress =
         for ttl, dead_letters in by_ttl.items():
             discarded += await store.dead_letters.discard(dead_letters, ttl)
         progress(len(page))
+    if selection.version and not discarded:
+        raise StaleVersion(selection.ids[0])
     return discarded
 
 
@@ -123,14 +134,17 @@ class DeadLetters:
     """An id is that of a dead letter or of a message.
 
     The filters are `handler`, `topic`, `reason`, `error` (any part of it), `since` and `until` (a
-    time or an age), and `limit`. A dead letter must match all that are given.
+    time or an age), `group` (from `summary`) and `limit`. A dead letter must match them all.
+
+    A change with `if_version`, from `show` or `steps`, raises `StaleVersion` if the dead letter has
+    changed since.
     """
 
     def __init__(self, connect: Callable[[], AbstractAsyncContextManager[Services]]) -> None:
         self._connect = connect
 
     async def summary(self, **filters: Unpack[Filters]) -> builtins.list[DeadLetterGroup]:
-        """Counts by handler, reason and error, the largest first."""
+        """Counts by handler, reason and cause, the largest first."""
         async with self._connect() as services:
             return await summary(services, Selection(**filters))
 
@@ -153,31 +167,69 @@ class DeadLetters:
         as_id: str | None = None,
         rate: float | str | None = None,
         dry_run: bool = False,
+        if_version: str | None = None,
         **filters: Unpack[Filters],
     ) -> Tally:
         """Have workers run them again, each for its own handler only, with fresh attempts."""
-        selection = _deliberate("replay", Selection(ids, **filters), all)
+        selection = _deliberate("replay", Selection(ids, version=if_version, **filters), all)
         async with self._connect() as services:
             return await replay.replay(
                 services, selection, force=force, as_id=as_id, rate=rate, dry_run=dry_run
             )
 
-    async def edit(self, id: str, payload: Any) -> None:
+    async def edit(self, id: str, payload: Any, *, if_version: str | None = None) -> None:
         """Replace the payload, in the message's own encoding. Bytes are taken as the body."""
         async with self._connect() as services:
-            dead_letter = await only_dead_letter(await services.migrated_store(), id)
+            store = await services.migrated_store()
+            dead_letter = await only_dead_letter(store, id, version=if_version)
             envelope = Body(services.definition, dead_letter).with_payload(payload)
             await save_edit(services, dead_letter, envelope)
 
     async def discard(
-        self, *ids: str, all: bool = False, dry_run: bool = False, **filters: Unpack[Filters]
+        self,
+        *ids: str,
+        all: bool = False,
+        dry_run: bool = False,
+        if_version: str | None = None,
+        **filters: Unpack[Filters],
     ) -> int:
         """Delete their messages for good, and say how many."""
-        selection = _deliberate("discard", Selection(ids, **filters), all)
+        selection = _deliberate("discard", Selection(ids, version=if_version, **filters), all)
         async with self._connect() as services:
             if dry_run:
                 return await count(await services.migrated_store(), selection)
             return await discard(services, selection)
+
+    async def steps(self, *, handler: str | None = None) -> builtins.list[MessageStep]:
+        """The steps in doubt, those of the oldest dead letter first."""
+        async with self._connect() as services:
+            return [one async for one in unresolved(services, handler, exact=False)]
+
+    async def resolve(
+        self,
+        id: str,
+        step: str,
+        *,
+        result: Any = ...,
+        not_applied: bool = False,
+        keep: bool = False,
+        handler: str | None = None,
+        if_version: str | None = None,
+    ) -> Resolution:
+        """Say what became of an external call, in one of three ways, and replay its message."""
+        if [result is not ..., not_applied, keep].count(True) != 1:
+            raise UsageError("dead_letters.resolve: pass one of result=, not_applied= and keep=.")
+        verdict: Verdict = Keep() if keep else NeverApplied()
+        if result is not ...:
+            try:
+                verdict = Applied(codecs.to_json(result))
+            except (TypeError, ValueError) as error:
+                raise UsageError(
+                    f"dead_letters.resolve: the result is not JSON ({error}). "
+                    "Give plain values or a model."
+                ) from None
+        async with self._connect() as services:
+            return await resolve(services, id, step, verdict, handler, if_version)
 
     async def export(self, file: IO[bytes], *ids: str, **filters: Unpack[Filters]) -> int:
         """Write them to a binary file as JSON Lines, and say how many."""

@@ -18,7 +18,7 @@ from semel.messages.identity import record_key
 from semel.messages.producers import id_text
 from semel.operations.claims import ClaimState, Heartbeats, RunStatus, heartbeats
 from semel.operations.jsonable import decode_exactly
-from semel.operations.selection import Selection, by_dead_letter_id, pages, whole
+from semel.operations.selection import Selection, by_dead_letter_id, pages, version_of, whole
 from semel.operations.status import Holder, holder_of, registrations
 from semel.runtime.aliases import aliases_in, note_key
 from semel.runtime.heartbeat import LONGEST_INTERVAL
@@ -62,6 +62,8 @@ class MessageStatus:
     """Set while it waits behind an earlier message of its key."""
     replayed_as: Sequence[str]
     """The new ids that operators have given to messages that came with this one."""
+    version: str | None = None
+    """Of a dead letter."""
 
 
 async def inspect(
@@ -174,6 +176,7 @@ def _message_status(
         order_key=record.ordering_key,
         held_by=holder,
         replayed_as=[alias.message_id for alias in aliases],
+        version=version_of(record),
     )
 
 
@@ -213,8 +216,8 @@ def logged_step(record: Record, step: Step, *, exact: bool = True) -> LoggedStep
         return LoggedStep(name, "unstorable", key, began_at, None)
     decode = decode_exactly if exact else msgspec.json.decode
     result = None if step.result is None else decode(step.result)
-    if mismatch_of(record, step):
-        return LoggedStep(name, "changed", key, began_at, result)
+    if mismatch := mismatch_of(record, step):
+        return LoggedStep(name, "changed", key, began_at, result, mismatch=mismatch)
     if step.result is not None:
         return LoggedStep(name, "done", key, began_at, result)
     is_live = record.state in ("running", "waiting")

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from semel.api.dead_letter import Tally
 from semel.api.policies import interval_of
 from semel.dedupe.model import ClaimRefusal, ClaimRequest, Filter, Move, Note, Record, refusal
-from semel.errors import NonRetryable, UsageError
+from semel.errors import NonRetryable, StaleVersion, UsageError
 from semel.messages.envelope import Envelope, decode_envelope, encode_envelope
 from semel.messages.producers import id_text
 from semel.operations.queue_import import names_for, refiled
@@ -78,6 +78,8 @@ async def replay(
                 await pace.keep(0 if dry_run else run.count)
                 await run.batch(dead_letters)
                 progress(len(dead_letters))
+    if selection.version and not run.count and run.skipped.keys() <= {CHANGED}:
+        raise StaleVersion(selection.ids[0])
     return Tally(run.count, dict(run.skipped))
 
 
@@ -109,10 +111,9 @@ class _Replay:
                 strays.append(dead_letter)
             else:
                 self.skipped[obstacle] += 1
-        expired = [one for one in ready if one.reason == "expired" and not self._dry_run]
-        async for chunk in whole(self._store, expired):
-            await self._lift_expiry(chunk)
-        await self._release(ready)
+        await self._release([one for one in ready if one.reason != "expired"])
+        async for chunk in whole(self._store, [one for one in ready if one.reason == "expired"]):
+            await self._release(chunk if self._dry_run else await self._without_expiry(chunk))
         async for chunk in whole(self._store, unidentified):
             await self._identify(chunk)
         async for chunk in whole(self._store, strays):
@@ -124,12 +125,15 @@ class _Replay:
             return f"the app has no handler {dead_letter.handler!r}. Bring it back, or discard it."
         return None if self._force else _NEED_FORCE.get(dead_letter.reason or "")
 
-    async def _lift_expiry(self, dead_letters: Sequence[Record]) -> None:
+    async def _without_expiry(self, dead_letters: Sequence[Record]) -> list[Record]:
         """Without its header, no later attempt of the task finds it expired again."""
+        edited = []
         for dead_letter in dead_letters:
             envelope = decode_envelope(dead_letter.envelope or b"")
             envelope.raw.headers.pop("expires", None)
-            await self._store.dead_letters.edit(dead_letter, encode_envelope(envelope))
+            if await self._store.dead_letters.edit(dead_letter, data := encode_envelope(envelope)):
+                edited.append(replace(dead_letter, envelope=data))
+        return edited
 
     async def _release(self, dead_letters: Sequence[Record]) -> None:
         if dead_letters:
@@ -287,8 +291,9 @@ async def _only_unkeyed(services: Services, selection: Selection) -> Record:
     store = services.store
     if selection.ids or await count(store, selection) == 1:
         unkeyed = [one async for page in pages(store, selection) for one in page if not one.content]
-        if len(unkeyed) == 1 and (dead_letter := await still_dead(store, unkeyed[0])):
-            return dead_letter
+        async for found in whole(store, unkeyed if len(unkeyed) == 1 else []):
+            for dead_letter in found:
+                return dead_letter
     raise UsageError(
         "--as-id is for one dead letter that owns no record, such as a conflict or a no-id. "
         "Name one by its id in `semel dlq list`; `semel inspect` shows if it has been replayed."

@@ -1,5 +1,6 @@
 """Which dead letters an operation is about, and reading them in bounded memory."""
 
+import hashlib
 import re
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +13,9 @@ from semel.api.handler import is_count
 from semel.dedupe.contract import Store
 from semel.dedupe.model import Filter, Record
 from semel.drivers.text import one_line
-from semel.errors import Reason, SemelError, UsageError
+from semel.errors import Reason, SemelError, StaleVersion, UsageError
+from semel.messages.causes import GROUP_ID, cause_of
+from semel.messages.envelope import encode_envelope
 from semel.messages.producers import id_text
 
 Moment: TypeAlias = datetime | timedelta | str
@@ -25,6 +28,7 @@ PAGE = 500
 CHUNK_BYTES = 8 * 2**20
 
 _DEAD_LETTER_ID = re.compile(r"[0-9a-fA-F]{32}")
+_VERSION = re.compile(r"[0-9a-f]{12}")
 _AGE = re.compile(r"(\d+(?:\.\d+)?) ?([smhdw])")
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
@@ -42,6 +46,8 @@ class Filters(TypedDict, total=False):
     since: Moment | None
     until: Moment | None
     limit: int | None
+    group: str | None
+    """The id of a group in the summary."""
 
 
 @dataclass(frozen=True)
@@ -57,8 +63,11 @@ class Selection:
     since: Moment | None = None
     until: Moment | None = None
     limit: int | None = None
-    whole_error: str | None = None
-    """With a handler and a reason, it selects one group of a summary and no other."""
+    group: str | None = None
+    any_case: bool = False
+    """Whether `error` is matched in either case."""
+    version: str | None = None
+    """The version at which the one dead letter was seen. Reading any other is refused."""
 
     def __post_init__(self) -> None:
         if self.reason not in (None, *get_args(Reason)):
@@ -68,17 +77,24 @@ class Selection:
             raise UsageError(f"{self.limit!r} is not a limit. Give a whole number above zero.")
         if self.error == "":  # as from an unset shell variable, and part of every error
             raise UsageError("the error to look for is empty. Give a part of its text.")
+        if self.group is not None and not GROUP_ID.fullmatch(self.group):
+            raise UsageError(f"{self.group!r} is not a group's id. See `semel dlq summary`.")
+        if self.version is not None:
+            check_version(self.version)
+            if len(self.ids) != 1:
+                raise UsageError("a version belongs to one dead letter. Give exactly one id.")
 
     @property
     def is_everything(self) -> bool:
-        return not self.ids and replace(self, ids=()) == Selection()
+        return not self.ids and replace(self, ids=(), any_case=False) == Selection()
 
     def filter(self, now: datetime) -> Filter:
         """It ends at `now`, so that a dead letter that dies again is not met twice."""
         since = None if self.since is None else time_of_moment(self.since, now)
         until = now if self.until is None else min(now, time_of_moment(self.until, now))
         handler, topic = (text and one_line(text) for text in (self.handler, self.topic))
-        return Filter(handler, topic, self.reason, self.error, None, since, until, self.whole_error)
+        fields = handler, topic, self.reason, self.error, None, since, until
+        return Filter(*fields, cause=self.group, any_case=self.any_case)
 
     def pinned(self, now: datetime) -> Self:
         """The dead letters that it selects at `now`, however much later it is used."""
@@ -87,7 +103,10 @@ class Selection:
 
 
 async def pages(store: Store, selection: Selection) -> AsyncIterator[list[Record]]:
-    """The selected dead letters, oldest first, without envelope, history and steps."""
+    """The selected dead letters, oldest first, without envelope, history and steps.
+
+    One that is selected by its version is whole, so the store changes it only if it is still so.
+    """
     where = selection.filter(await store.now())
     if not selection.ids:
         async for page in scan(store, where, selection.limit):
@@ -97,8 +116,32 @@ async def pages(store: Store, selection: Selection) -> AsyncIterator[list[Record
     dead_letters = sorted(named.values(), key=lambda one: (one.changed_at, one.key))[
         : selection.limit
     ]
+    if selection.version is not None:
+        found = await store.records.find([one.key for one in dead_letters])
+        dead_letters = [as_seen(selection.ids[0], found, selection.version)]
     for start in range(0, len(dead_letters), PAGE):
         yield dead_letters[start : start + PAGE]
+
+
+def version_of(record: Record) -> str | None:
+    """A digest of all that an operator decides by. Only a dead letter has one."""
+    if record.state != "dead":
+        return None
+    seen = encode_envelope([record.key, record.changed_at, record.envelope, record.steps])
+    return hashlib.blake2b(seen, digest_size=6).hexdigest()
+
+
+def check_version(version: str) -> None:
+    if not _VERSION.fullmatch(version):
+        raise UsageError(f"{version!r} is not a version. See `semel dlq show`.")
+
+
+def as_seen(id: str, records: Iterable[Record], version: str) -> Record:
+    """The one of these whole records that has the version."""
+    for record in records:
+        if version_of(record) == version:
+            return record
+    raise StaleVersion(id)
 
 
 async def count(store: Store, selection: Selection) -> int:
@@ -108,18 +151,23 @@ async def count(store: Store, selection: Selection) -> int:
 async def whole(store: Store, dead_letters: Iterable[Record]) -> AsyncIterator[list[Record]]:
     """Those that are still dead, with all they hold, a few megabytes at a time."""
     for chunk in _by_size(dead_letters):
-        found = await store.records.find([dead_letter.key for dead_letter in chunk])
+        # One that has been read whole stays as it was read.
+        found = await store.records.find([one.key for one in chunk if one.envelope is None])
+        found += [one for one in chunk if one.envelope is not None]
         yield [dead_letter for dead_letter in found if dead_letter.state == "dead"]
 
 
-async def only_dead_letter(store: Store, id: str, handler: str | None = None) -> Record:
+async def only_dead_letter(
+    store: Store, id: str, handler: str | None = None, version: str | None = None
+) -> Record:
     """The one dead letter that the id stands for, whole."""
-    selection = Selection([id], handler)
+    selection = Selection([id], handler, version=version)
     dead_letters = [dead_letter async for page in pages(store, selection) for dead_letter in page]
     if len(dead_letters) > 1:
         raise ambiguous(id, dead_letters, "Name one by its id")
-    if dead_letters and (dead_letter := await still_dead(store, dead_letters[0])):
-        return dead_letter
+    async for found in whole(store, dead_letters):
+        for dead_letter in found:
+            return dead_letter
     raise no_such_dead_letter(id)
 
 
@@ -131,7 +179,7 @@ async def still_dead(store: Store, dead_letter: Record) -> Record | None:
 
 async def check_ids(store: Store, selection: Selection) -> None:
     """Refuse a mistyped id before anything is changed. A replayed dead letter's id still passes."""
-    for id in selection.ids:
+    for id in selection.ids if selection.version is None else ():
         if not await by_dead_letter_id(store, id) and not await _named(store, id, Filter()):
             raise no_such_dead_letter(id)
 
@@ -176,12 +224,19 @@ def _matches(dead_letter: Record, where: Filter) -> bool:
     died = dead_letter.changed_at
     if died and ((where.since and died < where.since) or (where.until and died > where.until)):
         return False
+    fold = bytes.lower if where.any_case else bytes
+    part, error = (
+        fold((text or "").encode(errors="replace")) for text in (where.error, dead_letter.error)
+    )
+    cause = cause_of(
+        dead_letter.handler, dead_letter.reason, dead_letter.error, dead_letter.history
+    )
     return (
         where.handler in (None, dead_letter.handler)
         and where.topic in (None, dead_letter.topic)
         and where.reason in (None, dead_letter.reason)
-        and (where.error or "") in (dead_letter.error or "")
-        and where.whole_error in (None, dead_letter.error)
+        and part in error
+        and cause.startswith(where.cause or "")
     )
 
 

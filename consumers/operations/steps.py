@@ -1,29 +1,40 @@
 """Finding the external calls that are in doubt, and settling them."""
 
 from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+import msgspec
 from msgspec.structs import replace
 
-from semel.api.dead_letter import LoggedStep, Tally
+from semel.api.dead_letter import MessageStep, Tally
+from semel.api.definition import Definition
 from semel.dedupe.model import Record, Step
-from semel.errors import NonRetryable, SemelError, UsageError
+from semel.drivers.text import describe, one_line
+from semel.errors import NonRetryable, SemelError, StaleVersion, UsageError
 from semel.messages import codecs
+from semel.messages.envelope import failures_in
 from semel.messages.limits import Limits
+from semel.messages.type_names import type_named
+from semel.messages.validation import validator_of
 from semel.operations.inspection import logged_step, logged_steps, mismatch_of, records_of
-from semel.operations.replay import replay
-from semel.operations.selection import Selection, ambiguous, scan, whole
+from semel.operations.replay import CHANGED, replay
+from semel.operations.selection import (
+    PAGE,
+    Selection,
+    ambiguous,
+    as_seen,
+    check_version,
+    still_dead,
+    version_of,
+    whole,
+)
 from semel.runtime.services import Services
 
-
-@dataclass(frozen=True)
-class MessageStep(LoggedStep):
-    id: str
-    """Of the dead letter."""
-    message_id: str | None
-    handler: str
+_FIRST_PAGE, _LARGEST_PAGE = 100, 20_000
+"""An SQL store sorts all unresolved dead letters for each page, so a long list has few pages."""
 
 
 @dataclass(frozen=True)
@@ -48,17 +59,23 @@ Verdict: TypeAlias = Applied | NeverApplied | Keep
 class Resolution(Tally):
     superseded: str | None
     """The key of a call with another input, which took effect and has now left the log."""
+    is_checked: bool
+    """False if the result could not be checked against `returns=`. Only the worker will do so."""
 
 
-async def unresolved(services: Services, handler: str | None = None) -> AsyncIterator[MessageStep]:
+async def unresolved(
+    services: Services, handler: str | None = None, *, exact: bool = True
+) -> AsyncIterator[MessageStep]:
     """A dead letter of any reason can have one: its last attempt may have failed within a call."""
     store = await services.migrated_store()
-    where = replace(Selection(handler=handler).filter(await store.now()), unresolved=True)
-    async for page in scan(store, where, limit=None):
-        async for dead_letters in whole(store, page):
-            for step in _steps_in(dead_letters):
-                if step.state != "done":
-                    yield step
+    last, size = None, _FIRST_PAGE
+    while page := await store.dead_letters.unresolved(handler and one_line(handler), last, size):
+        for start in range(0, len(page), PAGE):
+            async for dead_letters in whole(store, page[start : start + PAGE]):
+                for step in _steps_in(dead_letters, exact):
+                    if step.state != "done":
+                        yield step
+        last, size = page[-1], min(10 * size, _LARGEST_PAGE)
 
 
 async def of_message(
@@ -70,24 +87,41 @@ async def of_message(
 
 
 async def resolve(
-    services: Services, id: str, name: str, verdict: Verdict, handler: str | None = None
+    services: Services,
+    id: str,
+    name: str,
+    verdict: Verdict,
+    handler: str | None = None,
+    version: str | None = None,
 ) -> Resolution:
     """Settle a step of a dead letter, and replay its message."""
-    dead_letter, step = await _find(services, id, name, handler)
+    records = await records_of(services, id)
+    if version is not None:
+        check_version(version)
+        records = [as_seen(id, records, version)]
+    dead_letter, step = _find(records, id, name, handler)
     now = await services.store.now()
     settled = _settled(dead_letter, step, verdict, services.definition.limits, now)
+    is_checked = not settled or _check_returns(services.definition, dead_letter, settled)
     if not await services.store.steps.resolve(dead_letter, name, settled):
-        raise SemelError(
-            f"step {name!r} was not settled: {id!r} was edited, resolved, replayed or discarded "
-            "meanwhile. See `semel inspect`."
-        )
-    tally = await replay(services, Selection([dead_letter.key.hex()]))
+        raise StaleVersion(id)
+    tally = await _replay_settled(services, dead_letter)
     superseded = step.key if step.result is not None and not settled else None
-    return Resolution(tally.count, tally.skipped, superseded)
+    return Resolution(tally.count, tally.skipped, superseded, is_checked)
 
 
-async def _find(services: Services, id: str, name: str, handler: str | None) -> tuple[Record, Step]:
-    records = await records_of(services, id)
+async def _replay_settled(services: Services, dead_letter: Record) -> Tally:
+    """Only as the verdict left it: not if it has been edited since, or has run and died again."""
+    now = await still_dead(services.store, dead_letter)
+    if now and replace(now, steps=dead_letter.steps) == dead_letter:
+        with suppress(StaleVersion):
+            return await replay(services, Selection([now.key.hex()], version=version_of(now)))
+    return Tally(0, {CHANGED: 1} if await still_dead(services.store, dead_letter) else {})
+
+
+def _find(
+    records: Sequence[Record], id: str, name: str, handler: str | None
+) -> tuple[Record, Step]:
     dead_letters = [
         one for one in records if one.state == "dead" and handler in (None, one.handler)
     ]
@@ -148,8 +182,28 @@ def _checked_result(result: bytes, limits: Limits) -> bytes:
     return codecs.text_of(result).encode()
 
 
-def _steps_in(records: Sequence[Record]) -> Iterator[MessageStep]:
+def _check_returns(app: Definition, dead_letter: Record, step: Step) -> bool:
+    """Refuse a result that does not fit the step's `returns=`. False if that type is not known."""
+    named = [one.returns or {} for one in failures_in(dead_letter.history)]
+    name = next((one[step.name] for one in reversed(named) if step.name in one), None)
+    handler = app.handlers.get(dead_letter.handler)
+    returns = type_named(name, handler.function.__module__ if handler else "")
+    if returns is None or returns is Any:
+        return returns is Any
+    result = step.result or b""
+    try:
+        validator_of(returns).convert(msgspec.json.decode(result), result, "json")
+    except Exception as error:  # a model's own validator may raise anything
+        raise UsageError(
+            f"the result does not fit returns= of step {step.name!r} ({describe(error)}). "
+            "Give one that does. If a deploy has changed returns=, replay the message first."
+        ) from None
+    return True
+
+
+def _steps_in(records: Sequence[Record], exact: bool = True) -> Iterator[MessageStep]:
     for record in records:
-        for step in logged_steps(record):
+        owner = record.key.hex(), record.message_id, record.handler, version_of(record)
+        for step in logged_steps(record, exact=exact):
             facts = step.name, step.state, step.key, step.began_at, step.result
-            yield MessageStep(*facts, record.key.hex(), record.message_id, record.handler)
+            yield MessageStep(*facts, *owner, mismatch=step.mismatch)

@@ -21,6 +21,7 @@ from semel.brokers.contract import RawMessage
 from semel.dedupe.model import UNSTORABLE, Record, Step
 from semel.drivers.text import one_line
 from semel.errors import Reason, SemelError
+from semel.messages.causes import cause_of
 from semel.messages.codecs import text_of
 from semel.messages.envelope import Envelope, Failure, decode_envelope, encode_envelope, failures_in
 from semel.messages.identity import record_key
@@ -39,8 +40,8 @@ from semel.operations.selection import (
 from semel.runtime.services import Services
 
 VERSION = 1
-_LATER = ("original", "changed_step")
-"""Fields that the format gained after its release. They are written only where they are set."""
+_LATER = {"original": None, "changed_step": None, "batch_size": 1, "returns": None}
+"""Fields that the format gained after its release. Each is left out while it has this value."""
 
 _Time: TypeAlias = Annotated[datetime, Meta(tz=True)]
 _Count: TypeAlias = Annotated[int, Meta(ge=0, lt=2**30)]
@@ -225,7 +226,7 @@ def line_of(app: str, dead_letter: Record) -> bytes:
 
 def _members(struct: Struct) -> dict[str, Any]:
     fields = msgspec.structs.asdict(struct).items()
-    return {name: value for name, value in fields if value is not None or name not in _LATER}
+    return {name: value for name, value in fields if name not in _LATER or value != _LATER[name]}
 
 
 def dead_letter_in(app: str, data: bytes, now: datetime) -> Record | None:
@@ -255,6 +256,7 @@ def _record(line: _Line, now: datetime) -> Record:
         raise ValueError("two steps have one name")
     for failure in line.history:
         _checked(failure.at)
+    history = encode_envelope(line.history) if line.history else None
     return Record(
         key=bytes.fromhex(line.id),
         handler=line.handler,
@@ -272,7 +274,8 @@ def _record(line: _Line, now: datetime) -> Record:
         envelope=encode_envelope(
             Envelope(line.message.raw(), line.assigned_id, original=_bytes(line.original))
         ),
-        history=encode_envelope(line.history) if line.history else None,
+        history=history,
+        cause=cause_of(line.handler, line.reason, line.error, history),
         steps=tuple(step.step() for step in line.steps),
     )
 

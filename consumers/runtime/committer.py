@@ -12,8 +12,10 @@ from semel.dedupe.model import Claim, Commit, Fenced, PartialCommit, Reschedule
 from semel.drivers.reconnect import BatchRequest
 from semel.drivers.text import one_line
 from semel.errors import SemelError, UnknownError
+from semel.messages.causes import cause_of
 from semel.messages.envelope import NO_FAILURES, with_failure
 from semel.messages.outcomes import DONE, KILLS_ITS_WORKER, RELEASED, Dead, Done, Waiting
+from semel.messages.type_names import name_of
 from semel.runtime.batcher import Batcher
 from semel.runtime.flow_control import FlowController
 from semel.runtime.job import Advance, Attempt, ClaimLost, Job, Runtime, Settled
@@ -177,7 +179,10 @@ def reschedule_of(job: Job, claim: Claim, outcome: Waiting | Dead) -> Reschedule
     attempts = claim.attempts + (outcome is not KILLS_ITS_WORKER)
     step = outcome.changed_step if isinstance(outcome, Dead) else None
     size = outcome.batch_size if isinstance(outcome, Waiting) else 1
-    history = with_failure(claim.history, attempts, outcome.error or "", outcome.cause, step, size)
+    returns = {name: name_of(one) for name, one in (job.unreturned or {}).items()}
+    details = outcome.cause, step, size, returns or None
+    history = with_failure(claim.history, attempts, outcome.error or "", *details)
     if isinstance(outcome, Waiting):
         return reschedule(attempts, crashes=0, history=history, delay=outcome.delay)
-    return reschedule(attempts, crashes=0, history=history, reason=outcome.reason)
+    cause = cause_of(claim.handler, outcome.reason, outcome.error, history)
+    return reschedule(attempts, crashes=0, history=history, reason=outcome.reason, cause=cause)

@@ -14,6 +14,7 @@ from semel.dedupe.model import Claim, Commit, Record
 from semel.drivers.reconnect import BatchRequest
 from semel.drivers.text import one_line
 from semel.errors import UnknownError, seconds
+from semel.messages.causes import cause_of
 from semel.messages.envelope import Envelope, decode_envelope, encode_envelope, with_failure
 from semel.messages.identity import unkeyed_key
 from semel.messages.outcomes import Dead
@@ -106,7 +107,7 @@ class DeadLetterWriter:
 
 
 def unkeyed_dead_letter(app: str, envelope: Envelope, ref: MessageRef, dead: Dead) -> Record:
-    raw = envelope.raw
+    raw, history = envelope.raw, with_failure(None, 0, dead.error, dead.cause)
     return Record(
         key=unkeyed_key(app, ref.handler, ref.message_id, raw.topic, raw.body),
         handler=ref.handler,
@@ -119,5 +120,6 @@ def unkeyed_dead_letter(app: str, envelope: Envelope, ref: MessageRef, dead: Dea
         reason=dead.reason,
         error=dead.error,
         envelope=encode_envelope(envelope),
-        history=with_failure(None, 0, dead.error, dead.cause),
+        history=history,
+        cause=cause_of(ref.handler, dead.reason, dead.error, history),
     )

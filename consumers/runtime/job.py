@@ -78,7 +78,7 @@ class Job:
 
     __slots__ = (
         *("_emit", "_waiter", "behind", "claim", "context", "copies", "decoded", "delivery"),
-        *("envelope", "holder", "ref", "request", "size", "source"),
+        *("envelope", "holder", "ref", "request", "size", "source", "unreturned"),
     )
 
     ref: MessageRef
@@ -105,6 +105,8 @@ class Job:
         self.claim: Claim | None = None
         self.behind: Sequence[Job] = ()
         """For a batch: the next messages of its ordering key, which its claim covers."""
+        self.unreturned: dict[str, Any] | None = None
+        """After a failed run, as in `Journal`."""
         self._emit = runtime.events.emit
         self._waiter: asyncio.Future[None] | None = None
 

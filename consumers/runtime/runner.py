@@ -214,6 +214,7 @@ class Runners:
             is_late = cause is late and isinstance(late, TimeoutError)
             if is_late and runtime.reconnector.last_fault > began:
                 cause = Unavailable("the handler timed out during an outage of the store.")
+            jobs[0].unreturned = work.journal.unreturned if work.journal else None
             return Attempt(error=cause, blamed=work.blamed if handler.batch else None)
         finally:
             deadline.stop()

@@ -146,7 +146,7 @@ class PostgresRecords:
                     storable(reschedule.error),
                     reschedule.reason,
                 ),
-                *(reschedule.delay, reschedule.deferred),
+                *(reschedule.delay, reschedule.deferred, reschedule.cause),
             )
             for reschedule in sorted(reschedules, key=lambda reschedule: reschedule.claim.key)
         )

@@ -113,12 +113,14 @@ set state = case when park.reason is null then 'waiting' else 'dead' end,
     deferred_at = case when park.deferred then coalesce(r.deferred_at, now()) end,
     envelope = coalesce(r.envelope, park.envelope),
     topic = park.topic, attempts = park.attempts, deaths = park.deaths, history = park.history,
-    error = park.error, reason = park.reason,
-    lane = case when not $12 then r.lane end, place = case when not $12 then r.place end
+    error = park.error, reason = park.reason, cause = park.cause, cause_at = now(),
+    lane = case when not $13 then r.lane end, place = case when not $13 then r.place end
 from unnest(
     $1::bytea[], $2::bigint[], $3::text[], $4::bytea[], $5::integer[], $6::integer[], $7::bytea[],
-    $8::text[], $9::text[], $10::double precision[], $11::boolean[]
-) as park (key, token, topic, envelope, attempts, deaths, history, error, reason, delay, deferred)
+    $8::text[], $9::text[], $10::double precision[], $11::boolean[], $12::text[]
+) as park (
+    key, token, topic, envelope, attempts, deaths, history, error, reason, delay, deferred, cause
+)
 where r.key = park.key and r.token = park.token
 returning r.key, park.token
 

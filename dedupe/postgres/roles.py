@@ -89,7 +89,7 @@ class PostgresDeadLetters(sql_roles.SqlDeadLetters[PostgresTables]):
             (
                 *(one.key, one.handler, id_bytes(one.message_id), one.content, one.life),
                 *(one.changed_at, one.attempts, one.crashes, storable(one.topic), one.reason),
-                *(storable(one.error), one.envelope, one.history),
+                *(storable(one.error), one.envelope, one.history, one.cause),
             )
             for one in dead_letters
         )
@@ -152,9 +152,10 @@ class PostgresDeadLetters(sql_roles.SqlDeadLetters[PostgresTables]):
     async def discard(self, dead_letters: Sequence[Record], ttl: float | None) -> int:
         if not dead_letters:
             return 0
-        in_lock_order = columns(map(as_read, sorted(dead_letters, key=lambda one: one.key)))
+        in_lock_order = sorted(dead_letters, key=lambda one: one.key)
+        read = columns((*as_read(one), one.envelope) for one in in_lock_order)
         sql = self._tables.sql["discard"]
-        return len(await self._ordering.leave(dead_letters, sql, *in_lock_order, span_of(ttl)))
+        return len(await self._ordering.leave(dead_letters, sql, *read, span_of(ttl)))
 
 
 class PostgresUnfinished(sql_unfinished.SqlUnfinished[PostgresTables]):

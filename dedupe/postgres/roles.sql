@@ -7,36 +7,40 @@ interval '1 microsecond'
 -- name: still_dead
 key = $1 and (state, changed_at) is not distinct from ('dead', $2::timestamptz)
 
+-- name: bytewise
+collate "C"
+
+-- name: is_in_doubt
+coalesce(substr(result, 1, 1), '!') = '!'
+
 -- name: matching
 from semel.records r
 where app = $1 and state = 'dead'
     and ($2::text is null or handler = $2)
     and ($3::text is null or topic = $3)
     and ($4::text is null or reason = $4)
-    and ($5::text is null or strpos(error, $5) > 0)
+    and ($5::text is null or strpos(error, $5) > 0
+        or $10 and strpos(lower(error {bytewise}), lower($5 {bytewise})) > 0)
     and ($6::bytea is null or message_id = $6)
     and changed_at between coalesce($7::timestamptz, '-infinity')
         and coalesce($8::timestamptz, 'infinity')
-    and ($9::text is null or error = $9)
-    and (not $10 or reason = 'step-changed' or exists (
-        select from semel.steps
-        where record = r.key and life = r.life and (result is null or substr(result, 1, 1) = '!')
-        offset 0  -- one look-up for each record, never a pass over the steps of all done records
-    ))
+    and ($9::text is null or substr({cause}, 1, length($9)) = $9)
 
 -- name: add
 insert into semel.records as r (
     key, app, state, handler, message_id, content, life, changed_at, attempts, deaths, topic,
-    reason, error, envelope, history
+    reason, error, envelope, history, cause, cause_at
 )
 select distinct on (key) key, $1, 'dead', handler, message_id, content, life,
-    coalesce(changed_at, now()), attempts, deaths, topic, reason, error, envelope, history
+    coalesce(changed_at, now()), attempts, deaths, topic, reason, error, envelope, history,
+    cause, coalesce(changed_at, now())
 from unnest(
     $2::bytea[], $3::text[], $4::bytea[], $5::bytea[], $6::bigint[], $7::timestamptz[],
-    $8::integer[], $9::integer[], $10::text[], $11::text[], $12::text[], $13::bytea[], $14::bytea[]
+    $8::integer[], $9::integer[], $10::text[], $11::text[], $12::text[], $13::bytea[],
+    $14::bytea[], $15::text[]
 ) with ordinality as dead_letter (
     key, handler, message_id, content, life, changed_at, attempts, deaths, topic, reason, error,
-    envelope, history, place
+    envelope, history, cause, place
 )
 order by key, place
 on conflict (key) do update
@@ -44,7 +48,8 @@ set state = 'dead', expires_at = null, message_id = excluded.message_id,
     content = excluded.content, life = excluded.life,
     changed_at = excluded.changed_at, attempts = excluded.attempts, deaths = excluded.deaths,
     topic = excluded.topic, reason = excluded.reason, error = excluded.error,
-    envelope = excluded.envelope, history = excluded.history
+    envelope = excluded.envelope, history = excluded.history,
+    cause = excluded.cause, cause_at = excluded.cause_at
 where r.state = 'done' and (r.reason = 'discarded' or r.expires_at <= now())
 returning key
 
@@ -63,10 +68,11 @@ select key, history from semel.records where key = any($1::bytea[])
 -- name: discard
 update semel.records r
 set state = 'done', changed_at = now(), reason = 'discarded', envelope = null,
-    expires_at = now() + $3 * {microsecond}, lane = null, place = null
-from unnest($1::bytea[], $2::timestamptz[]) as dead_letter (key, died_at)
+    expires_at = now() + $4 * {microsecond}, lane = null, place = null
+from unnest($1::bytea[], $2::timestamptz[], $3::bytea[]) as dead_letter (key, died_at, envelope)
 where r.key = dead_letter.key
     and (r.state, r.changed_at) is not distinct from ('dead', dead_letter.died_at)
+    and coalesce(r.envelope = dead_letter.envelope, true)
 returning r.key
 
 -- name: open_step

@@ -1,30 +1,28 @@
 -- name: shared
-local where = request.where
+local where, STRETCH = request.where, 1000
 
-local function is_unresolved(record)
-  if record.reason == 'step-changed' then return true end
-  for _, step in ipairs(steps_of(record)) do
-    if not step.result or step.result:sub(1, 1) == '!' then return true end
-  end
+local function contains(text, part)
+  if where.any_case then text, part = text:lower(), part:lower() end
+  return text:find(part, 1, true)
 end
 
 local function matches(record)
-  return (not where.reason or record.reason == where.reason)
+  return (not where.handler or record.handler == where.handler)
+    and (not where.reason or record.reason == where.reason)
     and (not where.topic or record.topic == where.topic)
     and (not where.message_id or record.message_id == where.message_id)
-    and (not where.error or record.error and record.error:find(where.error, 1, true))
-    and (not where.whole_error or record.error == where.whole_error)
-    and (not where.unresolved or is_unresolved(record))
+    and (not where.error or record.error and contains(record.error, where.error))
+    and (not where.cause or record.cause and record.cause:sub(1, #where.cause) == where.cause)
 end
 
 -- Shows `visit` the matches in one stretch of the index, until it returns true.
 -- Returns where the next stretch starts, if there is one to look at.
 local function scan(visit)
-  local STRETCH = 1000
-  local index = prefix .. (where.handler and 'dead:' .. where.handler or 'dead')
+  local dead = prefix .. (where.handler and 'dead:' .. where.handler or 'dead')
+  local index = request.unresolved and prefix .. 'unresolved' or dead
   local members = call('ZRANGE', index, request.start, request.stop, 'BYLEX', 'LIMIT', 0, STRETCH)
   for _, member in ipairs(members) do
-    local record = listed(index, member, member:sub(19))
+    local record = listed(dead, member, member:sub(19))
     if record and matches(record) and visit(record) then return false end
     if has_read_enough() then return '(' .. member end
   end
@@ -58,16 +56,39 @@ return { start, dead_letters }
 local groups, by_name = {}, {}
 local start = scan(function(record)
   local handler, reason, error = record.handler, record.reason or '', record.error or ''
-  local name = pack(handler, reason, error)
+  local name = pack(handler, reason, record.cause)
   local group = by_name[name]
   if group then
-    group[4], group[6] = group[4] + 1, record.changed_at
+    group[5], group[7] = group[5] + 1, record.changed_at
+    if error < group[4] then group[4] = error end
   else
-    by_name[name] = { handler, reason, error, 1, record.changed_at, record.changed_at }
+    local at = record.changed_at
+    by_name[name] = { handler, reason, record.cause or false, error, 1, at, at }
     groups[#groups + 1] = by_name[name]
   end
 end)
 return { start, groups }
+
+-- name: set_cause
+return each(function(dead_letter)
+  local record = still_dead(dead_letter)
+  if not record then return end
+  record.cause = dead_letter.cause
+  save(record)
+end)
+
+-- name: is_examined
+-- flags: no-writes
+return #unexamined(1) == 0
+
+-- name: examine
+-- flags: allow-oom
+for _, member in ipairs(unexamined(STRETCH)) do
+  local record = listed(prefix .. 'dead', member, member:sub(19))
+  if record then list_if_unresolved(record) end
+  call('SET', prefix .. 'unresolved:mark', member)
+  if has_read_enough() then return end
+end
 
 -- name: replay
 return each(function(dead_letter)
@@ -81,16 +102,14 @@ end)
 
 -- name: edit
 local record = still_dead(request.dead_letter)
-if not record or read_field(body(record), 'envelope') ~= request.before then return false end
+if not record then return false end
 put_envelope(record, request.envelope)
 save(record)
 return true
 
 -- name: move
 local dead_letter, note = still_dead(request.dead_letter), request.note
-if not dead_letter or read_field(body(dead_letter), 'envelope') ~= request.before then
-  return 'stale'
-end
+if not dead_letter then return 'stale' end
 if note and (load(note.key) and read_field(body(note), 'history')) ~= note.before then
   return 'stale'
 end

@@ -26,36 +26,50 @@ class RedisDeadLetters:
         return await self._lua.each("add", rows)
 
     async def page(self, where: Filter, after: Record | None, limit: int) -> list[Record]:
+        return await self._page(where, after, limit, unresolved=False)
+
+    async def unresolved(
+        self, handler: str | None, after: Record | None, limit: int
+    ) -> list[Record]:
+        while not await self._lua.run("is_examined"):  # 0.1.0 has stored dead letters
+            await self._lua.run("examine")
+        return await self._page(Filter(handler), after, limit, unresolved=True)
+
+    async def _page(
+        self, where: Filter, after: Record | None, limit: int, *, unresolved: bool
+    ) -> list[Record]:
         start, stop = _bounds(where, after)
+        asked = {"where": row_of(where), "stop": stop, "unresolved": unresolved}
         rows: list[Any] = []
         while start and len(rows) < limit:
-            start, more = await self._lua.run(
-                "page", where=row_of(where), start=start, stop=stop, limit=limit - len(rows)
-            )
+            start, more = await self._lua.run("page", **asked, start=start, limit=limit - len(rows))
             rows += more
         return list(map(record_of, rows))
 
     async def summary(self, where: Filter) -> list[Group]:
         start, stop = _bounds(where, None)
-        groups: dict[tuple[str, str, str], Group] = {}
+        groups: dict[tuple[str, str, str | None], Group] = {}
         while start:
             start, rows = await self._lua.run(
                 "summary", where=row_of(where), start=start, stop=stop
             )
-            for handler, reason, error, count, first, last in rows:
-                name = handler.decode(), reason.decode(), error.decode()
-                if earlier := groups.get(name):
-                    groups[name] = Group(*name, earlier.count + count, earlier.first, time_of(last))
-                else:
-                    groups[name] = Group(*name, count, time_of(first), time_of(last))
-        return sorted(groups.values(), key=lambda group: -group.count)
+            for handler, reason, cause, error, count, first, last in rows:
+                name = handler.decode(), reason.decode(), cause.decode() if cause else None
+                group = Group(*name, error.decode(), count, time_of(first), time_of(last))
+                groups[name] = groups[name].joined(group) if name in groups else group
+        return list(groups.values())
+
+    async def set_causes(self, dead_letters: Sequence[Record]) -> None:
+        rows = (as_read(one) | {"cause": one.cause} for one in dead_letters)
+        await self._lua.each("set_cause", rows)
 
     async def replay(self, dead_letters: Sequence[Record]) -> int:
         return sum(await self._lua.each("replay", map(as_read, dead_letters)))
 
     async def edit(self, dead_letter: Record, envelope: bytes) -> bool:
-        read = {"dead_letter": as_read(dead_letter), "before": dead_letter.envelope}
-        return bool(await self._lua.run("edit", **read, envelope=envelope))
+        return bool(
+            await self._lua.run("edit", dead_letter=as_read(dead_letter), envelope=envelope)
+        )
 
     async def move(
         self,
@@ -67,7 +81,6 @@ class RedisDeadLetters:
         answer = await self._lua.run(
             "move",
             dead_letter=as_read(dead_letter),
-            before=dead_letter.envelope,
             requests=list(map(request_row, requests)),
             ttl=span_of(ttl),
             note=note and row_of(note, key=note.key.hex(), rival=None),

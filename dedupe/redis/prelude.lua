@@ -9,6 +9,8 @@
 --   lane:HANDLER:KEY      list    the records of an ordering key, in order
 --   holds                 zset    first records that are dead, or wait after an error, by key
 --   dead, dead:HANDLER    zset    dead letters, in the order of their members: time, then key
+--   unresolved            zset    as `dead`, those that may have a step to resolve
+--   unresolved:mark       string  the member of `dead` up to which that is complete: 0.1.0 omits it
 --   owners:HANDLER        set     who may have running records
 --   indexed               set     the handlers that may have any of these indexes
 --   message:ID            hash    a message in the outbox
@@ -84,11 +86,42 @@ local function is_live(worker)
   return liveness[worker]
 end
 
+-- Steps -------------------------------------------------------------------------------------------
+
+local function body(record)
+  return prefix .. 'body:' .. record.key
+end
+
+local function put_step(record, step)
+  call('HSET', body(record), 'step:' .. step.name, pack(step))
+end
+
+local function steps_of(record)
+  local steps = {}
+  for _, field in ipairs(call('HKEYS', body(record))) do
+    if field:sub(1, 5) == 'step:' then
+      steps[#steps + 1] = unpack_all(read_field(body(record), field))
+    end
+  end
+  return steps
+end
+
+local function is_unresolved(record)
+  if record.reason == 'step-changed' then return true end
+  for _, step in ipairs(steps_of(record)) do
+    if not step.result or step.result:sub(1, 1) == '!' then return true end
+  end
+end
+
 -- Indexes -----------------------------------------------------------------------------------------
 
 -- The length keeps the name unambiguous, whatever characters a handler's holds.
 local function index_of(kind, handler, name)
   return prefix .. kind .. ':' .. #handler .. ':' .. handler .. ':' .. name
+end
+
+local function dead_member(record)
+  return padded(record.changed_at) .. record.key
 end
 
 -- Calls `visit(index, score, member)` wherever the record is listed. A set has no score.
@@ -102,7 +135,7 @@ local function listings(record, visit)
   elseif record.state == 'waiting' then
     visit(prefix .. 'behind:' .. record.handler, nil, record.key)
   elseif record.state == 'dead' then
-    local member = padded(record.changed_at) .. record.key
+    local member = dead_member(record)
     visit(prefix .. 'dead', '0', member)
     visit(prefix .. 'dead:' .. record.handler, '0', member)
   end
@@ -123,12 +156,28 @@ end
 -- Must come before any change to a field that `listings` reads.
 local function unlist(record)
   listings(record, remove_listing)
+  if record.state == 'dead' then call('ZREM', prefix .. 'unresolved', dead_member(record)) end
+end
+
+-- The first members of `dead` that come after the mark.
+local function unexamined(limit)
+  local mark = call('GET', prefix .. 'unresolved:mark')
+  return call('ZRANGE', prefix .. 'dead', mark and '(' .. mark or '-', '+', 'BYLEX', 'LIMIT', 0, limit)
+end
+
+local function list_if_unresolved(record)
+  if is_unresolved(record) then call('ZADD', prefix .. 'unresolved', '0', dead_member(record)) end
 end
 
 local last_handler, last_owner
 
 local function list(record)
   listings(record, add_listing)
+  if record.state == 'dead' then
+    list_if_unresolved(record)
+    local member = dead_member(record)
+    if unexamined(1)[1] == member then call('SET', prefix .. 'unresolved:mark', member) end
+  end
   if record.handler == last_handler and record.owner == last_owner then return end
   last_handler, last_owner = record.handler, record.owner
   call('SADD', prefix .. 'indexed', record.handler)
@@ -145,24 +194,20 @@ local function encode(r)
     r.crashes, r.owner, r.token, r.crash_counts, r.due_at, r.deferred_at, r.topic, r.reason,
     r.error, r.size
   )
-  return r.ordering_key and packed .. pack(r.ordering_key) or packed
+  return (r.ordering_key or r.cause) and packed .. pack(r.ordering_key, r.cause) or packed
 end
 
 local function decode(key, packed)
   local state, handler, message_id, content, life, changed_at, expires_at, attempts, crashes, owner,
     token, crash_counts, due_at, deferred_at, topic, reason, error, size,
-    ordering_key = unpack_all(packed)
+    ordering_key, cause = unpack_all(packed)
   return {
     key = key, state = state, handler = handler, message_id = message_id, content = content,
     life = life, changed_at = changed_at, expires_at = expires_at, attempts = attempts,
     crashes = crashes, owner = owner, token = token, crash_counts = crash_counts, due_at = due_at,
     deferred_at = deferred_at, topic = topic, reason = reason, error = error, size = size,
-    ordering_key = ordering_key,
+    ordering_key = ordering_key, cause = cause,
   }
-end
-
-local function body(record)
-  return prefix .. 'body:' .. record.key
 end
 
 local function is_expired(record)
@@ -209,18 +254,18 @@ local function fenced(claim)
   if record and record.token == claim.token then return record end
 end
 
--- The dead letter's record, if it has stayed dead since it was read.
+-- The dead letter's record, if it has stayed dead since it was read, with any envelope that was read.
 local function still_dead(dead_letter)
-  local record = load(dead_letter.key)
-  if record and record.state == 'dead' and record.changed_at == dead_letter.died_at then
-    return record
-  end
+  local record, envelope = load(dead_letter.key), dead_letter.envelope
+  if not record or record.state ~= 'dead' or record.changed_at ~= dead_letter.died_at then return end
+  if not envelope or read_field(body(record), 'envelope') == envelope then return record end
 end
 
 -- Begins a transition, and uses up the token. `save` completes it.
 local function enter(record, state)
   unlist(record)
   record.state, record.changed_at, record.owner, record.token = state, now, nil, nil
+  record.cause = nil
 end
 
 local function put_envelope(record, envelope)
@@ -270,20 +315,4 @@ local function make_done(record, ttl)
   leave_ordering_key(record)
   if record.size then call('HDEL', body(record), 'envelope') end
   record.expires_at, record.size = ttl and now + ttl, nil
-end
-
--- Steps -------------------------------------------------------------------------------------------
-
-local function put_step(record, step)
-  call('HSET', body(record), 'step:' .. step.name, pack(step))
-end
-
-local function steps_of(record)
-  local steps = {}
-  for _, field in ipairs(call('HKEYS', body(record))) do
-    if field:sub(1, 5) == 'step:' then
-      steps[#steps + 1] = unpack_all(read_field(body(record), field))
-    end
-  end
-  return steps
 end

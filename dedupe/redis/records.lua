@@ -198,6 +198,7 @@ return each(function(reschedule)
   record.deferred_at = reschedule.deferred and (record.deferred_at or now) or nil
   record.topic, record.reason, record.error = reschedule.topic, reschedule.reason, reschedule.error
   record.attempts, record.crashes = reschedule.attempts, reschedule.crashes
+  record.cause = reschedule.cause
   if not record.size then put_envelope(record, reschedule.envelope) end
   if reschedule.history then
     call('HSET', body(record), 'history', reschedule.history)
@@ -215,7 +216,7 @@ return each(function(key)
   if not record then return end
   record.envelope = read_field(body(record), 'envelope')
   record.history = read_field(body(record), 'history')
-  record.steps = steps_of(record)
+  record.steps, record.cause = steps_of(record), nil
   return record
 end)
 
@@ -351,7 +352,7 @@ end
 
 -- name: resolve
 local record = still_dead(request.dead_letter)
-if not record or read_field(body(record), 'envelope') ~= request.envelope then return false end
+if not record then return false end
 local step, read = logged(record, request.name) or {}, request.read or {}
 for _, field in ipairs({ 'input', 'key', 'token', 'began_at', 'ended_at', 'result' }) do
   if step[field] ~= read[field] then return false end

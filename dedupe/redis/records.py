@@ -187,7 +187,6 @@ class RedisSteps:
         resolved = await self._lua.run(
             "resolve",
             dead_letter=as_read(dead_letter),
-            envelope=dead_letter.envelope,
             name=name,
             read=next((row_of(one) for one in dead_letter.steps if one.name == name), None),
             step=step and row_of(step),

@@ -38,8 +38,9 @@ def request_row(request: ClaimRequest) -> dict[str, Any]:
 
 
 def as_read(dead_letter: Record) -> dict[str, Any]:
-    """What a change must match, lest the dead letter has failed again since."""
-    return {"key": dead_letter.key.hex(), "died_at": instant_of(dead_letter.changed_at)}
+    """What a change must match, lest the dead letter has failed again or been edited since."""
+    died_at = instant_of(dead_letter.changed_at)
+    return {"key": dead_letter.key.hex(), "died_at": died_at, "envelope": dead_letter.envelope}
 
 
 def fields_of(row: Mapping[bytes, Any]) -> dict[str, Any]:

@@ -74,7 +74,7 @@ set state = case when :reason is null then 'waiting' else 'dead' end,
     deferred_at = case when :deferred then coalesce(deferred_at, :now) end,
     envelope = coalesce(envelope, :envelope),
     topic = :topic, attempts = :attempts, deaths = :crashes, history = :history, error = :error,
-    reason = :reason,
+    reason = :reason, cause = :cause, cause_at = :now,
     lane = iif(:leaves_ordering_key, null, lane),
     place = iif(:leaves_ordering_key, null, place)
 where key = :key and token = :token

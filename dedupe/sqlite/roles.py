@@ -85,6 +85,8 @@ class BothFiles(SqliteTables):
     async def read(self, name: str, *args: Any) -> list[Fields]:
         return await self.db.read_both(lambda reader: self.run(reader, name, *args))
 
+    read_by_index = read
+
 
 def _stored(value: Any) -> Any:
     if isinstance(value, datetime):
@@ -159,7 +161,7 @@ class SqliteDeadLetters(sql_roles.SqlDeadLetters[BothFiles]):
         def discard(main: Connection) -> int:
             count = 0
             for one in dead_letters:
-                if self._run(main, "discard", *as_read(one), span_of(ttl)):
+                if self._run(main, "discard", *as_read(one), one.envelope, span_of(ttl)):
                     self._ordering.move_up(main, one)
                     count += 1
             return count

@@ -9,37 +9,37 @@
 -- name: still_dead
 key = $1 and state = 'dead' and changed_at = $2
 
+-- name: bytewise
+-- name: is_in_doubt
+coalesce(substr(result, 1, 1), x'21') = x'21'
+
 -- name: matching
--- On both files.
 from semel_records r indexed by semel_records_dead
 where app = $1 and state = 'dead'
     and ($2 is null or handler = $2)
     and ($3 is null or topic = $3)
     and ($4 is null or reason = $4)
-    and ($5 is null or instr(error, $5) > 0)
+    and ($5 is null or instr(error, $5) > 0 or $10 and instr(lower(error), lower($5)) > 0)
     and ($6 is null or message_id = $6)
     and ($7 is null or changed_at >= $7)
     and changed_at <= coalesce($8, 1e18)
-    and ($9 is null or error = $9)
-    and (not $10 or reason = 'step-changed' or exists (
-        select 1 from semel_steps
-        where record = r.key and life = r.life
-            and (result is null or substr(result, 1, 1) = cast('!' as blob))
-    ))
+    and ($9 is null or substr({cause}, 1, length($9)) = $9)
 
 -- name: add
 insert into semel_records (
     key, app, state, handler, message_id, content, life, changed_at, attempts, deaths, topic,
-    reason, error, envelope, history
+    reason, error, envelope, history, cause, cause_at
 )
 values (
     :key, :app, 'dead', :handler, :message_id, :content, :life, coalesce(:changed_at, :now),
-    :attempts, :crashes, :topic, :reason, :error, :envelope, :history
+    :attempts, :crashes, :topic, :reason, :error, :envelope, :history, :cause,
+    coalesce(:changed_at, :now)
 )
 on conflict (key) do update
 set state = 'dead', expires_at = null, message_id = :message_id, content = :content, life = :life,
     changed_at = excluded.changed_at, attempts = :attempts, deaths = :crashes, topic = :topic,
-    reason = :reason, error = :error, envelope = :envelope, history = :history
+    reason = :reason, error = :error, envelope = :envelope, history = :history,
+    cause = :cause, cause_at = excluded.cause_at
 where state = 'done' and (reason = 'discarded' or expires_at <= :now)
 returning 1
 
@@ -55,8 +55,8 @@ select history from semel_records where key = $1 and coalesce(expires_at > :now,
 -- name: discard
 update semel_records
 set state = 'done', changed_at = :now, reason = 'discarded', envelope = null,
-    expires_at = :now + $3, lane = null, place = null
-where {still_dead}
+    expires_at = :now + $4, lane = null, place = null
+where {still_dead} and coalesce(envelope = $3, true)
 returning 1
 
 -- name: still_held

@@ -14,6 +14,7 @@ from semel import Context, Reject
 from semel.brokers.contract import RawMessage
 from semel.cli import main
 from tests.operations.shop import Shop, dead_letter
+from tests.operations.test_steps import in_doubt
 from tests.waiting import eventually
 
 HOSTILE = "[bold]x[/] \x1b[2J\x9b\r\nnext"
@@ -256,3 +257,25 @@ async def test_retire_says_what_it_kept(shop, semel, make_trial):
     assert "No longer in the app: book" in (await semel("status")).out
     assert "--force" in (await semel("retire", "book", code=1)).err
     assert "Kept 1 dead letter" in (await semel("retire", "book", "--force")).out
+
+
+async def test_group_and_version_that_are_printed_can_be_given_back(shop, semel):
+    await shop.send("a", "b")
+    [group] = await semel("dlq", "summary", "--json")
+    assert group["id"] in (await semel("dlq", "summary")).out
+    assert "lower case" in (await semel("dlq", "list", "--error", "CLOSED")).out
+    seen = "a", "--if-version", (await semel("dlq", "show", "a", "--json"))["version"]
+    await semel("dlq", "edit", *seen, "--payload", "1")
+    for command in (["edit", "--payload", "2"], ["replay"], ["discard", "--yes"]):
+        assert "changed since you opened it" in (await semel("dlq", *command, *seen, code=1)).err
+    assert "Replayed 2" in (await semel("dlq", "replay", "--group", group["id"])).out
+
+
+async def test_resolve_refuses_a_wrong_result_and_an_old_version(make_trial, semel, monkeypatch):
+    await in_doubt(trial := make_trial())
+    monkeypatch.setitem(sys.modules, "operated", SimpleNamespace(app=trial.app))
+    [step] = await semel("steps", "list", "--json")
+    resolve = "steps", "resolve", "m", "charge", "--if-version", step["version"], "--result"
+    assert "missing required field `id`" in (await semel(*resolve, "{}", code=2)).err
+    assert (await semel(*resolve, '{"id": "ch_1"}')).err == ""
+    assert "changed since" in (await semel(*resolve, '{"id": "ch_2"}', code=1)).err

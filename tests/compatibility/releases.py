@@ -4,8 +4,8 @@ import json
 import os
 import subprocess
 import tarfile
+from collections import Counter
 from io import BytesIO
-from operator import itemgetter
 
 from tests.processes import ROOT
 
@@ -63,7 +63,12 @@ class Release:
         """What each command prints as JSON, by command."""
         outputs = await self.run(*(f"{command} --json" for command in commands))
         reports = dict(zip(commands, map(json.loads, outputs), strict=True))
-        reports.get("dlq summary", []).sort(key=itemgetter("first", "error"))  # ties have no order
+        if groups := reports.get("dlq summary"):  # releases divide a reason's letters differently
+            assert all(one.keys() >= {"error", "first", "last"} for one in groups)
+            names = (
+                f"{one['handler']} {one['reason']}" for one in groups for _ in range(one["count"])
+            )
+            reports["dlq summary"] = dict(Counter(names))
         return reports
 
 

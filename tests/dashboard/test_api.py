@@ -32,17 +32,17 @@ async def test_pages_miss_nothing_though_dead_letters_share_a_time_or_go(trial, 
 async def test_bulk_change_takes_only_the_group_that_was_seen(trial, serve):
     shop = Shop(trial)
     await shop.send("a", "b")
-    shop.error = Reject("closed for good")
+    shop.error = ValueError("closed")
     await shop.send("longer")
     dashboard = await serve(trial)
-    summary = await dashboard.get("groups", reason="rejected")
+    summary = await dashboard.get("groups", error="CLOSED")
     assert [(one["error"], one["count"]) for one in summary["groups"]] == [
         ("closed", 2),
-        ("closed for good", 1),
+        ("ValueError: closed", 1),
     ]
     shop.error = Reject("closed")
     await shop.send("later")
-    done = await dashboard.post("discard", whole_error="closed", until=summary["until"])
+    done = await dashboard.post("discard", group=summary["groups"][0]["id"], until=summary["until"])
     assert (done, await shop.dead()) == ({"count": 2}, ["longer", "later"])
 
 

@@ -92,7 +92,7 @@ async def test_filter_matches_every_field_given(store, worker):
     await worker.reschedule("waiting", error="boom")
     await store.dead_letters.add(
         [
-            dead_letter("a", NOON, handler="mail"),
+            dead_letter("a", NOON, handler="mail", cause="abc"),
             dead_letter("b", NOON + TICK, topic="refunds", error="100% [Bad_].*"),
             dead_letter("c\0", NOON + 2 * TICK, reason="rejected"),
         ]
@@ -108,6 +108,8 @@ async def test_filter_matches_every_field_given(store, worker):
         ({"error": "% [Bad_].*"}, ["b"]),
         ({"error": "b_om"}, []),
         ({"error": "BOOM"}, []),
+        ({"error": "% [bAD_]", "any_case": True}, ["b"]),
+        ({"cause": "ab"}, ["a"]),
         ({"since": NOON + TICK}, ["b", "c\0"]),
         ({"until": NOON + TICK}, ["a", "b"]),
         ({"handler": "book", "error": "boom", "until": NOON + TICK}, []),
@@ -117,7 +119,7 @@ async def test_filter_matches_every_field_given(store, worker):
         assert sum(group.count for group in groups) == len(expected), where
 
 
-async def test_filter_finds_the_dead_letters_with_a_step_to_resolve(store, worker):
+async def test_dead_letters_with_a_step_to_resolve_are_found(store, worker):
     intent = replace(STEP, name="mail", result=None)
     added = [
         dead_letter("no steps"),
@@ -127,33 +129,43 @@ async def test_filter_finds_the_dead_letters_with_a_step_to_resolve(store, worke
         dead_letter("changed", steps=(STEP,), reason="step-changed"),
     ]
     await store.dead_letters.add(added)
-    earlier_life = await worker.claim("reborn")
-    await store.steps.open(earlier_life, "mail", b"input", "key")
-    await store.effects.commit([Commit(earlier_life, 0)])
-    await worker.fail("reborn")
-    assert sorted(ids(await dead_letters(store, unresolved=True))) == [
-        "begun",
-        "changed",
-        "unstorable",
-    ]
-    assert (
-        sum(group.count for group in await store.dead_letters.summary(Filter(unresolved=True))) == 3
-    )
+    await store.steps.open(await worker.claim("running"), "mail", b"input", "key")
+    found = await store.dead_letters.unresolved(None, None, 10)
+    assert sorted(ids(found)) == ["begun", "changed", "unstorable"]
+    assert await store.dead_letters.unresolved("book", found[0], 1) == found[1:2]
+    assert await store.dead_letters.unresolved("mail", None, 10) == []
+    await store.dead_letters.replay(found[:1])
+    await store.dead_letters.discard(found[1:2], HOUR)
+    assert await store.dead_letters.unresolved(None, None, 10) == found[2:]
 
 
-async def test_summary_groups_by_handler_reason_and_error_largest_first(store):
+async def test_summary_groups_by_handler_reason_and_cause(store):
     await store.dead_letters.add(
         [
             dead_letter("a", NOON, error="rare"),
-            *(dead_letter(f"b{number}", NOON + number * TICK) for number in (2, 1, 3)),
-            *(dead_letter(f"c{number}", handler="mail") for number in range(2)),
+            *(dead_letter(f"b{n}", NOON + n * TICK, error=f"e{n}", cause="x") for n in (2, 1, 3)),
+            *(dead_letter(f"c{n}", handler="mail", cause="x") for n in range(2)),
         ]
     )
-    assert await store.dead_letters.summary(Filter()) == [
-        Group("book", "failed", "boom", 3, NOON + TICK, NOON + 3 * TICK),
-        Group("mail", "failed", "boom", 2, NOON, NOON),
-        Group("book", "failed", "rare", 1, NOON, NOON),
-    ]
+    assert set(await store.dead_letters.summary(Filter())) == {
+        Group("book", "failed", "x", "e1", 3, NOON + TICK, NOON + 3 * TICK),
+        Group("mail", "failed", "x", "boom", 2, NOON, NOON),
+        Group("book", "failed", None, "rare", 1, NOON, NOON),
+    }
+
+
+async def test_cause_lasts_for_one_death(store, worker):
+    async def causes():
+        return [one.cause for one in await dead_letters(store)]
+
+    first = await worker.fail("m")
+    await store.dead_letters.set_causes([replace(first, cause="first")])
+    assert await causes() == ["first"]
+    await store.dead_letters.replay([first])
+    [claim] = await worker.take()
+    await store.records.reschedule([reschedule(claim, reason="failed", error="e", cause="second")])
+    await store.dead_letters.set_causes([replace(first, cause="late")])
+    assert await causes() == ["second"]
 
 
 async def test_replay_gives_fresh_attempts_and_keeps_the_rest(store, worker):
@@ -196,7 +208,9 @@ async def test_edit_replaces_the_envelope_and_nothing_else(store, worker):
     before = await worker.fail("m")
     assert await store.dead_letters.edit(before, b"new")
     assert await find(store, "m") == replace(before, envelope=b"new", size=3)
-    await store.dead_letters.replay([before])
+    assert await store.dead_letters.replay([before]) == 0
+    assert await store.dead_letters.discard([before], HOUR) == 0
+    await store.dead_letters.replay([await find(store, "m")])
     assert [claim.envelope for claim in await worker.take()] == [b"new"]
 
 

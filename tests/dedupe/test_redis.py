@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 from redis.asyncio import Redis as Client
 from redis.exceptions import ResponseError
 
@@ -407,7 +408,7 @@ async def test_dead_letters_are_found_across_the_stretches_of_a_scan(store):
         Record(key(n), "book", str(n), b"\1", 1, "dead", time, reason="failed", error=f"e{n % 2}")
         for n in range(2500)
     ]
-    await store.dead_letters.add(added)
+    await store.dead_letters.add([replace(one, cause=one.error) for one in added])
     groups = await store.dead_letters.summary(Filter())
     assert sorted((group.error, group.count) for group in groups) == [("e0", 1250), ("e1", 1250)]
     odd = sorted(added[1::2], key=lambda dead_letter: dead_letter.key)
@@ -517,3 +518,19 @@ async def test_timer_that_the_release_has_discarded_is_cleared_from_the_indexes(
     [plain] = await store.outbox.find("plain")
     counts = await store.outbox.counts()
     assert (counts.size, counts.timers, counts.oldest) == (10, 9, plain.created_at)
+
+
+async def test_unresolved_steps_are_found_without_reading_other_dead_letters(store, worker, client):
+    async def reads_to_find(*expected):
+        await client.config_resetstat()
+        assert ids(await store.dead_letters.unresolved(None, None, 10)) == list(expected)
+        return (await client.info("commandstats"))["cmdstat_get"]["calls"]
+
+    await worker.fail("changed", reason="step-changed")
+    await store.dead_letters.add(
+        [Record(key(n), "book", str(n), b"\1", 1, "dead", None) for n in range(1500)]
+    )
+    assert await reads_to_find("changed") < 10
+    await client.delete(*await client.keys("*unresolved*"))  # as if 0.1.0 had stored them all
+    assert await reads_to_find("changed") > 1500
+    assert await reads_to_find("changed") < 10

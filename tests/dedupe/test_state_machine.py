@@ -253,8 +253,8 @@ class StoreMachine(RuleBasedStateMachine):
         for claim in claims:
             self.model.count_crashes(claim, crash_counts)
 
-    @rule(picks=picks)
-    def step(self, picks):
+    @rule(picks=picks, in_doubt=st.booleans())
+    def step(self, picks, in_doubt):
         claim, result = self._claims(picks)[0], b"result %d" % next(self.serial)
         entry = self.model.fenced(claim)
         try:
@@ -263,8 +263,10 @@ class StoreMachine(RuleBasedStateMachine):
             assert not entry
         else:
             assert entry
-            standing = self.run(self.store.steps.finish(claim, step, result))
-            assert standing == entry.steps.setdefault("charge", result)
+            if entry.steps.setdefault("charge", None) or not in_doubt:
+                entry.steps["charge"] = entry.steps["charge"] or result
+                standing = self.run(self.store.steps.finish(claim, step, result))
+                assert standing == entry.steps["charge"]
 
     @rule(slot=st.integers(0, 1), redelivered=st.booleans())
     def worker_dies(self, slot, redelivered):
@@ -350,6 +352,27 @@ class StoreMachine(RuleBasedStateMachine):
             is_whole = self.run(self.store.contents.withdraw(records))
             assert is_whole == self.model.withdraw(name, versions)
 
+    @precondition(attrgetter("dead_letters"))
+    @rule(picks=picks, edits=st.booleans())
+    def edit_and_resolve(self, picks, edits):
+        """Two operators have read one dead letter. The second may act only if the first has not."""
+        letters, [(listed, version), *_] = self.store.dead_letters, self._dead_letters(picks)
+        entry = self.model.records.get(listed.key)
+        if not entry or entry.version is not version:
+            return
+        [seen] = self.run(self.store.records.find([listed.key]))
+        if edits:
+            entry.envelope = b"edit %d" % next(self.serial)
+            assert self.run(letters.edit(seen, entry.envelope))
+            assert not self.run(letters.edit(seen, b"stale"))
+            assert self.run(letters.replay([seen])) == self.run(letters.discard([seen], 0)) == 0
+        for step in seen.steps:
+            settled = replace(step, result=b"settled %d" % next(self.serial))
+            assert self.run(self.store.steps.resolve(seen, step.name, settled)) is not edits
+            assert not self.run(self.store.steps.resolve(seen, step.name, None))
+            if not edits:
+                entry.steps[step.name] = settled.result
+
     @rule(picks=picks, slot=workers)
     def messages_die_and_are_replayed_twice(self, picks, slot):
         """A chain too long for chance to find in so few steps."""
@@ -376,6 +399,9 @@ class StoreMachine(RuleBasedStateMachine):
         dead_letters = await self.store.dead_letters.page(Filter(), None, len(MESSAGES))
         dead = sorted((one.changed_at, one.key) for one in records if one.state == "dead")
         assert [(one.changed_at, one.key) for one in dead_letters] == dead
+        unresolved = await self.store.dead_letters.unresolved(None, None, len(MESSAGES))
+        in_doubt = {key for _, key in dead if None in self.model.records[key].steps.values()}
+        assert in_doubt <= {one.key for one in unresolved} <= {key for _, key in dead}
         self.dead_letters |= {self.model.records[one.key].version: one for one in dead_letters}
 
     async def _list_unfinished(self):

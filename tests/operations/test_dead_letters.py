@@ -2,7 +2,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from semel import Reject, SemelError, UsageError
+from semel import SemelError, UsageError
 from semel.brokers.contract import RawMessage
 from semel.operations import selection
 from semel.operations.selection import Selection, pages, whole
@@ -84,14 +84,6 @@ async def test_large_dead_letters_are_read_a_few_at_a_time(shop, monkeypatch):
     await shop.stock(5, body=b"x" * 10_000)
     [page] = [page async for page in pages(shop.trial.store, Selection())]
     assert [len(chunk) async for chunk in whole(shop.trial.store, page)] == [2, 2, 1]
-
-
-async def test_summary_puts_the_largest_group_first(local_shop):
-    await local_shop.send("a")
-    local_shop.error = Reject("sold out")
-    await local_shop.send("b", "c")
-    groups = await local_shop.dead_letters.summary()
-    assert [(group.error, group.count) for group in groups] == [("sold out", 2), ("closed", 1)]
 
 
 async def test_show_has_the_message_and_every_traceback(shop):

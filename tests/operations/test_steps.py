@@ -1,9 +1,10 @@
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
 
-from semel import Context, SemelError, UsageError
+from semel import Context, Retry, SemelError, UsageError
 from semel.brokers.contract import RawMessage
 from semel.operations import steps
 from semel.operations.steps import Applied, Keep, NeverApplied
@@ -175,3 +176,49 @@ async def test_changed_steps_that_version_0_1_stored_are_resolved(make_trial):
     await till.resolve(Applied(b"7"), handler="pay")
     assert await till.resolve(Keep(), handler="tip") == ["7", "logged"]
     assert (till.calls, calls) == (0, [])
+
+
+@dataclass
+class Charge:
+    id: str
+
+
+async def in_doubt(trial, attempts=2):
+    """With one attempt the message fails within the call. With two, the step says it is unknown."""
+
+    def charge(key):
+        raise TimeoutError
+
+    @trial.app.handler("orders", retry=Retry(attempts, first=0))
+    async def pay(order, ctx: Context):
+        trial.book(ctx, (await ctx.step("charge", charge, returns=Charge)).id)
+
+    await send(trial, RawMessage("orders", b"{}", "m"))
+
+
+@pytest.mark.parametrize("attempts", [1, 2])
+async def test_result_that_does_not_fit_returns_is_refused(make_trial, attempts):
+    await in_doubt(trial := make_trial(), attempts)
+    before = await trial.dead_letters()
+    with pytest.raises(UsageError, match=r"does not fit returns=.*Expected `str`, got `int`"):
+        await trial.app.dead_letters.resolve("m", "charge", result={"id": 5})
+    assert await trial.dead_letters() == before
+    assert (await trial.app.dead_letters.resolve("m", "charge", result=Charge("ch_1"))).is_checked
+    await trial.drain()
+    assert await trial.ledger() == ["ch_1"]
+
+
+async def test_logged_result_that_does_not_fit_is_not_kept(make_trial):
+    misfit(trial := make_trial())
+    await send(trial, RawMessage("orders", b"{}", "m"))
+    assert [one.mismatch for one in await trial.app.dead_letters.steps()] == ["result"]
+    with pytest.raises(UsageError, match="does not fit returns="):
+        await trial.app.dead_letters.resolve("m", "charge", keep=True)
+
+
+async def test_result_for_a_type_that_cannot_be_found_is_said_to_be_unchecked(
+    make_trial, monkeypatch
+):
+    await in_doubt(trial := make_trial())
+    monkeypatch.delitem(globals(), "Charge")
+    assert not (await trial.app.dead_letters.resolve("m", "charge", result=5)).is_checked

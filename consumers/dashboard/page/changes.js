@@ -1,23 +1,43 @@
-// What an operator can do to dead letters and their steps. Each calls `done` once it is done.
+// What an operator can do to dead letters and their steps.
+//
+// Each change takes what it acts on as a target: the request's `chosen` fields, their `count` and
+// `reasons`, and the facts `about` them that its dialog lists. It calls `done` once it is done, and
+// `reload` if the view turns out to be out of date.
 
 import { post } from "./api.js";
 import { ask, tell } from "./dialogs.js";
 import { h } from "./dom.js";
 import { counted, number } from "./format.js";
-import { code, detail, facts, field } from "./parts.js";
+import { code, detail, facts, field, messageId } from "./parts.js";
+
+const STALE = 412;
+const NEED_FORCE = {
+  partial: "Writes that were applied will be applied again, so undo those first.",
+  expired: "An expired task will run later than its producer allowed.",
+};
 
 const choice = (attributes, label, about) =>
   h("label", { class: "choice" }, h("input", attributes), h("div", {}, label, detail(about)));
 
-/** What a bulk change is limited to. */
-const scope = ({ handler, topic, reason, error, whole_error }) =>
-  facts([
+/** One dead letter, at the version that was seen. */
+export const targetOf = ({ id, version, message_id, handler, topic, reason }) => ({
+  chosen: { ids: [id], version },
+  count: 1,
+  reasons: [reason],
+  about: [
+    ["Message", messageId(message_id)],
     ["Handler", handler],
     ["Topic", topic],
     ["Reason", reason],
-    ["Error", whole_error],
-    ["Error contains", error],
-  ]);
+  ],
+});
+
+/** A refusal leaves the dialog open with what was typed, over a view that is current again. */
+const send = (name, body, reload) =>
+  post(name, body).catch((error) => {
+    if (error.status === STALE) reload();
+    throw error;
+  });
 
 function report({ count, skipped }) {
   if (count) tell(`Replayed ${counted(count, "dead letter")}.`);
@@ -26,27 +46,29 @@ function report({ count, skipped }) {
   if (!count && !reasons.length) tell("Nothing was left to replay.", "warn");
 }
 
-/** `mayBePartial` offers force. `needsId` is for a single dead letter that owns no record. */
-export function replay(chosen, count, done, { mayBePartial = false, needsId = false } = {}) {
+/** `needsId` is for a single dead letter that owns no record. */
+export function replay({ chosen, count, about, reasons, needsId }, reload, done = reload) {
+  const forced = reasons.filter((reason) => reason in NEED_FORCE);
   ask({
     title: `Replay ${counted(count, "dead letter")}?`,
     verb: "Replay",
     body: [
       h("p", {}, "Each runs again for its own handler only, with fresh attempts."),
-      scope(chosen),
+      facts(about),
       needsId && [
         field("Replay as id (--as-id)", h("input", { name: "as_id", autocomplete: "off" })),
         detail("Give an id that no other message has. Leave it empty if the cause is fixed."),
       ],
-      mayBePartial &&
+      forced.length > 0 &&
         choice(
           { type: "checkbox", name: "force" },
-          "Force partial dead letters too (--force)",
-          "Their writes that were applied will be applied again, so undo those first.",
+          `Force ${forced.join(" and ")} dead letters too (--force)`,
+          forced.map((reason) => NEED_FORCE[reason]).join(" "),
         ),
     ],
     async act({ as_id, force }) {
-      const tally = await post("replay", { ...chosen, as_id: as_id || null, force: !!force });
+      const request = { ...chosen, as_id: as_id || null, force: !!force };
+      const tally = await send("replay", request, reload);
       const [why] = Object.keys(tally.skipped);
       if (why && count === 1) throw new Error(`It was not replayed: ${why}`);
       report(tally);
@@ -55,7 +77,7 @@ export function replay(chosen, count, done, { mayBePartial = false, needsId = fa
   });
 }
 
-export function discard(chosen, count, done) {
+export function discard({ chosen, count, about }, reload, done = reload) {
   ask({
     title: `Discard ${counted(count, "dead letter")} for good?`,
     verb: "Discard",
@@ -68,30 +90,40 @@ export function discard(chosen, count, done) {
         code("semel dlq export"),
         ".",
       ),
-      scope(chosen),
+      facts(about),
     ],
     async act() {
-      tell(`Discarded ${counted((await post("discard", chosen)).count, "dead letter")}.`);
+      const { count: discarded } = await send("discard", chosen, reload);
+      const gone = "had been replayed or discarded meanwhile.";
+      if (discarded >= count) tell(`Discarded ${counted(discarded, "dead letter")}.`);
+      else if (discarded) tell(`Discarded ${number(discarded)}. The others ${gone}`, "warn");
+      else tell(`Nothing was discarded. All ${gone}`, "warn");
       done();
     },
   });
 }
 
-export function edit(id, text, done) {
+export function edit(letter, text, reload) {
+  const { id, version } = letter;
   const editor = h("textarea", { name: "text", rows: 16, spellcheck: "false" }, text);
   ask({
     title: "Edit the payload",
     verb: "Save",
-    body: [field("Payload", editor), detail("Saving does not replay it.")],
+    body: [
+      facts(targetOf(letter).about.slice(0, 2)),
+      field("Payload", editor),
+      detail("Saving does not replay it."),
+    ],
     async act() {
-      await post("edit", { id, text: editor.value });
+      await send("edit", { id, version, text: editor.value }, reload);
       tell("Saved the payload.");
-      done();
+      reload();
     },
   });
 }
 
-export function resolve(id, step, done) {
+export function resolve(letter, step, reload, done = reload) {
+  const { id, version } = letter;
   const verdict = (value) => ({ type: "radio", name: "verdict", value, required: true });
   const applied = choice(verdict("applied"), "It took effect", "The handler gets this result.");
   const result = h("textarea", {
@@ -102,25 +134,28 @@ export function resolve(id, step, done) {
     "aria-label": "Result",
     oninput: () => (applied.control.checked = true),
   });
+  const { question, notApplied, keep } = CASES[step.mismatch ?? step.state];
   ask({
     title: `Resolve step ${step.name}`,
     verb: "Resolve and replay",
     body: [
-      h("p", {}, "Ask the external service what became of the call with this key."),
+      h("p", {}, question),
       facts([
+        ...targetOf(letter).about.slice(0, 2),
         ["Key", code(step.key)],
         ["Logged result", step.result && code(step.result)],
       ]),
       applied,
       result,
-      step.state !== "unstorable" &&
-        choice(verdict("not-applied"), "It had no effect", "The call is made again."),
-      step.state === "changed" &&
-        choice(verdict("keep"), "Keep the logged call", "It stands, though its input has changed."),
+      notApplied && choice(verdict("not-applied"), "It had no effect", notApplied),
+      keep && choice(verdict("keep"), "Keep the logged call", keep),
     ],
     async act(values) {
-      const tally = await post("resolve", { id, step: step.name, ...values });
+      const tally = await send("resolve", { id, version, step: step.name, ...values }, reload);
       tell(`Resolved step ${step.name}.`);
+      if (!tally.is_checked) {
+        tell("The result could not be checked against returns= here. The worker will.", "warn");
+      }
       if (tally.superseded) {
         const earlier = "The call with the earlier input took effect too.";
         tell(`${earlier} Its key was ${tally.superseded}.`, "warn");
@@ -130,3 +165,18 @@ export function resolve(id, step, done) {
     },
   });
 }
+
+/** By what is wrong with a step: what to find out, and the other verdicts that it allows. */
+const CASES = {
+  unknown: {
+    question: "Ask the external service what became of the call with this key.",
+    notApplied: "The call is made again.",
+  },
+  unstorable: { question: "The call took effect, but its result could not be kept." },
+  input: {
+    question: "The call with this key was logged with another input than the handler gives now.",
+    notApplied: "The call is made with the new input. The logged one is not undone.",
+    keep: "It stands, though its input has changed.",
+  },
+  result: { question: "The call took effect, but its logged result does not fit returns=." },
+};

@@ -35,7 +35,9 @@ export const block = (text, label) => h("pre", { tabindex: 0, "aria-label": labe
 
 export const messageId = (id) => (id == null ? muted("no id") : code(id));
 
-export const letterLink = ({ id, message_id }) => link("letter", { id }, messageId(message_id));
+/** The dead letter's view leads back to the present one. */
+export const letterLink = ({ id, message_id }, label = messageId(message_id)) =>
+  link("letter", { id, from: location.hash.replace(/^#\/?/, "") }, label);
 
 /** Text that may quote a command in backticks. A name in them, as SQL has it, stays as it is. */
 export const prose = (text) =>

@@ -1,7 +1,7 @@
 // One dead letter: its message, its failures and its steps.
 
 import { get } from "../api.js";
-import { discard, edit, replay } from "../changes.js";
+import { discard, edit, replay, targetOf } from "../changes.js";
 import { h } from "../dom.js";
 import { counted } from "../format.js";
 import {
@@ -13,27 +13,27 @@ import {
   facts,
   failures,
   footnote,
-  go,
   heading,
   link,
   muted,
+  prose,
   table,
   time,
 } from "../parts.js";
 import { stepColumns } from "./steps.js";
 
-export async function letter({ id }, reload) {
+/** `from` is the address of the list that led here, with its filters and its page. */
+export async function letter({ id, from = "letters" }, reload) {
   const { letter, owns_record, size, headers, steps, text, locked } = await get("letter", { id });
-  const chosen = { ids: [letter.id] };
-  const options = { mayBePartial: letter.reason === "partial", needsId: !owns_record };
-  const leave = () => go("letters");
+  const target = { ...targetOf(letter), needsId: !owns_record };
+  const leave = () => (location.hash = `#/${from}`);
   const title = letter.message_id == null ? "with no id" : code(letter.message_id);
   return [
     heading(
       ["Dead letter ", title],
-      link("letters", {}, "← All dead letters"),
-      button("Discard", () => discard(chosen, 1, leave), { class: "bad" }),
-      button("Replay", () => replay(chosen, 1, leave, options), { class: "primary" }),
+      h("a", { href: `#/${from}` }, "← Back"),
+      button("Discard", () => discard(target, reload, leave), { class: "bad" }),
+      button("Replay", () => replay(target, reload, leave), { class: "primary" }),
     ),
     h(
       "div",
@@ -44,7 +44,7 @@ export async function letter({ id }, reload) {
           link("message", { id: letter.message_id }, "In other handlers"),
         facts([
           ["Reason", badge(letter.reason)],
-          ["Error", letter.error],
+          ["Error", prose(letter.error)],
           ["Handler", letter.handler],
           ["Topic", letter.topic],
           ["Attempts", letter.attempts],
@@ -61,7 +61,7 @@ export async function letter({ id }, reload) {
               .join(", "),
           ),
         ],
-        !locked && button("Edit", () => edit(letter.id, text, reload), { id: "edit" }),
+        !locked && button("Edit", () => edit(letter, text, reload), { id: "edit" }),
         block(text, "Payload"),
         locked && footnote(`${locked}, so edit it with `, code("semel dlq edit"), "."),
       ),
@@ -72,7 +72,7 @@ export async function letter({ id }, reload) {
         null,
         table(
           steps,
-          stepColumns(() => letter.id, leave),
+          stepColumns(() => letter, reload, leave),
         ),
       ),
     headers.length > 0 &&

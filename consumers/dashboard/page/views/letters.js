@@ -6,13 +6,12 @@ import { fill, h } from "../dom.js";
 import { counted, number } from "../format.js";
 import {
   actions,
-  address,
   badge,
   brief,
   button,
   card,
+  detail,
   empty,
-  failure,
   field,
   footnote,
   go,
@@ -20,11 +19,12 @@ import {
   letterLink,
   link,
   muted,
+  prose,
   table,
   time,
 } from "../parts.js";
 
-const FILTERS = ["handler", "topic", "reason", "error", "whole_error", "since"];
+const FILTERS = ["handler", "topic", "reason", "error", "group", "since"];
 const AGES = [
   ["15m", "Last 15 minutes"],
   ["1h", "Last hour"],
@@ -39,11 +39,8 @@ export async function letters(query, reload, status) {
   );
   const isFiltered = Object.keys(filters).length > 0;
   const summary = await get("groups", filters);
-  // Only what was dead when this was loaded, however late a button is pressed.
-  const pinned = { ...filters, since: summary.since, until: summary.until };
-  const count = summary.letter_count;
-  const mayBePartial =
-    summary.group_count > summary.groups.length || summary.groups.some(isPartial);
+  const everything = matches(summary, filters);
+  const { chosen, count } = everything;
   const handlers = status?.handlers.map((one) => one.name) ?? [];
   const all = `${isFiltered ? "these" : "all"} ${number(count)}`;
   return [
@@ -52,15 +49,13 @@ export async function letters(query, reload, status) {
       "Messages that no retry could help. Each stays until it is replayed or discarded.",
       button("Refresh", reload, { id: "refresh" }),
       count > 0 && [
-        button(`Discard ${all}`, () => discard(pinned, count, reload), { class: "bad" }),
-        button(`Replay ${all}`, () => replay(pinned, count, reload, { mayBePartial }), {
-          class: "primary",
-        }),
+        button(`Discard ${all}`, () => discard(everything, reload), { class: "bad" }),
+        button(`Replay ${all}`, () => replay(everything, reload), { class: "primary" }),
       ],
     ),
-    (count > 0 || isFiltered) && filterForm(filters, handlers, summary.reasons),
+    (count > 0 || isFiltered) && filterForm(filters, handlers, summary),
     count
-      ? [groups(summary, filters, pinned, reload), await pages(pinned, count)]
+      ? [groups(summary, filters, reload), await page(query, filters, chosen, summary)]
       : card(
           null,
           null,
@@ -71,13 +66,34 @@ export async function letters(query, reload, status) {
   ];
 }
 
-const isPartial = (group) => group.reason === "partial";
+/** The target of a bulk change: all that the filters match, or only one of their groups. */
+function matches(summary, filters, only = filters.group && summary.groups[0]) {
+  const { since, until } = summary;
+  const clock = (moment) => new Date(moment).toLocaleString();
+  const age = new Map(AGES).get(filters.since);
+  return {
+    // Only what was dead when this was loaded, however late a button is pressed.
+    chosen: { ...filters, since, until, group: only?.id ?? filters.group },
+    count: only?.count ?? summary.letter_count,
+    reasons: only ? [only.reason] : summary.present_reasons,
+    about: [
+      ["Handler", only?.handler ?? summary.handlers.join(", ")],
+      ["Topic", filters.topic],
+      ["Reason", only?.reason ?? filters.reason],
+      ["Raised", only?.location && `${only.exception} at ${only.location}`],
+      ["Errors such as", prose(only?.error)],
+      ["Error contains", filters.error],
+      ["Died since", since && `${clock(since)}${age ? ` (${age.toLowerCase()})` : ""}`],
+      ["Died by", clock(until)],
+    ],
+  };
+}
 
-function filterForm(filters, handlers, reasons) {
+function filterForm(filters, handlers, { reasons, groups: [first] }) {
   const apply = (event) => {
     event.preventDefault();
-    const given = [...new FormData(form)].filter(([, value]) => value);
-    go("letters", Object.fromEntries(given));
+    const given = [...new FormData(form)].map(([name, value]) => [name, value.trim()]);
+    go("letters", Object.fromEntries(given.filter(([, value]) => value)));
   };
   const select = (name, any, choices) => {
     const labels = new Map([["", any], ...choices]);
@@ -99,10 +115,10 @@ function filterForm(filters, handlers, reasons) {
     field("Handler", select("handler", "Any", plain(handlers))),
     field("Reason", select("reason", "Any", plain(reasons))),
     field("Died", select("since", "Any time", AGES)),
+    filters.group &&
+      field("Group", select("group", "Any", [[filters.group, first?.location ?? filters.group]])),
     field("Topic", input("topic")),
-    "whole_error" in filters
-      ? field("Error is", input("whole_error"))
-      : field("Error contains", input("error")),
+    field("Error contains", input("error")),
     actions(
       h("button", {}, "Filter"),
       Object.keys(filters).length > 0 && link("letters", {}, "Clear"),
@@ -111,33 +127,22 @@ function filterForm(filters, handlers, reasons) {
   return form;
 }
 
-function groups(summary, filters, pinned, reload) {
-  const only = ({ handler, reason, error }) => ({
-    handler,
-    reason,
-    error: null,
-    whole_error: error,
-  });
-  const buttons = (group) => {
-    const chosen = { ...pinned, ...only(group) };
-    return actions(
-      button("Discard", () => discard(chosen, group.count, reload)),
-      button("Replay", () =>
-        replay(chosen, group.count, reload, { mayBePartial: isPartial(group) }),
-      ),
+function groups(summary, filters, reload) {
+  const cause = ({ id, error, exception, location }) => [
+    link("letters", { ...filters, group: id }, brief(error)),
+    location && detail(`${exception} at ${location}`),
+  ];
+  const buttons = (group) =>
+    actions(
+      button("Discard", () => discard(matches(summary, filters, group), reload)),
+      button("Replay", () => replay(matches(summary, filters, group), reload)),
     );
-  };
   const largest = (shown) => [
     table(summary.groups.slice(0, shown), [
       ["Count", (one) => h("strong", {}, number(one.count)), "figure"],
       ["Handler", (one) => one.handler],
       ["Reason", (one) => badge(one.reason)],
-      [
-        "Error",
-        (one) =>
-          h("a", { href: address("letters", { ...filters, ...only(one) }) }, brief(one.error)),
-        "wide",
-      ],
+      ["Errors such as", cause, "wide"],
       ["First", (one) => time(one.first)],
       ["Last", (one) => time(one.last)],
       ["", buttons, "figure"],
@@ -154,38 +159,32 @@ function groups(summary, filters, pinned, reload) {
   return card("By cause", muted(counted(summary.group_count, "group")), body);
 }
 
-async function pages(pinned, count) {
-  const body = h("div", {});
-  const position = h("span", { class: "muted", "aria-live": "polite" });
-  const [previous, next] = [button("Previous"), button("Next")];
-
-  /** The trail has, for each page up to this one, how many rows come before it and the last. */
-  async function turn(trail) {
-    const { passed, last } = trail.at(-1);
-    const { items, more } = await get("letters", {
-      ...pinned,
-      after_time: last?.died_at,
-      after_id: last?.id,
+/**
+ * The page is in the address, so that Back, a reload and a link all keep it. Next also names the
+ * last row, and so misses none if earlier ones have gone meanwhile.
+ */
+async function page(query, filters, pinned, { letter_count: count, page_size: size }) {
+  const { after_time, after_id } = query;
+  const place = Math.max(1, Math.min(parseInt(query.page) || 1, Math.ceil(count / size)));
+  const skip = (place - 1) * size;
+  const next = after_time && (await get("letters", { ...pinned, after_time, after_id }));
+  const { items, more } = next?.items?.length ? next : await get("letters", { ...pinned, skip });
+  const last = items.at(-1);
+  const turn = (label, isOpen, where) =>
+    button(label, () => go("letters", { ...filters, ...where }), {
+      id: label.toLowerCase(),
+      disabled: !isOpen,
     });
-    const end = passed + items.length;
-    fill(
-      body,
-      items.length
-        ? letterTable(items)
-        : empty("These have gone", "They were replayed or discarded."),
-    );
-    position.textContent = `${number(passed + 1)}–${number(end)} of ${number(count)}, oldest first`;
-    lead(previous, passed > 0, trail.slice(0, -1));
-    lead(next, more, [...trail, { passed: end, last: items.at(-1) }]);
-  }
-
-  function lead(control, isOpen, trail) {
-    const onclick = () => turn(trail).catch((error) => fill(body, failure(error, onclick)));
-    Object.assign(control, { disabled: !isOpen, onclick });
-  }
-
-  await turn([{ passed: 0 }]);
-  return card("Dead letters", actions(position, previous, next), body);
+  const range = `${number(skip + 1)}–${number(Math.min(skip + items.length, count))}`;
+  return card(
+    "Dead letters",
+    actions(
+      muted(`${range} of ${number(count)}, oldest first`),
+      turn("Previous", place > 1 || next, { page: Math.max(1, place - 1) }),
+      turn("Next", more, { page: place + 1, after_time: last?.died_at, after_id: last?.id }),
+    ),
+    last ? letterTable(items) : empty("These have gone", "They were replayed or discarded."),
+  );
 }
 
 const letterTable = (items) =>

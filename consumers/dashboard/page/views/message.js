@@ -14,8 +14,10 @@ import {
   field,
   go,
   heading,
+  letterLink,
   link,
   messageId,
+  prose,
   table,
   time,
 } from "../parts.js";
@@ -37,7 +39,8 @@ export async function message({ id = "", topic }, reload) {
           null,
           empty(
             "No handler has a record of it",
-            "It has yet to arrive, was not wanted by when=, or has expired; or its id is another.",
+            "It has yet to arrive, was not wanted by when=, has expired, or was discarded ",
+            "before it got a record. An id must match whole, in upper and lower case.",
           ),
         ),
   ];
@@ -59,16 +62,19 @@ function topicForm(id, topic, handlers) {
 
 const alias = (id) => h("div", {}, link("message", { id }, messageId(id)));
 
+/** A record is also done once its dead letter was discarded, or replayed under another id. */
+const outcomeOf = ({ state, reason }) => (state === "done" && reason) || state;
+
 function statusCard(status, reload) {
   const { held_by: first } = status;
   return card(
-    [status.handler, " ", badge(status.state)],
-    status.state === "dead" && link("letter", { id: status.id }, "Open the dead letter"),
+    [status.handler, " ", badge(outcomeOf(status))],
+    status.state === "dead" && letterLink(status, "Open the dead letter"),
     facts([
       ["Since", time(status.since)],
       ["Topic", status.topic],
-      ["Reason", status.reason],
-      ["Error", status.error],
+      ["Reason", status.state === "done" ? null : status.reason],
+      ["Error", prose(status.error)],
       ["Attempts", status.attempts],
       ["Worker", status.worker],
       ["Replayed as", status.replayed_as.length ? status.replayed_as.map(alias) : null],
@@ -81,7 +87,7 @@ function statusCard(status, reload) {
     status.steps.length > 0 &&
       table(
         status.steps,
-        stepColumns(() => status.id, reload),
+        stepColumns(() => status, reload),
       ),
   );
 }

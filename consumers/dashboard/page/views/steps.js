@@ -8,6 +8,7 @@ import {
   button,
   card,
   code,
+  detail,
   empty,
   footnote,
   heading,
@@ -17,19 +18,21 @@ import {
 } from "../parts.js";
 
 const NEED_OPERATOR = ["unknown", "changed", "unstorable"];
+const MISMATCHES = { input: "another input", result: "result does not fit" };
 
-/** The columns of a table of steps. `idOf` gives a step's dead letter. */
-export const stepColumns = (idOf, done) => [
+/** The columns of a table of steps. `ownerOf` gives a step's message, which has a version if dead. */
+export const stepColumns = (ownerOf, reload, done) => [
   ["Step", (step) => step.name],
-  ["State", (step) => badge(step.state)],
+  ["State", (step) => [badge(step.state), step.mismatch && detail(MISMATCHES[step.mismatch])]],
   ["Began", (step) => time(step.began_at)],
   ["Key", (step) => code(step.key), "wide"],
   ["Result", (step) => (step.result ? brief(step.result) : "–"), "wide"],
   [
     "",
     (step) =>
+      ownerOf(step).version &&
       NEED_OPERATOR.includes(step.state) &&
-      button("Resolve", () => resolve(idOf(step), step, done)),
+      button("Resolve", () => resolve(ownerOf(step), step, reload, done)),
     "figure",
   ],
 ];
@@ -39,7 +42,7 @@ export async function steps(query, reload) {
   return [
     heading(
       "Steps to resolve",
-      "External calls whose result is unknown, or whose input has changed.",
+      "External calls whose result is unknown or unusable, or whose input has changed.",
       button("Refresh", reload, { id: "refresh" }),
     ),
     card(
@@ -49,7 +52,7 @@ export async function steps(query, reload) {
         ? table(items, [
             ["Message", letterLink, "wide"],
             ["Handler", (step) => step.handler],
-            ...stepColumns((step) => step.id, reload),
+            ...stepColumns((step) => step, reload),
           ])
         : empty("No steps to resolve", "No dead letter has an external call in doubt."),
       more && footnote("These are the oldest. More show as you resolve them."),
