@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Protocol
 
-from semel.dedupe.model import Commit
+from semel.dedupe.model import Commit, Outgoing
 from semel.errors import SemelError
 
 
@@ -52,3 +52,6 @@ class Guest(Protocol):
 
     def clear(self, connection: Any) -> None:
         """Delete the app's records and outgoing messages, within the owner's transaction."""
+
+    def take_outbox(self, connection: Any) -> list[Outgoing]:
+        """For tests: delete the app's outgoing messages, and return them in order."""

@@ -8,11 +8,11 @@ Only a producer's ordered message needs a column that 0.1.0 lacks. So a producer
 be upgraded before the store is.
 """
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from operator import attrgetter
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-from semel.dedupe.formats import id_bytes, span_of, storable
+from semel.dedupe.formats import id_bytes, id_text, span_of, storable
 from semel.dedupe.model import OutboxCounts, Outgoing, Queued, Write
 from semel.dedupe.sql_roles import Tables
 
@@ -29,6 +29,14 @@ def ordered(app: str) -> str:
 
 def app_of(app: str, outgoing: Outgoing) -> str:
     return app if outgoing.order_key is None else ordered(app)
+
+
+def outgoing_in(rows: Iterable[Sequence[Any]]) -> list[Outgoing]:
+    """From the rows of a guest's `take_outbox`."""
+    return [
+        Outgoing(topic, id_text(bytes(id)) or "", bytes(envelope), delay, order_key=key)
+        for _, topic, id, envelope, delay, key in sorted(map(tuple, rows))
+    ]
 
 
 class SqlOutbox(Generic[T]):

@@ -30,6 +30,10 @@ def crashtest(
         str | None,
         typer.Option(metavar="URL", help="A PostgreSQL or SQLite database to run on copies of."),
     ] = None,
+    fixture: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A Django fixture that every run starts with."),
+    ] = None,
     timeout: Annotated[
         float, typer.Option(metavar="SECONDS", help="For each message, with all it sets off.")
     ] = 60,
@@ -46,7 +50,8 @@ def crashtest(
             "Leave out --broker and --store; --scratch names a database to copy."
         )
     limit = seconds(timeout, "--timeout")
-    plan = Plan(target.reference, raw_messages_in(messages), observe, ignore or (), scratch, limit)
+    script = raw_messages_in(messages)
+    plan = Plan(target.reference, script, observe, ignore or (), scratch, limit, fixture or ())
     for number in (signal.SIGTERM, signal.SIGHUP):  # as Ctrl-C, so that the copies are dropped
         signal.signal(number, signal.default_int_handler)
     note("Steps make their real calls, in every run. Ctrl-C stops the test.")

@@ -73,8 +73,10 @@ class DjangoDefinition(Definition):
 
     def unconnected_guest(self) -> Guest:
         """For a transaction on Django's connection outside a worker."""
-        url = url_of(self.connection())
-        return _unconnected(url, StoreOptions(self.name, schema=self.schema)).effects.guest()
+        return self.unconnected_store().effects.guest()
+
+    def unconnected_store(self) -> Store:
+        return _unconnected(url_of(self.connection()), StoreOptions(self.name, schema=self.schema))
 
 
 class DjangoApp(App):

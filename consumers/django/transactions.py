@@ -232,8 +232,7 @@ class DjangoTransaction:
             self._check_intact()
         if self.django.atomic_blocks[-1] is not self._block:
             raise UsageError(_LEFT_OPEN)
-        with self.django.wrap_database_errors:
-            self._driver.rollback()  # first, since `atomic` would hide a lost connection
+        self.django._rollback()  # first, since `atomic` would hide a lost connection
         self.django.set_rollback(True)
         self._leave()
 

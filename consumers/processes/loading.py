@@ -11,6 +11,9 @@ from semel.app import App
 from semel.drivers.text import describe
 from semel.errors import SemelError, UsageError
 
+DJANGO_APP = "semel.django.worker:app"
+"""That of the Django project whose settings the environment names."""
+
 
 def load_app(reference: str) -> App:
     """`billing:app`; or `billing`, or `billing.py`, if its app is called `app`."""

@@ -150,7 +150,7 @@ class Harness:
             stack.enter_context(in_environment(*urls))
             stack.enter_context(redirected(self._app, *urls))
             scratch_worker = ScratchWorker(
-                _with_state(definition_of(self._app), self._state), self._timeout, start=self._start
+                _with_state(self._definition(), self._state), self._timeout, start=self._start
             )
             share_services(self._app, scratch_worker.services)  # so its clock hears `app.messages`
             scratch_worker.events.listen(self._on_settled, "settled")
@@ -163,6 +163,14 @@ class Harness:
     async def __aexit__(self, *exception: object) -> None:
         self._opened = None
         await self._stack.aclose()
+
+    def _definition(self) -> Definition:
+        definition = definition_of(self._app)
+        if definition.provider and not self._store:
+            raise UsageError(
+                f"app {definition.name!r} is a Django project's. Use semel.django.testing.Harness."
+            )
+        return definition
 
     async def deliver(
         self,
@@ -288,6 +296,9 @@ class Harness:
 
     async def _rest(self) -> None:
         await self._scratch_worker.rest()
+        await self._collect()
+
+    async def _collect(self) -> None:
         async with self._collecting:
             for raw in await self._scratch_worker.overheard():
                 if self._delivered[encoded := encode_envelope(raw)]:

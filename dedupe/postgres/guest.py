@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from semel.dedupe.formats import pending, scripts_in
-from semel.dedupe.model import Commit, Fenced, TransactionEnded
+from semel.dedupe.model import Commit, Fenced, Outgoing, TransactionEnded
 from semel.dedupe.postgres import watchdog
 from semel.dedupe.postgres.commits import Committer
 from semel.dedupe.postgres.database import PROMPTLY, Database, ddl_lock
 from semel.dedupe.postgres.driver import Backend
 from semel.dedupe.postgres.faults import COMMIT_REFUSED, FENCED, Kind, exceeded, kind_of, sqlstate
 from semel.dedupe.postgres.transaction import ABORTED, QUOTED
-from semel.dedupe.sql_outbox import ordered
+from semel.dedupe.sql_outbox import ordered, outgoing_in
 from semel.drivers.scripts import sql_beside
 from semel.errors import SemelError, UsageError
 
@@ -174,6 +174,10 @@ class PostgresGuest:
     def clear(self, connection: Any) -> None:
         if self.execute(connection, "select to_regnamespace($1)", [self._db.schema]).fetchone()[0]:
             self.execute(connection, self._sql["clear"], (self._db.app, ordered(self._db.app)))
+
+    def take_outbox(self, connection: Any) -> list[Outgoing]:
+        apps = self._db.app, ordered(self._db.app)
+        return outgoing_in(self.execute(connection, self._sql["take_outbox"], apps))
 
 
 def _socket_of(connection: Any) -> socket.socket:

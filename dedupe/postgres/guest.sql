@@ -15,3 +15,7 @@ with records as (
     delete from semel.steps where record in (select key from records)
 )
 delete from semel.outbox where app in ($1, $2)
+
+-- name: take_outbox
+delete from semel.outbox where app in ($1, $2)
+returning id, topic, message_id, envelope, extract(epoch from due_at - created_at)::float8, order_key

@@ -10,8 +10,8 @@ from sqlite3 import Connection, Cursor
 from typing import Any
 
 from semel.dedupe.formats import pending, scripts_in
-from semel.dedupe.model import Commit, Fenced, TransactionEnded
-from semel.dedupe.sql_outbox import ordered
+from semel.dedupe.model import Commit, Fenced, Outgoing, TransactionEnded
+from semel.dedupe.sql_outbox import ordered, outgoing_in
 from semel.dedupe.sqlite.commits import Committer, bound, split
 from semel.dedupe.sqlite.database import Database
 from semel.drivers.sqlite import is_outage, unavailable
@@ -86,6 +86,10 @@ class SqliteGuest:
         if self._applied(connection):
             connection.execute(self._sql["clear_records"], [self._db.app])
             connection.execute(self._sql["clear_outbox"], [self._db.app, ordered(self._db.app)])
+
+    def take_outbox(self, connection: Connection) -> list[Outgoing]:
+        apps = self._db.app, ordered(self._db.app)
+        return outgoing_in(connection.execute(self._sql["take_outbox"], apps))
 
     def _applied(self, connection: Connection) -> dict[int, str]:
         sql = self._db.scripts(str(Path(__file__).with_name("store.py")))

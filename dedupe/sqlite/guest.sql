@@ -19,3 +19,7 @@ delete from semel_records where app = ?
 
 -- name: clear_outbox
 delete from semel_outbox where app in (?, ?)
+
+-- name: take_outbox
+delete from semel_outbox where app in (?, ?)
+returning id, topic, message_id, envelope, (due_at - created_at) / 1e6, order_key

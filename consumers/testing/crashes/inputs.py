@@ -21,7 +21,7 @@ from semel.errors import SemelError, UsageError
 from semel.messages import codecs
 from semel.messages.json_file import JsonFile
 from semel.messages.limits import Limits
-from semel.processes.loading import load_app
+from semel.processes.loading import DJANGO_APP, load_app
 from semel.testing.scratch_worker import raw_message_for
 
 _FORM = 'Write each message as {"topic": "orders.paid", "id": "m-1", "payload": {...}}.'
@@ -42,6 +42,8 @@ def source_of(app: App | str) -> Imported | str:
         return app
     if not isinstance(app, App):
         raise UsageError(f'crashtest got a {type(app).__name__}. Pass an App, or "module:attr".')
+    if definition_of(app).provider:
+        return DJANGO_APP
     files = {
         name: file
         for name, module in list(sys.modules.items())

@@ -40,6 +40,12 @@ _KEY_NOT_HONOURED = (
     "Step {step!r} acted again, and the service took that for a new request. Pass it the key "
     "that the step is given, never a random one. If it honours no key, use reconcile=."
 )
+MAIL = "mail.outbox"
+"""The name under which the mail that Django has sent is compared."""
+_MAIL_REPEATED = (
+    "A mail was repeated or lost. Send it in ctx.step, never in on_commit. If that step has "
+    f'on_unknown="repeat", and a repeat does no harm, ignore {MAIL}.'
+)
 _HOOK_SKIPPED = (
     "A crash just after a dead letter is stored skips the on_dead hooks. "
     "For what must not be missed, read the dead letters."
@@ -153,6 +159,8 @@ def remedy_for(
     parts = {difference.place.partition(".")[0] for difference in differences}
     if "observed" in parts and boundary.kind == "step-acted":
         return _KEY_NOT_HONOURED.format(step=boundary.step)
+    if any(difference.place == f"tables.{MAIL}" for difference in differences):
+        return _MAIL_REPEATED
     if boundary.place == AFTER_DEAD_LETTER:
         return _HOOK_SKIPPED
     return next(

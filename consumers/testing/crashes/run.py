@@ -30,7 +30,7 @@ from semel.operations.jsonable import readable
 from semel.runtime.services import Services
 from semel.testing.crashes.connections import Connection, ConnectionWatch
 from semel.testing.crashes.inputs import Imported, Script, load_source
-from semel.testing.crashes.scratch import database_at
+from semel.testing.crashes.scratch import Project, Urls, database_at
 from semel.testing.crashes.tables import Table
 from semel.testing.harness import message_of
 from semel.testing.scratch_worker import TO_START, ScratchWorker, check_routed, in_environment
@@ -111,8 +111,8 @@ class Job:
     """What one process is to do."""
 
     source: Imported | str
-    broker: str
-    store: str
+    project: Project | None
+    urls: Urls
     raw_messages: Script
     timeout: float
     prepare: bool = False
@@ -150,10 +150,16 @@ def perform(job: Job, leave: Callable[[Ending], None]) -> None:
     configure_logging("text", "WARNING")
     _watch(max(job.timeout, TO_START))
     try:
-        with in_environment(job.broker, job.store):
-            watch = ConnectionWatch(job.store) if job.survey else None
+        broker, store, _ = job.urls
+        with in_environment(broker, store):
+            watch = ConnectionWatch(store) if job.survey else None
+            if job.project:
+                job.project.enter(job.urls)
             app = load_source(job.source)
-            with redirected(app, job.broker, job.store):
+            with redirected(app, broker, store):
+                if job.prepare and job.project:
+                    faulthandler.cancel_dump_traceback_later()  # migrations take what they take
+                    job.project.prepare()
                 work = _prepare(app, job) if job.prepare else _Run(app, job, leave).to_end(watch)
                 # Not `asyncio.run`, which would wait for a handler that hangs. Nor uvloop, if the
                 # app has chosen it, whose writes the watch would not see.
@@ -171,6 +177,10 @@ def _watch(timeout: float) -> None:
 
 async def _prepare(app: App, job: Job) -> Ending:
     definition = definition_of(app)
+    if definition.provider and not job.project:
+        raise UsageError(
+            f"app {app.name!r} is a Django project's. Run `manage.py semel crashtest`."
+        )
     if not any(handler.schedule for handler in definition.handlers.values()):
         job.raw_messages.check_not_empty()
     for place, raw in job.raw_messages.items():
@@ -180,7 +190,7 @@ async def _prepare(app: App, job: Job) -> Ending:
             raise UsageError(f"{place}: {error}") from None
     async with Services(definition) as services:
         await services.store.migrate()
-    await database_at(job.store).forget_semel(definition.schema)
+    await database_at(job.urls.store).forget_semel(definition.schema)
     return Ending()
 
 
@@ -235,7 +245,11 @@ class _Run:
         ]
 
     async def _tables(self) -> list[Table]:
-        return await database_at(self._job.store).tables(definition_of(self._app).schema)
+        project, urls, schema = self._job.project, self._job.urls, definition_of(self._app).schema
+        tables = await database_at(urls.store).tables(schema)
+        for name, url in urls.others.items():
+            tables += [one.within(name) for one in await database_at(url).tables(schema)]
+        return project.compared(tables, urls) if project else tables
 
     async def _finish(self, *, timers: bool) -> None:
         _watch(self._job.timeout)

@@ -4,12 +4,12 @@ import asyncio
 import re
 import secrets
 import shutil
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from semel.dedupe.formats import scripts_in
 from semel.drivers.urls import adapter
@@ -32,11 +32,14 @@ class ScratchDatabase(Protocol):
     store: str
     """The module of the store that runs on it."""
 
-    def sibling(self, name: str, folder: Path) -> "ScratchDatabase":
-        """One of the same kind that does not exist yet: on the same server, or in the folder."""
+    def sibling(self, name: str, folder: Path, *, may_open: bool) -> "ScratchDatabase":
+        """One of the same kind that does not exist yet: on the same server, or in the folder.
 
-    async def copy(self, original: "ScratchDatabase") -> None:
-        """Come to exist as a copy, in place of an earlier one."""
+        Unless `may_open`, the sibling never connects to this one.
+        """
+
+    async def copy(self, original: "ScratchDatabase | None") -> None:
+        """Come to exist as a copy, or else empty, in place of an earlier one."""
 
     async def drop(self) -> None: ...
 
@@ -62,34 +65,86 @@ def semel_tables(store: str) -> set[str]:
     return set(re.findall(r"create table semel[._](\w+)", "".join(scripts_in(folder).values())))
 
 
+class Original(NamedTuple):
+    url: str
+    is_copied: bool = True
+    """If not, it is never opened. It only says on which server to make an empty database."""
+
+
+class Urls(NamedTuple):
+    """Where a run works."""
+
+    broker: str
+    store: str
+    others: Mapping[str, str]
+    """A project's other databases, by name."""
+
+
+class Project(Protocol):
+    """A framework whose own settings name the databases, and whose migrations make the tables."""
+
+    @property
+    def original(self) -> Original: ...
+    @property
+    def others(self) -> Mapping[str, Original]: ...
+    @property
+    def modules(self) -> Sequence[str]: ...
+
+    def enter(self, urls: Urls) -> None:
+        """In a run's process, before the app is imported: make it reach these and no others."""
+
+    def prepare(self) -> None:
+        """Make and fill the tables that every run starts with."""
+
+    def compared(self, tables: list[Table], urls: Urls) -> list[Table]:
+        """The tables, with what only the framework knows of them."""
+
+
+class _Copies:
+    """A template that is prepared once, and the copy of it that each run gets."""
+
+    def __init__(self, original: Original, folder: Path) -> None:
+        database, name = database_at(original.url), f"semel_crashtest_{secrets.token_hex(6)}"
+        self.original = database if original.is_copied else None
+        self.template = database.sibling(f"{name}_template", folder, may_open=original.is_copied)
+        self.copy = database.sibling(name, folder, may_open=original.is_copied)
+
+
 class Scratch:
     """Every run finds the same URLs, so a module may keep those that it read on import."""
 
-    def __init__(self, url: str | None, folder: Path) -> None:
-        empty = folder / "empty.db"
-        empty.touch()
-        self._original = database_at(url or f"sqlite:///{empty}")
-        name = f"semel_crashtest_{secrets.token_hex(6)}"
-        self._template = self._original.sibling(f"{name}_template", folder)
-        self._copy = self._original.sibling(name, folder)
+    def __init__(self, url: str | None, folder: Path, project: Project | None) -> None:
+        given = Original(url) if url else Original("sqlite:///empty.db", is_copied=False)
+        store = _Copies(project.original if project else given, folder)
+        originals = project.others if project else {}
+        others = {name: _Copies(original, folder) for name, original in originals.items()}
+        self._all = [store, *others.values()]
         self._queues = folder / "broker"
-        self.broker = f"sqlite:///{self._queues / 'broker.db'}"
-        self.store = self._copy.url
-        self.template = self._template.url
-        self.modules = [type(self._copy).__module__, self._copy.store, "semel.brokers.embedded"]
+        broker = f"sqlite:///{self._queues / 'broker.db'}"
+        self.urls = Urls(broker, store.copy.url, {n: one.copy.url for n, one in others.items()})
+        templates = {name: one.template.url for name, one in others.items()}
+        self.templates = Urls(broker, store.template.url, templates)
+        self.modules = [type(store.copy).__module__, store.copy.store, "semel.brokers.embedded"]
         """What every run will import."""
+        self.modules += project.modules if project else ()
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.callback(lambda: wait_for(self._template.drop()))
-            stack.callback(lambda: wait_for(self._copy.drop()))
-            wait_for(self._template.copy(self._original))
+            for one in self._all:
+                stack.callback(_drop, one.template)
+                stack.callback(_drop, one.copy)
+                wait_for(one.template.copy(one.original))
             yield
 
     def renew(self) -> None:
         shutil.rmtree(self._queues, ignore_errors=True)
-        wait_for(self._copy.copy(self._template))
+        for one in self._all:
+            wait_for(one.copy.copy(one.template))
+
+
+def _drop(database: ScratchDatabase) -> None:
+    wait_for(database.drop())
 
 
 def wait_for(work: Coroutine[Any, Any, T]) -> T:

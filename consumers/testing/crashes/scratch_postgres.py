@@ -31,34 +31,39 @@ class PostgresDatabase:
     store = "semel.dedupe.postgres"
 
     def __init__(self, url: str, name: str = "", home: str = "") -> None:
-        """A copy has a `name`, and is dropped from `home`, the database that the user named."""
+        """A copy has a `name`, and is dropped from `home`, another database on its server."""
         self.url = url
         self._name = name
         self._home = home or url
         self._may_exist = False
 
-    def sibling(self, name: str, folder: Path) -> ScratchDatabase:
-        parts = urlsplit(self.url)
-        url = f"{parts.scheme}://{parts.netloc}/{name}?{parts.query}".removesuffix("?")
-        return PostgresDatabase(url, name, self._home)
+    def sibling(self, name: str, folder: Path, *, may_open: bool) -> ScratchDatabase:
+        return PostgresDatabase(
+            self._at(name), name, self._home if may_open else self._at("postgres")
+        )
 
-    async def copy(self, original: ScratchDatabase) -> None:
+    def _at(self, name: str) -> str:
+        parts = urlsplit(self.url)
+        return f"{parts.scheme}://{parts.netloc}/{name}?{parts.query}".removesuffix("?")
+
+    async def copy(self, original: ScratchDatabase | None) -> None:
         # From within the original, since no other session may be in it while it is copied.
-        async with _connected(original.url) as connection:
+        url = original.url if original else self._home
+        async with _connected(url) as connection:
             await self._drop(connection)
-            template = await connection.fetchval(_SQL["own_name"])
+            template = await connection.fetchval(_SQL["own_name"]) if original else "default"
             self._may_exist = True
             try:
                 create = f"create database {self._name} template {template}"
                 await connection.execute(create, timeout=_TIMEOUT)
             except asyncpg.ObjectInUseError:
                 raise UsageError(
-                    f"scratch {redacted(original.url)} cannot be copied while others are connected "
+                    f"scratch {redacted(url)} cannot be copied while others are connected "
                     "to it. Close their sessions, or name a database that is not in use."
                 ) from None
             except asyncpg.InsufficientPrivilegeError as error:
                 raise UsageError(
-                    f"scratch {redacted(original.url)}: {error}. "
+                    f"scratch {redacted(url)}: {error}. "
                     "Connect as its owner, and grant that user CREATEDB."
                 ) from None
 

@@ -25,13 +25,16 @@ class SqliteDatabase:
         self.url = url
         self._path = path_of(url)
 
-    def sibling(self, name: str, folder: Path) -> ScratchDatabase:
+    def sibling(self, name: str, folder: Path, *, may_open: bool) -> ScratchDatabase:
         # In a folder of its own, with the store's second file and both their logs.
         return SqliteDatabase(f"sqlite:///{folder / name / 'store.db'}")
 
-    async def copy(self, original: ScratchDatabase) -> None:
+    async def copy(self, original: ScratchDatabase | None) -> None:
         await self.drop()
         self._path.parent.mkdir()
+        if not original:
+            self._path.touch()
+            return
         try:
             source = sqlite3.connect(f"{path_of(original.url).as_uri()}?mode=ro", uri=True)
             with closing(source), closing(sqlite3.connect(self._path)) as copy:

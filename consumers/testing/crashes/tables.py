@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 _MADE_UP = re.compile(
@@ -24,6 +24,13 @@ class Table:
     """Its primary key, if that is one column."""
     references: dict[str, tuple[str, str | None]]
     """By column: the table that its foreign key names, and the column unless it is the key."""
+
+    def within(self, database: str) -> "Table":
+        """Named apart from the tables of other databases."""
+        references = {
+            column: (f"{database}.{table}", key) for column, (table, key) in self.references.items()
+        }
+        return replace(self, name=f"{database}.{self.name}", references=references)
 
 
 def is_made_up(default: str | None) -> bool:

@@ -6,17 +6,18 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
+from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from semel.api.dead_letter import DeadLetter
 from semel.app import App
 from semel.drivers.text import describe, one_line
 from semel.errors import Duration, SemelError, UsageError, seconds
 from semel.messages import codecs
-from semel.processes.loading import load
+from semel.processes.loading import DJANGO_APP, load
 from semel.testing.crashes.comparison import Baseline
 from semel.testing.crashes.fork_server import MARK, ForkServer
 from semel.testing.crashes.inputs import Imported, Script, raw_messages_in, source_of
@@ -29,7 +30,7 @@ from semel.testing.crashes.report import (
     remedy_for,
 )
 from semel.testing.crashes.run import Boundary, Ending, Job
-from semel.testing.crashes.scratch import Scratch, wait_for
+from semel.testing.crashes.scratch import Project, Scratch, wait_for
 from semel.testing.scratch_worker import in_environment
 
 DEFAULT_TIMEOUT = 60.0
@@ -48,6 +49,7 @@ class Plan:
     ignore: Sequence[str]
     scratch: str | None
     timeout: float
+    fixtures: Sequence[str]
 
 
 def _no_progress(total: int) -> AbstractContextManager[Callable[[int], None]]:
@@ -55,25 +57,38 @@ def _no_progress(total: int) -> AbstractContextManager[Callable[[int], None]]:
 
 
 def carry_out(plan: Plan, progress: Progress = _no_progress) -> CrashReport:
+    project = _project_of(plan)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="semel-crashtest-")))
-        scratch = Scratch(plan.scratch, folder)
+        scratch = Scratch(plan.scratch, folder, project)
         stack.enter_context(scratch.in_use())
         # Two, since forks share a hash seed, and a worker and its successor do not.
         first, second = (stack.enter_context(ForkServer(folder, scratch.modules)) for _ in range(2))
-        return _Trials(plan, scratch, first, second).report(progress)
+        job = Job(plan.source, project, scratch.urls, plan.raw_messages, plan.timeout)
+        return _Trials(plan, job, scratch, first, second).report(progress)
+
+
+def _project_of(plan: Plan) -> Project | None:
+    if plan.source == DJANGO_APP:
+        django = import_module("semel.django.testing.crashes")
+        return cast(Project, django.create(plan.scratch, plan.fixtures))
+    if plan.fixtures:
+        raise UsageError("fixtures are for a Django project. Name a database to copy as scratch.")
+    return None
 
 
 class _Trials:
-    def __init__(self, plan: Plan, scratch: Scratch, first: ForkServer, second: ForkServer) -> None:
+    def __init__(
+        self, plan: Plan, job: Job, scratch: Scratch, first: ForkServer, second: ForkServer
+    ) -> None:
         self._plan = plan
         self._scratch = scratch
         self._first, self._second = first, second
-        self._job = Job(plan.source, scratch.broker, scratch.store, plan.raw_messages, plan.timeout)
+        self._job = job
         self._began = time.time()
 
     def report(self, progress: Progress) -> CrashReport:
-        ready = self._first.run(replace(self._job, store=self._scratch.template, prepare=True))
+        ready = self._first.run(replace(self._job, urls=self._scratch.templates, prepare=True))
         if ready.is_wrong_use:
             raise UsageError(ready.fault)
         if ready.fault:
@@ -143,7 +158,7 @@ class _Trials:
         if not (observe := self._plan.observe):
             return None
         # Also while it is imported: its module may be the app's, and read the URLs.
-        with in_environment(self._scratch.broker, self._scratch.store):
+        with in_environment(self._job.urls.broker, self._job.urls.store):
             function = load(observe, "--observe") if isinstance(observe, str) else observe
             try:
                 value = function()
@@ -156,7 +171,9 @@ class _Trials:
                 ) from error
 
     def _hints(self) -> Iterator[str]:
-        if not self._plan.scratch:
+        if self._job.project and not (self._plan.scratch or self._plan.fixtures):
+            yield "The database held only what migrations put in it. Name fixtures to add rows."
+        elif not (self._plan.scratch or self._job.project):
             yield (
                 "The store was a new SQLite file. If the app needs PostgreSQL, or tables that its "
                 "lifespan does not create, name a database to copy as scratch."
@@ -206,6 +223,7 @@ def crashtest(
     observe: Callable[[], Any] | str | None = None,
     ignore: Iterable[str] | str = (),
     scratch: str | None = None,
+    fixtures: Iterable[str] | str = (),
     timeout: Duration = DEFAULT_TIMEOUT,
 ) -> CrashReport:
     """Raise `CrashTestFailed` unless the app ends the same wherever it is killed.
@@ -220,10 +238,10 @@ def crashtest(
             "importing the app calls crashtest() again. "
             'Call it in a test, or under `if __name__ == "__main__":`.'
         )
-    ignored = (ignore,) if isinstance(ignore, str) else tuple(ignore)
+    ignored, loaded = ((one,) if isinstance(one, str) else tuple(one) for one in (ignore, fixtures))
     limit = seconds(timeout, "timeout")
     report = carry_out(
-        Plan(source_of(app), raw_messages_in(messages), observe, ignored, scratch, limit)
+        Plan(source_of(app), raw_messages_in(messages), observe, ignored, scratch, limit, loaded)
     )
     if not report.ok:
         raise CrashTestFailed(report)
