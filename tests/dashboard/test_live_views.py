@@ -3,12 +3,14 @@
 import asyncio
 import re
 import signal
+from types import SimpleNamespace
 
+import pytest
 from playwright.async_api import expect
 
 from semel import Breaker
 from semel.operations.status import workers
-from tests.cli.errands import REFERENCE
+from tests.cli.errands import REFERENCE, Errands
 from tests.dashboard.test_page import button
 from tests.waiting import eventually
 
@@ -143,3 +145,44 @@ async def test_loaded_view_says_its_age_and_a_dialog_keeps_what_was_typed(page, 
     await expect(page.get_by_role("dialog").locator("textarea")).to_have_value("{typed")
     await button(page, "Cancel").click()
     await expect(page.locator("dialog")).to_have_count(0)
+
+
+async def test_handler_says_which_neighbour_on_its_queue_stops_it(page, make_trial, serve):
+    trial = make_trial()
+    for name in ("first", "second"):
+        trial.app.handler(name, name=name, queue="shared")(lambda payload: None)
+    await page.goto((await serve(trial)).url)
+    await button(page, "Pause first").click()
+    await expect(row(page, "second")).to_contain_text("its queue with first, which is paused")
+    await button(page, "Resume first").click()
+    await expect(row(page, "second")).not_to_contain_text("stopped")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("broker_url", "store_url"), [("rabbitmq", "postgres"), ("redis", "redis")], indirect=True
+)
+async def test_killed_worker_is_late_and_then_gone_and_its_claims_are_told_apart(
+    page, broker_url, store_url, processes, tmp_path, serve
+):
+    errands = Errands(processes, tmp_path, broker_url, store_url)
+    options = "--lease", "15", "--concurrency", "1"
+    victim = errands.run(*options, "--only", "errand")
+    errands.run(*options, "--only", "chore")
+    async with errands.app:
+        for number in range(5):
+            await errands.send("wait", f"m{number}")
+    await page.goto((await serve(SimpleNamespace(services=errands))).url)
+    cell = row(page, "errand").locator
+    await expect(cell("[data-label=Running]")).to_have_text("1", timeout=90_000)
+    await expect(cell("[data-label=Claimed]")).to_have_text("4")
+    await expect(page.locator("#workers-count")).to_have_text("2")
+
+    victim.kill()
+    await expect(cell(".badge")).to_have_text("worker late")
+    await expect(page.locator("#banners")).to_contain_text(f"pid {victim.pid}")
+    await expect(cell("[data-label=Claimed]")).to_contain_text("5 orphaned")
+    await expect(cell("[data-label=Running]")).to_have_text("0")
+    await page.get_by_role("link", name="Workers").click()
+    gone = page.locator("tr", has_text=f"pid {victim.pid}")
+    await expect(gone).to_contain_text(re.compile("gone.*5 of errand"))

@@ -24,7 +24,9 @@ export function chart(title, times, now, lines) {
     "svg",
     { viewBox: "0 0 100 100", preserveAspectRatio: "none", "aria-hidden": "true" },
     svg("path", { class: "grid", d: "M0 0H100M0 50H100M0 100H100" }),
-    lines.toReversed().map((line) => drawn(line.tone, runs(times, line.values, end - window), place)),
+    lines
+      .toReversed()
+      .map((line) => drawn(line.tone, runs(times, line.values, end - window), place)),
   );
   return h(
     "figure",

@@ -2,7 +2,7 @@
 
 import { keepToken } from "./api.js";
 import { fill, h, patch } from "./dom.js";
-import { clock, number, sentence, sum } from "./format.js";
+import { clock, counted, number, sentence, sum } from "./format.js";
 import { code, field, prose } from "./parts.js";
 
 const element = (id) => document.getElementById(id);
@@ -29,7 +29,7 @@ const banner = ([title, text], more) =>
 const counts = ({ handlers, outbox, workers }) => ({
   letters: sum(handlers.map((one) => one.dead)),
   outbox: outbox.size - outbox.timers,
-  workers: workers.filter((one) => one.live).length,
+  workers: workers.filter((one) => one.state === "live").length,
 });
 
 function warnings(status) {
@@ -37,7 +37,13 @@ function warnings(status) {
   const [stall] = status.workers.flatMap((one) => Object.entries(one.score.stalls));
   const rewound = status.handlers.find((one) => one.rewinding);
   const orphaned = status.handlers.find((one) => one.orphaned);
+  const late = status.workers.filter((one) => one.state === "late");
+  const silent = late.map((one) => `pid ${one.pid} on ${one.host}`).join(", ");
   return [
+    late.length > 0 && [
+      `${counted(late.length, "worker")} may have died.`,
+      `No heartbeat from ${silent}.`,
+    ],
     status.broker_error && ["Backlogs are unknown.", status.broker_error],
     stall && [`A worker is waiting for the ${stall[0]}.`, stall[1].error],
     orphaned && ["The store may have lost commits.", `Run \`semel orphans ${orphaned.name}\`.`],

@@ -123,7 +123,9 @@ async function poll() {
   const alarm = setTimeout(warn, SILENT_MS);
   overview = await getOverview(points.at(-1)?.time).finally(() => clearTimeout(alarm));
   receivedAt = Date.now();
-  points = [...points, ...overview.points].filter((one) => one.time >= overview.time - KEPT_SECONDS);
+  points = [...points, ...overview.points].filter(
+    (one) => one.time >= overview.time - KEPT_SECONDS,
+  );
   if (isFirst) navigate();
   redraw(outageOf(overview));
 }

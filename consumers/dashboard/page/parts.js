@@ -7,8 +7,18 @@ import { relative, sentence } from "./format.js";
 const TONES = new Map(
   Object.entries({
     good: ["done", "live", "active", "running"],
-    warn: ["waiting", "begun", "paused", "overdue", "unknown", "changed", "unstorable"],
-    bad: ["dead", "breaker open", "no worker"],
+    warn: [
+      "waiting",
+      "begun",
+      "paused",
+      "stopped",
+      "late",
+      "worker late",
+      "unknown",
+      "changed",
+      "unstorable",
+    ],
+    bad: ["dead", "breaker open", "no worker", "overdue", "gone"],
   }).flatMap(([tone, words]) => words.map((word) => [word, tone])),
 );
 

@@ -24,6 +24,8 @@ import {
   time,
 } from "../parts.js";
 
+const STOPS = { paused: "which is paused", breaker: "whose breaker is open" };
+
 export function handlers({ status, throughput, points, now }, { chart: chosen }) {
   const about = chosen
     ? ["The charts show ", code(chosen), ". ", link("handlers", {}, "Show all handlers")]
@@ -35,7 +37,7 @@ export function handlers({ status, throughput, points, now }, { chart: chosen })
       null,
       null,
       status.handlers.length
-        ? handlerTable(status.handlers, throughput, chosen)
+        ? handlerTable(status, throughput, chosen)
         : empty("No handlers", "This app only publishes."),
     ),
     status.schedules.length > 0 && schedules(status.schedules),
@@ -49,7 +51,9 @@ function charts(points, now, chosen) {
   const samples = points.map((point) =>
     point.samples.filter((one) => !chosen || one.handler === chosen),
   );
-  const backlogs = (chosen ? samples.map(([one]) => one) : points).map((one) => one?.backlog ?? null);
+  const backlogs = (chosen ? samples.map(([one]) => one) : points).map(
+    (one) => one?.backlog ?? null,
+  );
   const line = (name, tone, pick) => ({
     name,
     tone,
@@ -72,7 +76,7 @@ function charts(points, now, chosen) {
 
 const figure = (count) => (count ? number(count) : muted(number(count)));
 
-function handlerTable(rows, throughput, chosen) {
+function handlerTable({ handlers, workers }, throughput, chosen) {
   const name = (one) =>
     h(
       "a",
@@ -85,12 +89,13 @@ function handlerTable(rows, throughput, chosen) {
     );
   const dead = (one) =>
     h("a", { class: "bad", href: address("letters", { handler: one.name }) }, number(one.dead));
-  return table(rows, [
+  return table(handlers, [
     ["Handler", (one) => [name(one), detail(one.topics.join(", "))], "wide"],
-    ["State", state, "wide"],
+    ["State", (one) => state(one, workers), "wide"],
     ["Done/s", (one) => rate(throughput[one.name]?.done), "figure"],
     ["Backlog", (one) => figure(one.backlog), "figure"],
-    ["Running", (one) => figure(one.running), "figure"],
+    ["Running", (one) => figure(one.claims.running), "figure"],
+    ["Claimed", claimed, "figure"],
     ["Waiting", (one) => figure(one.waiting), "figure"],
     ["Dead", (one) => (one.dead ? dead(one) : figure(0)), "figure"],
     ["Workers", (one) => figure(one.workers), "figure"],
@@ -98,13 +103,28 @@ function handlerTable(rows, throughput, chosen) {
   ]);
 }
 
-function state(one) {
+const claimed = ({ claims }) => [
+  figure(claims.claimed),
+  ["orphaned", "aborting"].map(
+    (kind) => claims[kind] > 0 && h("div", { class: "warn" }, `${number(claims[kind])} ${kind}`),
+  ),
+];
+
+function state(one, workers) {
   const until = one.breaker_open_until;
-  const controls = [one.paused && "paused", until && "breaker open"].filter(Boolean);
-  const usual = !one.in_app ? "not in the app" : one.workers ? "active" : "no worker";
+  const isHeard = workers.some((each) => each.state === "live" && each.handlers.includes(one.name));
+  const obstacles = [
+    one.paused && "paused",
+    until && "breaker open",
+    one.stopped_by.length > 0 && "stopped",
+    !isHeard && (!one.in_app ? "not in the app" : one.workers ? "worker late" : "no worker"),
+  ].filter(Boolean);
   const trial = until && (new Date(until) > Date.now() ? relative(until) : "now");
   return [
-    (controls.length ? controls : [usual]).map(badge),
+    (obstacles.length ? obstacles : [one.in_app ? "active" : "not in the app"]).map(badge),
+    one.stopped_by.map(({ handler, reason }) =>
+      detail(`shares its queue with ${handler}, ${STOPS[reason]}`),
+    ),
     until && detail(`${counted(one.failures_in_a_row, "failure")} in a row; next try ${trial}`),
     one.rate && detail(`limited to ${one.rate}${String(one.rate).includes("/") ? "" : "/s"}`),
     one.batch && detail(`batches of up to ${number(one.batch.size)}`),

@@ -1,10 +1,7 @@
-// The workers that the store lists.
+// The workers that the store lists, and those that have died.
 
 import { number, span, sum } from "../format.js";
-import { badge, card, code, detail, empty, heading, table } from "../parts.js";
-
-const total = (worker, outcome) =>
-  number(sum(Object.values(worker.score.outcomes).map((counts) => counts[outcome] ?? 0)));
+import { badge, card, code, detail, empty, heading, muted, table, time } from "../parts.js";
 
 export const workers = ({ status }) => [
   heading("Workers", "Counts are since each worker started."),
@@ -12,23 +9,7 @@ export const workers = ({ status }) => [
     null,
     null,
     status.workers.length
-      ? table(status.workers, [
-          ["Worker", (one) => [`${one.host}, pid ${one.pid}`, detail(code(one.id))], "wide"],
-          [
-            "Heartbeat",
-            (one) => [
-              badge(one.live ? "live" : "overdue"),
-              detail(`${span(one.heartbeat_age)} ago`),
-            ],
-          ],
-          ["Handlers", (one) => one.handlers.join(", ") || "only the outbox", "wide"],
-          ["Up", (one) => span(one.score.seconds), "figure"],
-          ["Done", (one) => total(one, "done"), "figure"],
-          ["Duplicate", (one) => total(one, "duplicate"), "figure"],
-          ["Deferred", (one) => total(one, "deferred"), "figure"],
-          ["Retried", (one) => total(one, "waiting"), "figure"],
-          ["Dead", (one) => total(one, "dead"), "figure"],
-        ])
+      ? present(status.workers)
       : empty(
           "No workers",
           "Messages wait in the broker until you start one with ",
@@ -36,4 +17,44 @@ export const workers = ({ status }) => [
           ".",
         ),
   ),
+  status.gone_workers.length > 0 &&
+    card(
+      "Died in the last hour",
+      muted("Other workers take over what they held"),
+      gone(status.gone_workers),
+    ),
 ];
+
+const identity = (one) => [`${one.host}, pid ${one.pid}`, detail(code(one.id))];
+
+const handlers = (one) => one.handlers.join(", ") || "only the outbox";
+
+const total = (outcome) => (worker) =>
+  number(sum(Object.values(worker.score.outcomes).map((counts) => counts[outcome] ?? 0)));
+
+const present = (rows) =>
+  table(rows, [
+    ["Worker", identity, "wide"],
+    ["Heartbeat", (one) => [badge(one.state), detail(`${span(one.heartbeat_age)} ago`)]],
+    ["Handlers", handlers, "wide"],
+    ["Up", (one) => span(one.score.seconds), "figure"],
+    ["Holds", (one) => number(sum(Object.values(one.held))), "figure"],
+    ["Done", total("done"), "figure"],
+    ["Duplicate", total("duplicate"), "figure"],
+    ["Deferred", total("deferred"), "figure"],
+    ["Retried", total("waiting"), "figure"],
+    ["Dead", total("dead"), "figure"],
+  ]);
+
+const held = (one) =>
+  Object.entries(one.held)
+    .map(([handler, count]) => `${number(count)} of ${handler}`)
+    .join(", ") || "nothing";
+
+const gone = (rows) =>
+  table(rows, [
+    ["Worker", identity, "wide"],
+    ["Heartbeat", (one) => [badge("gone"), detail(time(one.seen_at))]],
+    ["Handlers", handlers, "wide"],
+    ["Held", held, "wide"],
+  ]);
