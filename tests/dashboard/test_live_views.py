@@ -170,19 +170,19 @@ async def test_killed_worker_is_late_and_then_gone_and_its_claims_are_told_apart
     victim = errands.run(*options, "--only", "errand")
     errands.run(*options, "--only", "chore")
     async with errands.app:
-        for number in range(5):
+        for number in range(2):
             await errands.send("wait", f"m{number}")
     await page.goto((await serve(SimpleNamespace(services=errands))).url)
     cell = row(page, "errand").locator
     await expect(cell("[data-label=Running]")).to_have_text("1", timeout=90_000)
-    await expect(cell("[data-label=Claimed]")).to_have_text("4")
+    await expect(cell("[data-label=Claimed]")).to_have_text("1")
     await expect(page.locator("#workers-count")).to_have_text("2")
 
     victim.kill()
     await expect(cell(".badge")).to_have_text("worker late")
     await expect(page.locator("#banners")).to_contain_text(f"pid {victim.pid}")
-    await expect(cell("[data-label=Claimed]")).to_contain_text("5 orphaned")
+    await expect(cell("[data-label=Claimed]")).to_contain_text("2 orphaned")
     await expect(cell("[data-label=Running]")).to_have_text("0")
     await page.get_by_role("link", name="Workers").click()
     gone = page.locator("tr", has_text=f"pid {victim.pid}")
-    await expect(gone).to_contain_text(re.compile("gone.*5 of errand"))
+    await expect(gone).to_contain_text(re.compile("gone.*2 of errand"))

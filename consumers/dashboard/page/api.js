@@ -6,7 +6,8 @@ const CHANGE_MS = 300_000;
 const OVERVIEW_MS = 8_000;
 
 const UNANSWERED = "The dashboard's server does not answer. Check that `semel ui` is running.";
-const IN_DOUBT = "The change may still take effect, so look before you repeat it.";
+const IN_DOUBT =
+  "`semel ui` gave no answer. The change may still take effect, so look before you repeat it.";
 
 let contact = new AbortController();
 
@@ -43,8 +44,7 @@ async function send(url, headers, body, deadline) {
     response = await fetch(url, { method: body ? "POST" : "GET", headers, body, signal });
     answer = await response.json();
   } catch (error) {
-    const text = body ? `${UNANSWERED} ${IN_DOUBT}` : UNANSWERED;
-    throw new Error(text, { cause: signal.reason ?? error });
+    throw new Error(body ? IN_DOUBT : UNANSWERED, { cause: signal.reason ?? error });
   }
   if (response.ok) return answer;
   throw Object.assign(new Error(answer.error), { status: response.status });

@@ -17,6 +17,7 @@ export function drawFrame(overview, outage) {
   for (const [name, count] of Object.entries(status ? counts(status) : {})) {
     element(`${name}-count`).textContent = count ? number(count) : "";
   }
+  element("outbox-count").classList.toggle("bad", status?.outbox.refused > 0);
   document.body.classList.toggle("stale", !!outage);
   const since = status && ` The figures are from ${clock(status.time)}.`;
   const banners = outage ? [banner(outage, since)] : warnings(status).map((one) => banner(one));

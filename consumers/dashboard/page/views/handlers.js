@@ -24,6 +24,7 @@ import {
   time,
 } from "../parts.js";
 
+const LATE_TICK_MS = 10_000;
 const STOPS = { paused: "which is paused", breaker: "whose breaker is open" };
 
 export function handlers({ status, throughput, points, now }, { chart: chosen }) {
@@ -40,7 +41,7 @@ export function handlers({ status, throughput, points, now }, { chart: chosen })
         ? handlerTable(status, throughput, chosen)
         : empty("No handlers", "This app only publishes."),
     ),
-    status.schedules.length > 0 && schedules(status.schedules),
+    status.schedules.length > 0 && scheduleCard(status),
     status.outbox.timers > 0 && timers(status.outbox),
     status.held_keys.length > 0 && blockedKeys(status.held_keys),
   ];
@@ -76,7 +77,7 @@ function charts(points, now, chosen) {
 
 const figure = (count) => (count ? number(count) : muted(number(count)));
 
-function handlerTable({ handlers, workers }, throughput, chosen) {
+function handlerTable({ handlers, workers, schedules }, throughput, chosen) {
   const name = (one) =>
     h(
       "a",
@@ -87,10 +88,12 @@ function handlerTable({ handlers, workers }, throughput, chosen) {
       },
       one.name,
     );
+  const source = (one) =>
+    schedules.some((each) => each.handler === one.name) ? "on a schedule" : one.topics.join(", ");
   const dead = (one) =>
     h("a", { class: "bad", href: address("letters", { handler: one.name }) }, number(one.dead));
   return table(handlers, [
-    ["Handler", (one) => [name(one), detail(one.topics.join(", "))], "wide"],
+    ["Handler", (one) => [name(one), detail(source(one))], "wide"],
     ["State", (one) => state(one, workers), "wide"],
     ["Done/s", (one) => rate(throughput[one.name]?.done), "figure"],
     ["Backlog", (one) => figure(one.backlog), "figure"],
@@ -156,15 +159,17 @@ function timers({ timers: count, more_timers }) {
   return card("Timers", link("outbox", {}, text));
 }
 
-function schedules(rows) {
+function scheduleCard({ schedules, time: now }) {
+  const next = ({ next_tick: tick }) =>
+    tick && [time(tick), new Date(now) - new Date(tick) > LATE_TICK_MS && [" ", badge("late")]];
   return card(
     "Schedules",
     null,
-    table(rows, [
+    table(schedules, [
       ["Schedule", (one) => one.handler],
       ["When", (one) => code(one.schedule), "wide"],
-      ["Last tick", (one) => time(one.last_tick)],
-      ["Next tick", (one) => time(one.next_tick)],
+      ["Last tick", (one) => time(one.last_tick) ?? muted("none yet")],
+      ["Next tick", next],
     ]),
   );
 }

@@ -1,7 +1,7 @@
 // Messages that were committed and have yet to reach the broker.
 
 import { get } from "../api.js";
-import { number } from "../format.js";
+import { number, relative } from "../format.js";
 import { card, code, detail, empty, footnote, heading, prose, table, time } from "../parts.js";
 
 const NOTHING = { items: [], more: false };
@@ -15,7 +15,10 @@ export async function outbox({ status }) {
   const shown = new Set(refused.items.map((one) => one.id));
   const others = all.items.filter((one) => !shown.has(one.id));
   return [
-    heading("Outbox", "Committed messages that have yet to reach the broker, oldest first."),
+    heading("Outbox", [
+      "Committed messages that have yet to reach the broker, oldest first. ",
+      summary(status.outbox),
+    ]),
     shown.size > 0 &&
       listing("Refused by the broker", refused, [
         ["Next try", (one) => time(one.due_at)],
@@ -34,6 +37,11 @@ export async function outbox({ status }) {
           empty("The outbox is empty", "Every committed message has reached the broker."),
         ),
   ];
+}
+
+function summary({ size, timers, more_timers, oldest }) {
+  const due = oldest && `Due: ${number(size - timers)}, the oldest from ${relative(oldest)}. `;
+  return [due, timers > 0 && `Timers: ${more_timers ? "more than " : ""}${number(timers)}.`];
 }
 
 const kind = (one) => (one.order_key ? ["key ", code(one.order_key)] : one.timer_at && "timer");
