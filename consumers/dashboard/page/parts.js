@@ -12,6 +12,7 @@ const TONES = new Map(
       "begun",
       "paused",
       "stopped",
+      "rewinding",
       "late",
       "worker late",
       "unknown",

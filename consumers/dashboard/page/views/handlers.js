@@ -118,6 +118,7 @@ function state(one, workers) {
   const isHeard = workers.some((each) => each.state === "live" && each.handlers.includes(one.name));
   const obstacles = [
     one.paused && "paused",
+    one.rewinding && "rewinding",
     until && "breaker open",
     one.stopped_by.length > 0 && "stopped",
     !isHeard && (!one.in_app ? "not in the app" : one.workers ? "worker late" : "no worker"),
