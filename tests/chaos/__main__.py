@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from tests.servers import Postgres, RabbitMQ, Redis, Unavailable
 _BROKERS = {"rabbitmq": RabbitMQ, "redis": Redis}
 _STORES = {"postgres": Postgres, "redis": Redis, "sqlite": None}
 _PAIRS = [f"{broker}+{store}" for broker in _BROKERS for store in _STORES]
+_PAIRS += ["rabbitmq+postgres+django", "redis+sqlite+django"]
 
 
 def parse(arguments):
@@ -36,7 +38,7 @@ def parse(arguments):
     if not 0 <= given.faults < given.messages:
         parser.error("--messages must be above --faults, and --faults zero or more")
     for pair in given.pairs:
-        if not applicable(given.kinds, pair.partition("+")[2]):
+        if not applicable(given.kinds, pair.split("+")[1]):
             parser.error(f"none of --kinds applies to {pair}. Add a kind, or leave the pair out")
     return given
 
@@ -47,10 +49,11 @@ def share(total, place, places):
 
 def plans(given):
     for place, pair in enumerate(given.pairs):
-        broker, store = pair.split("+")
+        broker, store, *django = pair.split("+")
         counts = (share(total, place, len(given.pairs)) for total in (given.messages, given.faults))
         kinds, seconds = applicable(given.kinds, store), given.minutes * 60
-        yield broker, store, Plan(f"{given.seed} {pair}", *counts, kinds, given.sabotage, seconds)
+        plan = Plan(f"{given.seed} {pair}", *counts, kinds, given.sabotage, seconds)
+        yield pair, broker, store, replace(plan, app="tests.chaos.django_app") if django else plan
 
 
 def tally(counts):
@@ -85,8 +88,7 @@ def main(arguments=None):
         def server(role, kind):  # by role, so that a Redis broker and a Redis store fail apart
             return servers.enter_context(kind()) if kind else None
 
-        for broker, store, plan in plans(given):
-            name = f"{broker}+{store}"
+        for name, broker, store, plan in plans(given):
             pair = server("broker", _BROKERS[broker]), server("store", _STORES[store])
             trial = Trial(plan, *pair, folder / name)
             wrong.update(run_trial(name, trial, plan))

@@ -51,10 +51,19 @@ RELEASES = [
 """Options that one deploy after another gives all handlers. Each also has a topic of its own."""
 
 
-def build(broker, store, receiver_port, release=0):
+def release():
+    """That of this worker's process."""
+    return int(os.environ["RELEASE"]) % len(RELEASES)
+
+
+def options_of(release):
     # No attempt to spare: one that a fault used up would turn an order into a dead letter.
     retry = Retry(attempts=MOST_FAILURES + 1, first=0.1)
-    app = App("chaos", broker=broker, store=store, retry=retry, prefetch=256, **RELEASES[release])
+    return {"retry": retry, "prefetch": 256, **RELEASES[release]}
+
+
+def build(broker, store, receiver_port, release=0):
+    app = App("chaos", broker=broker, store=store, **options_of(release))
     ledger, sequences = Ledger(store), Sequences(store)
 
     @app.handler("orders.staged")
@@ -130,4 +139,4 @@ def __getattr__(name):
     if name != "app":
         raise AttributeError(name)
     urls = os.environ["SEMEL_BROKER"], os.environ["SEMEL_STORE"]
-    return build(*urls, int(os.environ["RECEIVER"]), int(os.environ["RELEASE"]) % len(RELEASES))
+    return build(*urls, int(os.environ["RECEIVER"]), release())

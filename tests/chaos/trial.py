@@ -35,6 +35,7 @@ class Plan:
     sabotage: str | None
     seconds: float
     lease: float = LEASE
+    app: str = "tests.chaos.app"
 
 
 class NoNetwork:
@@ -110,7 +111,7 @@ class Trial:
 
     def _start_worker(self, broker_url, store_url, release, *options):
         return self._processes.python(
-            *("-m", "tests.chaos.worker", "run", "tests.chaos.app:app"),
+            *("-m", "tests.chaos.worker", "run", self._plan.app),
             *("--lease", self._plan.lease, *options),
             SEMEL_BROKER=broker_url,
             SEMEL_STORE=store_url,

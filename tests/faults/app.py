@@ -65,7 +65,7 @@ def build(broker, store, folder, **options):
         fails = ctx.attempt <= order.fails
         if order.held and fails == order.held_to_fail:
             journal.note("held", order.id)
-            await eventually(lambda: is_released(order), timeout=170)
+            await eventually(lambda: is_released(order, folder), timeout=170)
         if fails:
             raise RuntimeError(f"attempt {ctx.attempt} fails")
         if order.exits:
@@ -78,10 +78,11 @@ def build(broker, store, folder, **options):
         if order.follow_up:
             ctx.publish("orders.staged", Order(order.follow_up))
 
-    def is_released(order):
-        return any((folder / f"release-{whom}").exists() for whom in ("all", order.id, os.getpid()))
-
     return app
+
+
+def is_released(order, folder):
+    return any((folder / f"release-{whom}").exists() for whom in ("all", order.id, os.getpid()))
 
 
 def __getattr__(name):

@@ -20,6 +20,8 @@ async def until_signalled(worker):
 
 def main():
     parser = argparse.ArgumentParser()
+    parser.add_argument("--app", default="tests.faults.app")
+    parser.add_argument("--drain", action="store_true")
     parser.add_argument("--lease", type=float)
     parser.add_argument("--name")
     parser.add_argument("--consumer")
@@ -27,8 +29,10 @@ def main():
     given = parser.parse_args()
 
     configure_logging("text")
-    options = RunOptions(lease=given.lease, grace=60, process=given.name, consumer=given.consumer)
-    worker = Worker(definition_of(load_app("tests.faults.app")), options)
+    options = RunOptions(
+        lease=given.lease, grace=60, drain=given.drain, process=given.name, consumer=given.consumer
+    )
+    worker = Worker(definition_of(load_app(given.app)), options)
     Journal(Path.cwd()).follow(worker)
     if given.die_at:
         worker.events.listen(lambda *_: os.kill(os.getpid(), signal.SIGKILL), given.die_at)

@@ -156,3 +156,14 @@ class Shop:
 
     def _start(self, module, *arguments):
         return self._processes.python("-m", module, *arguments, SHOP=json.dumps(self.settings))
+
+
+class DjangoShop(Shop):
+    """The workers that `spawn` and `drain` start run the same handlers as a Django project's."""
+
+    def spawn(self, *options, lease=LEASE):
+        return super().spawn("--app", "tests.faults.django_app", *options, lease=lease)
+
+    async def drain(self, consumer=None):
+        named = ("--consumer", consumer) if consumer else ()
+        assert await self.spawn("--drain", *named).exited(120) == 0

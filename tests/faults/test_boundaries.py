@@ -6,9 +6,19 @@ import pytest
 
 from semel import Retry
 from tests.faults.app import Order
-from tests.faults.shop import both_ways, each_broker_and_store
+from tests.faults.shop import DjangoShop, Shop, both_ways
 
-pytestmark = each_broker_and_store
+pytestmark = pytest.mark.parametrize(
+    ("broker_url", "store_url", "shop"),
+    [
+        ("rabbitmq", "postgres", "plain"),
+        ("redis", "redis", "plain"),
+        ("embedded", "sqlite", "plain"),
+        pytest.param("rabbitmq", "postgres", "django", marks=pytest.mark.slow),
+        pytest.param("redis", "sqlite", "django", marks=pytest.mark.slow),
+    ],
+    indirect=True,
+)
 
 
 async def test_kill_before_the_claim_leaves_the_message_with_the_broker(shop):
@@ -107,6 +117,8 @@ async def test_kill_after_a_step_is_logged_does_not_repeat_the_call(shop):
 
 
 async def test_kill_in_a_retry_or_a_replay_leaves_the_message_in_the_store(shop):
+    if isinstance(shop, DjangoShop) and shop.services.store.effects.dialect == "sqlite":
+        pytest.skip("on SQLite, Django's handlers run one at a time")
     retried = Order("retried", fails=1, held=True)
     replayed, unread = Order("replayed", held=True), Order("unread", held=True)
     await make_dead(shop, replayed, retry=Retry(attempts=1), timeout=0.01)
@@ -131,7 +143,7 @@ async def test_kill_in_a_retry_or_a_replay_leaves_the_message_in_the_store(shop)
 async def make_dead(shop, order, **wrong_settings):
     with patch.dict(shop.settings, wrong_settings):
         await shop.send(order)
-        await shop.drain()
+        await Shop.drain(shop)  # in this process, which alone has those settings
 
 
 @pytest.mark.parametrize(("event", "sends"), [("relay-taken", 1), ("relay-sent", 2)])
