@@ -17,6 +17,8 @@ from benchmarks.contenders import (
     CANDIDATES,
     DB,
     DISTANT_PEERS,
+    DJANGO,
+    DJANGO_PEERS,
     PEERS,
     STAGE,
     TWO,
@@ -96,6 +98,13 @@ def batches(on, options):
     hot = semel("semel, one ordering key in batches", options.messages or 20_000, "ordered batch")
     rows = {hot.name: partial(measures.hot_key, on, hot)}
     rate_table("`order_by`", interleaved(options, rows), (), {hot.name: "3,000"})
+
+
+def django(on, options):
+    contenders = DJANGO, *DJANGO_PEERS
+    rows = {each.name: row(on, options, each, measures.on_one_core) for each in contenders}
+    samples, peers = interleaved(options, rows), [peer.name for peer in DJANGO_PEERS]
+    rate_table("Django's ORM, on one core", samples, peers, {DJANGO.name: "1x"}, "{:.2f}x")
 
 
 def latency(on, options):
@@ -249,7 +258,7 @@ def peers(on, options):
 def main():
     usual = {
         each.__name__: each
-        for each in (two, distant, one, batches, latency, growth, footprint, steady, outbox)
+        for each in (two, distant, one, batches, django, latency, growth, footprint, steady, outbox)
     }
     parts = usual | {each.__name__: each for each in (variants, stalls, storage, letters, peers)}
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)

@@ -42,7 +42,7 @@ class Servers(ExitStack):
 class Rate(NamedTuple):
     per_second: float
     cpu: float = 0
-    """The worker's microseconds for each distinct message, if it is one process of semel."""
+    """The worker's microseconds for each distinct message, where they were measured."""
 
     def __str__(self):
         return f"{self.per_second:,.0f}/s" + (f", {self.cpu:.0f} µs of CPU" if self.cpu else "")
@@ -131,7 +131,7 @@ class Run:
         rows, ids = self.ledger.books()
         if not rows == ids == distinct:
             raise SystemExit(f"{self.contender.name}: {rows} rows for {ids} of {distinct} ids")
-        if self.contender.style in ("two", "batch"):
+        if self.contender.style in ("two", "batch", "orm", "orm in semel"):
             expected = Counter()
             for n in range(distinct):
                 expected[balance_of(n)] += cents_of(n)
@@ -157,8 +157,12 @@ class Run:
         return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 
     def cpu_seconds(self):
-        fields = Path(f"/proc/{self.worker.pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        """Of the worker and its children."""
+        pid, ticks = self.worker.pid, 0
+        for one in (pid, *Path(f"/proc/{pid}/task/{pid}/children").read_text().split()):
+            fields = Path(f"/proc/{one}/stat").read_text().rpartition(")")[2].split()
+            ticks += int(fields[11]) + int(fields[12])
+        return ticks / os.sysconf("SC_CLK_TCK")
 
     def _fresh(self, server):
         url = server.fresh_url()

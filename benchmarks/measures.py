@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import random
 import signal
 import statistics
@@ -59,6 +60,23 @@ def throughput(servers, contender, broker, store="postgres", *, first=0, **how):
             run.worker.signal(signal.SIGTERM)
             run.wait_until(lambda: not run.worker.running)
         return rate
+
+
+def on_one_core(servers, contender, broker):
+    """The rate and CPU time of a worker whose processes all share one core, after a warm-up."""
+    distinct = contender.distinct
+    with Run(servers, contender, broker) as run:
+        run.send(backlog(distinct))
+        os.sched_setaffinity(run.start().pid, [max(os.sched_getaffinity(0))])
+        run.wait_until(lambda: time.sleep(0.05) or run.ledger.size() >= distinct // 5)
+        warm_up, cpu = run.ledger.size(), run.cpu_seconds()
+        if warm_up == distinct:
+            raise SystemExit(f"{contender.name} was done within its warm-up. Raise --messages.")
+        run.wait_until(lambda: time.sleep(0.3) or run.ledger.size() >= distinct)
+        cpu, count = run.cpu_seconds() - cpu, distinct - warm_up
+        run.check_books(distinct)
+        seconds = run.ledger.time_of(distinct) - run.ledger.time_of(warm_up)
+        return Rate(count / seconds, cpu / count * 1e6)
 
 
 def round_trip(servers, broker, delay):

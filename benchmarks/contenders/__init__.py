@@ -38,11 +38,16 @@ def dramatiq(processes, threads):
     return Contender(f"Dramatiq, {processes} x {threads} threads", module, worker, 4000)
 
 
-def celery(processes):
-    module = f"{_HERE}.with_celery"
+def celery(processes, module=f"{_HERE}.with_celery"):
     worker = ("-m", "celery", "-A", module, "worker", f"-c{processes}", "--loglevel=ERROR")
     worker += ("--without-gossip", "--without-mingle", "--without-heartbeat")
     return Contender(f"Celery, {processes} processes", module, worker, 1200)
+
+
+def django_celery(pool, size):
+    peer = celery(size, f"{_HERE}.with_django_celery")
+    name, worker = f"Celery, {pool} pool of {size}", (*peer.worker, f"--pool={pool}")
+    return peer._replace(name=name, worker=worker, distinct=2500, style="orm")
 
 
 STAGE = semel("semel, `ctx.stage`", 30_000)
@@ -53,6 +58,9 @@ BATCHING_PEER = faststream(1)._replace(
     name="FastStream's batch mode, with a batched inbox", distinct=40_000, style="batch"
 )
 BARE = STAGE._replace(name="a bare loop, as the limit", worker=("-m", f"{_HERE}.bare_loop"))
+_DJANGO = f"{_HERE}.with_django_semel"
+DJANGO = Contender("semel.django", _DJANGO, ("-m", "semel", "run", _DJANGO), 2500, "orm in semel")
+DJANGO_PEERS = (django_celery("solo", 1), django_celery("prefork", 2), django_celery("prefork", 4))
 
 # Keep these at the best of CANDIDATES, which `--only peers` compares.
 PEERS = (faststream(64), dramatiq(2, 8), celery(4))

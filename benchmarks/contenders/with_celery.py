@@ -27,7 +27,11 @@ def book(payment):
     book_once(connection(), payment)
 
 
-if __name__ == "__main__":
+def send(task):
     with app.producer_or_acquire() as producer:
         for payment in incoming():
-            book.apply_async([payment], producer=producer)
+            task.apply_async([payment], producer=producer)
+
+
+if __name__ == "__main__":
+    send(book)
