@@ -133,6 +133,21 @@ async def test_timeout_ends_the_transaction_under_its_thread(shop):
     assert [shop.notes(tag) for tag in tags] == [[], []]
 
 
+async def test_abort_ends_the_transaction_under_its_thread(shop):
+    tag, messages = await shop.send("hang"), shop.producer.messages
+
+    async def is_seen_waiting():
+        runs = [one.run for one in await messages.inspect(tag, stack=True) if one.run]
+        return any("wait_for_test" in line for run in runs for line in run.stack or ())
+
+    await eventually(is_seen_waiting, 90)
+    assert [one.outcome for one in await messages.abort(tag, wait=60)] == ["aborted"]
+    assert (await shop.run("plain"))[1] == "done"
+    shop.release(tag)
+    await shop.reached(f"{tag}.ended")
+    assert shop.notes(tag) == []
+
+
 @pytest.mark.slow
 async def test_abort_ends_the_transaction_of_a_running_handler(shop):
     tag = await shop.send("hang")

@@ -22,12 +22,13 @@ async def test_listing_takes_under_a_second_with_a_million_waiting(trial, ordere
             claims = await worker.claim_many(2000, f"m{start}-")
             await store.records.reschedule([reschedule(one, delay=HOUR) for one in claims])
 
+    [first] = await trial.app.messages.list(limit=1)
     for ids, filters, count in [
         ((), {}, 50),
         ((), {"state": "waiting", "handler": "book"}, 50),
         ((), {"state": "running"}, 0),
         ((), {"state": "scheduled"}, 0),
-        (["m998000-7"], {}, 1),
+        ([first.id], {}, 1),
     ]:
         began = time.monotonic()
         assert len(await trial.app.messages.list(*ids, limit=50, **filters)) == count

@@ -1,7 +1,9 @@
 """Listing, retrying and aborting messages beside a running worker."""
 
 import asyncio
+import random
 import threading
+from collections import Counter
 from contextlib import suppress
 
 import pytest
@@ -276,3 +278,45 @@ async def test_harness_follows_retry_and_abort():
         assert [one.message_id for one in await harness.drain()] == ["c"]
         timers = await app.messages.list(handler="book")
         assert {(one.message_id, one.state) for one in timers} == {("later", "scheduled")}
+
+
+@pytest.mark.slow
+async def test_aborts_that_race_with_commits_lose_and_double_nothing(
+    make_trial, broker_url, store_url
+):
+    trial, chance = make_trial(broker_url, store_url), random.Random(1)
+    kinds = {"plain": {}, "ordered": {"order_by": "key"}}
+    kinds |= {f"{name}-batch": {"batch": Batch(5, 0.01), **one} for name, one in kinds.items()}
+    ids = [f"{kind} {number}" for number in range(100) for kind in kinds]
+
+    async def book(payload, ctx):
+        for message in getattr(ctx, "messages", None) or [ctx.message]:
+            trial.book(ctx, message.id)
+        await asyncio.sleep(chance.choice([0, 0.02, 0.2]))
+
+    for kind, options in kinds.items():
+        trial.app.handler(kind, name=kind, **options)(book)
+
+    async def send():
+        for id in ids:
+            await trial.app.publish(id.split()[0], {"key": int(id[-1]) % 3}, id=id)
+
+    outcomes = Counter()
+    async with trial.app, trial.running(), trial.running():
+        sending = asyncio.create_task(send())
+        while outcomes.total() < 100 and len(await trial.ledger()) < len(ids):
+            if unfinished := await trial.app.messages.list(limit=30):
+                [result] = await trial.app.messages.abort(chance.choice(unfinished).id, wait=0)
+                outcomes[result.outcome] += 1
+                assert (result.message_id in await trial.ledger()) != result.is_stopped
+            await trial.app.dead_letters.replay(all=True)
+        await sending
+
+        async def is_all_booked():
+            await trial.app.dead_letters.replay(all=True)
+            return len(await trial.ledger()) >= len(ids)
+
+        await eventually(is_all_booked, 60)
+    await trial.drain()
+    assert await trial.ledger() == sorted(ids)
+    assert outcomes.total() > outcomes["done"], "nothing was aborted"
