@@ -106,8 +106,8 @@ delete from semel.workers where app = $1 and process = $2
 
 -- name: mark_gone
 update semel.workers as w
-set id = id || ' (gone ' || seen_at || ')', app = app || ' (gone)', gone_at = {now}, score = {empty},
-    held = ({held})
+set id = id || ' (gone ' || seen_at || ')', app = app || ' (gone)', gone_at = {now},
+    score = {empty}, held = ({held})
 
 -- name: process_died
 {mark_gone}

@@ -61,7 +61,7 @@ class SqlUnfinished(Generic[T]):
 
     def _matching(self, where: Filter) -> tuple[Any, ...]:
         texts = where.handler, storable(where.topic), storable(where.error) or ""
-        return self._app, *texts, where.since, where.until
+        return self._app, *texts, where.since, where.until, where.any_case
 
 
 def not_held(claims: Sequence[Claim], rows: Sequence[Fields]) -> list[Claim]:

@@ -6,7 +6,9 @@ key, handler, message_id, content, life, state, changed_at, attempts, deaths as 
     error, owner, due_at, coalesce(length(envelope), 0) as size, lane as ordering_key
 
 -- name: wanted
-coalesce(topic = $3, true) and ($4 = '' or {position}(error, $4) > 0)
+coalesce(topic = $3, true)
+    and ($4 = '' or {position}(error, $4) > 0
+        or $7 and {position}(lower(error {bytewise}), lower($4 {bytewise})) > 0)
     and coalesce(changed_at >= $5, true) and coalesce(changed_at <= $6, true)
 
 -- name: claims
@@ -39,16 +41,16 @@ select handler from names where handler <> ''
 -- name: waiting_page
 select {unfinished} from semel.records {by_waiting}
 where app = $1 and handler = $2 and state = 'waiting' and {wanted}
-    and due_at >= $7 and (due_at > $7 or key > $8)
+    and due_at >= $8 and (due_at > $8 or key > $9)
 order by due_at, key
-limit $9
+limit $10
 
 -- name: behind_page
 select {unfinished}, place from semel.records {by_lane}
-where app = $1 and handler = $2 and lane is not null and (lane, place) > ($7, $8)
+where app = $1 and handler = $2 and lane is not null and (lane, place) > ($8, $9)
     and (state = 'waiting' and due_at is null) is true and {wanted}
 order by lane, place
-limit $9
+limit $10
 
 -- name: make_due
 update semel.records set due_at = {now}

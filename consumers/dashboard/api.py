@@ -13,11 +13,12 @@ from msgspec import Meta, Struct
 from semel.api.dead_letter import DeadLetterDetail, LoggedStep
 from semel.dashboard.monitor import Monitor
 from semel.errors import Reason, UsageError
-from semel.operations import dead_letters, handlers, inspection, outbox, steps
+from semel.operations import dead_letters, handlers, inspection, outbox, steering, steps
 from semel.operations.bodies import Body, payload_lines
 from semel.operations.erase import erase
 from semel.operations.groups import summary
 from semel.operations.jsonable import as_json
+from semel.operations.listing import listing
 from semel.operations.replay import replay
 from semel.operations.rewind import rewind
 from semel.operations.selection import Selection, only_dead_letter
@@ -141,15 +142,62 @@ class InspectMessage(Request):
 
     async def answer(self, services: Services, monitor: Monitor) -> Any:
         topics = [self.topic.strip()] if self.topic else ()
-        message_statuses = await inspection.inspect(services, self.id, topics)
+        message_statuses = await inspection.inspect(services, self.id, topics, stack=True)
         if not message_statuses and self.id != self.id.strip():  # as from a copy and paste
-            message_statuses = await inspection.inspect(services, self.id.strip(), topics)
+            message_statuses = await inspection.inspect(
+                services, self.id.strip(), topics, stack=True
+            )
         return {
             "fates": [
                 replace(one, steps=list(map(_with_text, one.steps))) for one in message_statuses
             ],
             "need_topic": inspection.unsearchable(services),
         }
+
+
+class FilteredMessages(Request, kw_only=True):
+    """About the unfinished messages that match these."""
+
+    handler: str | None = None
+    topic: str | None = None
+    error: str | None = None
+
+    def selection(self, **more: Any) -> Selection:
+        filters = {name: getattr(self, name) for name in FilteredMessages.__struct_fields__}
+        return Selection(**filters, any_case=True, **more)
+
+
+class ListMessages(FilteredMessages):
+    """Its `until` pins the selection, so that a bulk retry takes nothing unseen."""
+
+    state: str | None = None
+    limit: Annotated[int, Meta(ge=1, le=500)] = ROWS
+
+    async def answer(self, services: Services, monitor: Monitor) -> Any:
+        now = await services.store.now()
+        selection = self.selection(limit=self.limit + 1)
+        found = [one async for one in listing(services, selection, self.state)]
+        return {"items": found[: self.limit], "more": len(found) > self.limit, "until": now}
+
+
+class RetryMessages(FilteredMessages):
+    ids: Sequence[str] = ()
+    until: str | None = None
+    dry_run: bool = False
+
+    async def answer(self, services: Services, monitor: Monitor) -> Any:
+        selection = self.selection(ids=self.ids, until=self.until)
+        if selection.is_everything:
+            raise UsageError("nothing is chosen. Give ids or a filter.")
+        return await steering.retry(services, selection, dry_run=self.dry_run)
+
+
+class AbortMessage(Request):
+    id: Annotated[str, Meta(pattern=r"^[0-9a-f]{32}\Z")]
+    """That of one record."""
+
+    async def answer(self, services: Services, monitor: Monitor) -> Any:
+        return (await steering.abort(services, Selection([self.id])))[0]
 
 
 class PauseHandler(Request):
@@ -237,11 +285,14 @@ QUESTIONS: dict[str, type[Request]] = {
     "steps": ListSteps,
     "outbox": ListOutbox,
     "message": InspectMessage,
+    "messages": ListMessages,
 }
 """By the name of their route, under /api/."""
 CHANGES: dict[str, type[Request]] = {
     "pause": PauseHandler,
     "resume": ResumeHandler,
+    "retry": RetryMessages,
+    "abort": AbortMessage,
     "replay": ReplayDeadLetters,
     "discard": DiscardDeadLetters,
     "edit": EditDeadLetter,

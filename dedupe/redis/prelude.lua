@@ -60,8 +60,8 @@ local function each(answer)
   return answers
 end
 
--- The next members of a sorted set after a pair of score and member, which may have left it. Also the
--- pair to go on from, unless these are the last. The search is by halves, as scores may be equal.
+-- The next members of a sorted set after a pair of score and member, which may have left it. Also
+-- the pair to go on from, unless these are the last. It searches by halves, as scores may be equal.
 local function stretch_after(index, after, size)
   local low, high = 0, call('ZCARD', index)
   while low < high do

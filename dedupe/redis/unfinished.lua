@@ -1,9 +1,14 @@
 -- name: shared
 local where = request.where
 
+local function contains(text, part)
+  if where.any_case then text, part = text:lower(), part:lower() end
+  return text:find(part, 1, true)
+end
+
 local function is_wanted(record)
   return (not where.topic or not record.topic or record.topic == where.topic)
-    and (not where.error or record.error and record.error:find(where.error, 1, true))
+    and (not where.error or record.error and contains(record.error, where.error))
     and record.changed_at >= (where.since or 0) and record.changed_at <= (where['until'] or now)
 end
 
@@ -67,7 +72,9 @@ for place, key in ipairs(keys) do
   local record = load(key)
   if record and record.state == 'waiting' and is_wanted(record) then
     records[#records + 1] = record
-    if #records == request.size and place < #keys then return { { record.due_at, key }, records } end
+    if #records == request.size and place < #keys then
+      return { { record.due_at, key }, records }
+    end
   end
 end
 return { last, records }
@@ -114,7 +121,9 @@ save(record)
 local records = {}
 for _, handler in ipairs(is_live('aborted') and handlers() or {}) do
   local index = index_of('handed', handler, 'aborted')
-  for _, key in ipairs(call('ZRANGE', index, 0, -1)) do records[#records + 1] = listed(index, key) end
+  for _, key in ipairs(call('ZRANGE', index, 0, -1)) do
+    records[#records + 1] = listed(index, key)
+  end
 end
 return records
 

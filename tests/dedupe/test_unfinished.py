@@ -39,6 +39,8 @@ async def test_filters_take_text_as_text_and_see_one_app(store, worker, stranger
 
     assert await store.unfinished.handlers() == ["book", "mail"]
     assert await matching(error="0% [") == await matching(until=half) == ["old"]
+    assert await matching(error="[X]") == []
+    assert await matching(error="[X]", any_case=True) == ["old"]
     assert await matching(topic="refunds") == await matching(since=half) == ["new"]
 
 

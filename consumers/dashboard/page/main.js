@@ -14,12 +14,13 @@ import { handlers } from "./views/handlers.js";
 import { letter } from "./views/letter.js";
 import { letters } from "./views/letters.js";
 import { message } from "./views/message.js";
+import { messages } from "./views/messages.js";
 import { outbox } from "./views/outbox.js";
 import { steps } from "./views/steps.js";
 import { workers } from "./views/workers.js";
 
 const LIVE = new Map(Object.entries({ handlers, workers, outbox }));
-const LOADED = new Map(Object.entries({ letters, letter, steps, message, data }));
+const LOADED = new Map(Object.entries({ letters, letter, steps, message, messages, data }));
 const POLL_MS = 1000;
 const SILENT_MS = 3000;
 const KEPT_SECONDS = 300;

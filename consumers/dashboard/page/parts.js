@@ -12,6 +12,8 @@ const TONES = new Map(
       "begun",
       "paused",
       "stopped",
+      "orphaned",
+      "aborting",
       "rewinding",
       "late",
       "worker late",

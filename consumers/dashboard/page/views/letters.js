@@ -3,6 +3,7 @@
 import { get } from "../api.js";
 import { discard, replay } from "../changes.js";
 import { fill, h } from "../dom.js";
+import { filterForm } from "../filters.js";
 import { counted, number } from "../format.js";
 import {
   actions,
@@ -12,7 +13,6 @@ import {
   card,
   detail,
   empty,
-  field,
   footnote,
   go,
   heading,
@@ -53,7 +53,7 @@ export async function letters(query, reload, status) {
         button(`Replay ${all}`, () => replay(everything, reload), { class: "primary" }),
       ],
     ),
-    (count > 0 || isFiltered) && filterForm(filters, handlers, summary),
+    (count > 0 || isFiltered) && form(filters, handlers, summary),
     count
       ? [groups(summary, filters, reload), await page(query, filters, chosen, summary)]
       : card(
@@ -89,43 +89,15 @@ function matches(summary, filters, only = filters.group && summary.groups[0]) {
   };
 }
 
-function filterForm(filters, handlers, { reasons, groups: [first] }) {
-  const apply = (event) => {
-    event.preventDefault();
-    const given = [...new FormData(form)].map(([name, value]) => [name, value.trim()]);
-    go("letters", Object.fromEntries(given.filter(([, value]) => value)));
-  };
-  const select = (name, any, choices) => {
-    const labels = new Map([["", any], ...choices]);
-    const value = filters[name] ?? "";
-    if (!labels.has(value)) labels.set(value, value);
-    return h(
-      "select",
-      { id: name, name, onchange: apply },
-      [...labels].map(([each, label]) =>
-        h("option", { value: each, selected: each === value }, label),
-      ),
-    );
-  };
-  const input = (name) => h("input", { id: name, name, value: filters[name], autocomplete: "off" });
-  const plain = (names) => names.map((name) => [name, name]);
-  const form = h(
-    "form",
-    { class: "filters", role: "search", "aria-label": "Filters", onsubmit: apply },
-    field("Handler", select("handler", "Any", plain(handlers))),
-    field("Reason", select("reason", "Any", plain(reasons))),
-    field("Died", select("since", "Any time", AGES)),
-    filters.group &&
-      field("Group", select("group", "Any", [[filters.group, first?.location ?? filters.group]])),
-    field("Topic", input("topic")),
-    field("Error contains", input("error")),
-    actions(
-      h("button", {}, "Filter"),
-      Object.keys(filters).length > 0 && link("letters", {}, "Clear"),
-    ),
-  );
-  return form;
-}
+const form = (filters, handlers, { reasons, groups: [first] }) =>
+  filterForm("letters", filters, [
+    ["Handler", "handler", handlers],
+    ["Reason", "reason", reasons],
+    ["Died", "since", AGES, "Any time"],
+    filters.group && ["Group", "group", [[filters.group, first?.location ?? filters.group]]],
+    ["Topic", "topic"],
+    ["Error contains", "error"],
+  ]);
 
 function groups(summary, filters, reload) {
   const cause = ({ id, error, exception, location }) => [

@@ -5,6 +5,7 @@ import { h } from "../dom.js";
 import {
   actions,
   badge,
+  block,
   button,
   card,
   code,
@@ -17,10 +18,12 @@ import {
   letterLink,
   link,
   messageId,
+  muted,
   prose,
   table,
   time,
 } from "../parts.js";
+import { steer } from "../steering.js";
 import { stepColumns } from "./steps.js";
 
 export async function message({ id = "", topic }, reload) {
@@ -63,13 +66,21 @@ function topicForm(id, topic, handlers) {
 const alias = (id) => h("div", {}, link("message", { id }, messageId(id)));
 
 /** A record is also done once its dead letter was discarded, or replayed under another id. */
-const outcomeOf = ({ state, reason }) => (state === "done" && reason) || state;
+const outcomeOf = ({ state, reason, claim }) => (state === "done" && reason) || claim || state;
+
+const stack = (run) =>
+  h(
+    "details",
+    { open: true },
+    h("summary", {}, h("strong", {}, "Where the handler is"), muted(time(run.seen_at))),
+    block(run.stack.join("\n"), "Stack"),
+  );
 
 function statusCard(status, reload) {
-  const { held_by: first } = status;
+  const { held_by: first, run } = status;
   return card(
     [status.handler, " ", badge(outcomeOf(status))],
-    status.state === "dead" && letterLink(status, "Open the dead letter"),
+    status.state === "dead" ? letterLink(status, "Open the dead letter") : steer(status, reload),
     facts([
       ["Since", time(status.since)],
       ["Topic", status.topic],
@@ -77,12 +88,16 @@ function statusCard(status, reload) {
       ["Error", prose(status.error)],
       ["Attempts", status.attempts],
       ["Worker", status.worker],
+      ["Began", time(run?.began_at)],
+      ["Deadline", time(run?.deadline)],
+      ["Batch of", run?.size > 1 ? run.size : null],
       ["Replayed as", status.replayed_as.length ? status.replayed_as.map(alias) : null],
       ["Order key", status.order_key],
       ["Held by", first && link("message", { id: first.id }, messageId(first.message_id))],
       ["Next run", time(status.due_at)],
       ["Expires", status.state === "done" ? (time(status.expires_at) ?? "never") : null],
     ]),
+    run?.stack && stack(run),
     failures(status.history),
     status.steps.length > 0 &&
       table(
