@@ -35,8 +35,12 @@ export const targetOf = ({ id, version, message_id, handler, topic, reason }) =>
 /** A refusal leaves the dialog open with what was typed, over a view that is current again. */
 const send = (name, body, reload) =>
   post(name, body).catch((error) => {
-    if (error.status === STALE) reload();
-    throw error;
+    if (error.status !== STALE) throw error;
+    reload();
+    throw new Error(
+      "This dead letter has changed since you opened it, so your change was not made. " +
+        "Cancel to see it as it is now.",
+    );
   });
 
 function report({ count, skipped }) {
