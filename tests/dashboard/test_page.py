@@ -74,7 +74,7 @@ async def test_dead_letter_stays_text_and_keeps_its_numbers_through_an_edit(page
     )
     await button(page, "Replay").click()
     await confirm(page, "Replay")
-    await expect(page.locator("main")).to_contain_text("No dead letters")
+    await expect(page.locator("h2 .badge")).to_have_text("waiting")  # back at the search
     assert await shop.fix() == [MARKUP]
 
 
@@ -105,6 +105,7 @@ async def test_dead_letters_are_paged_filtered_and_changed_in_bulk(page, shop, s
     await expect(page.get_by_role("dialog")).to_contain_text("it would conflict again")
     await page.get_by_label("Replay as id").fill("m-2")
     await confirm(page, "Replay")
+    await page.get_by_role("link", name="Clear the filters").click()
     await button(page, "Replay all 1").click()
     await confirm(page, "Replay")
     assert await shop.fix() == ["m", "m-2"]

@@ -352,15 +352,16 @@ class StoreMachine(RuleBasedStateMachine):
             is_whole = self.run(self.store.contents.withdraw(records))
             assert is_whole == self.model.withdraw(name, versions)
 
-    @precondition(attrgetter("dead_letters"))
     @rule(picks=picks, edits=st.booleans())
     def edit_and_resolve(self, picks, edits):
         """Two operators have read one dead letter. The second may act only if the first has not."""
-        letters, [(listed, version), *_] = self.store.dead_letters, self._dead_letters(picks)
-        entry = self.model.records.get(listed.key)
-        if not entry or entry.version is not version:
+        letters, key = self.store.dead_letters, self._claims(picks)[0].key
+        self.step(picks, in_doubt=True)
+        self.reschedule(picks, delay=0, dead=True, crashes=0)
+        self.store_and_model_agree()
+        if not (entry := self.model.records.get(key)) or entry.state != "dead":
             return
-        [seen] = self.run(self.store.records.find([listed.key]))
+        [seen] = self.run(self.store.records.find([key]))
         if edits:
             entry.envelope = b"edit %d" % next(self.serial)
             assert self.run(letters.edit(seen, entry.envelope))
