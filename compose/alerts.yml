@@ -12,10 +12,17 @@ groups:
 
       - alert: SemelBacklogStalled
         # A retry is no progress. A pause is meant, and an open breaker has its own alert.
+        # Handlers that share a queue share its backlog, so the progress of any of them counts.
         expr: |
           max by (app, handler) (semel_backlog_messages) > 0
-          unless sum by (app, handler) (rate(semel_messages_total{outcome!="waiting"}[5m])) > 0
-          unless max by (app, handler) (semel_paused + semel_breaker_open) > 0
+          unless on (app, handler) (
+            semel_handler_queue and on (app, queue) (
+              semel_handler_queue and on (app, handler) (
+                sum by (app, handler) (rate(semel_messages_total{outcome!="waiting"}[5m])) > 0
+                or max by (app, handler) (semel_paused + semel_breaker_open) > 0
+              )
+            )
+          )
         for: 5m
         labels: { severity: critical }
         annotations:

@@ -137,6 +137,12 @@ def _store_wide(status: Status) -> Iterator[Metric]:
         # A queue's `no-handler` dead letters have a row too, but no worker is ever due for it.
         rows = [one for one in status.handlers if one.in_app or name != "workers"]
         yield _gauge(name, help, "handler", {one.name: read(one) for one in rows})
+    help, labels = "1 for the queue that the handler reads.", ["handler", "queue"]
+    queues = GaugeMetricFamily("semel_handler_queue", help, labels=labels)
+    for one in status.handlers:
+        if one.queue:
+            queues.add_metric([one.name, one.queue], 1)
+    yield queues
     outbox = status.outbox
     age = max((status.time - (outbox.oldest or status.time)).total_seconds(), 0)
     yield GaugeMetricFamily("semel_outbox_messages", "Messages in the outbox.", outbox.size)

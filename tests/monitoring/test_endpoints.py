@@ -124,6 +124,7 @@ async def test_metrics_show_what_happened_and_cover_the_alerts_and_the_manual(pr
             "handler_duration_seconds_bucket book 300.0": 5,
             "commit_duration_seconds_count book": 3,
             "backlog_messages book": 0,
+            "handler_queue book shop.book": 1,
             "running_messages book": 0,
             "dead_letters book": 1,
             "workers book": 1,
@@ -142,7 +143,7 @@ async def test_metrics_show_what_happened_and_cover_the_alerts_and_the_manual(pr
 
     families = await site.families()
     labels = {label for family in families for one in family.samples for label in one.labels}
-    assert labels == {"app", "handler", "outcome", "reason", "server", "le"}
+    assert labels == {"app", "handler", "queue", "outcome", "reason", "server", "le"}
     served = {one.name + "_total" * (one.type == "counter") for one in families}
     manual = (ROOT / "docs/monitoring.md").read_text()
     assert set(re.findall(r"semel_\w+", manual)) == served
