@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections import Counter
 from contextlib import nullcontext, suppress
 from datetime import datetime
 from functools import partial
@@ -134,6 +135,9 @@ def _print_status(report: Status, throughput: Throughput | None = None) -> None:
     )
     if gone := [one.name for one in report.handlers if one.queue and not one.in_app]:
         paragraph(f"No longer in the app: {', '.join(gone)}. See `semel retire`.")
+    for queue, readers in Counter(one.queue for one in report.handlers if one.queue).items():
+        if readers > 1:
+            paragraph(f"{readers} handlers share queue {queue!r}, and its backlog.")
     for handler in report.handlers:
         if controls := _flow_control(handler, report.time):
             paragraph("; ".join(controls) + ".", f"{handler.name}: ")

@@ -10,7 +10,6 @@ from celery import Celery
 from semel import App, SyncContext
 
 celery = Celery(broker=os.environ["SEMEL_BROKER"])
-celery.conf.worker_enable_remote_control = False
 app = App("shop")
 
 
@@ -22,7 +21,7 @@ def book(*row):
 
 @celery.task(name="shop.pay", bind=True, max_retries=None)
 def pay_before(self, order_id, amount):
-    if order_id == 0:  # so that the worker holds a retry when it stops
+    if order_id == 0:  # so that semel takes over one of Celery's retries
         raise self.retry(countdown=1)
     book(order_id, str(amount))
 

@@ -79,6 +79,19 @@ class Producer(threading.Thread):
         self.has_finished = True
 
 
+def let_celery_go_idle(url):
+    """As the manual says. A busy worker's warm shutdown can hand back a task that it has run."""
+    with Celery(broker=url, set_as_current=False) as celery:
+        assert celery.control.cancel_consumer("celery", reply=True, limit=1, timeout=60)
+        inspect = celery.control.inspect(limit=1, timeout=60)
+        while True:
+            looks = inspect.scheduled(), inspect.reserved(), inspect.active()
+            held = [one.get("request", one)["id"] for look in looks for one in look.popitem()[1]]
+            if held == ["next-hour"]:
+                return
+            time.sleep(0.1)
+
+
 async def test_move_from_a_celery_worker_loses_and_doubles_nothing(
     rabbitmq_url, sqlite_url, processes
 ):
@@ -93,25 +106,34 @@ async def test_move_from_a_celery_worker_loses_and_doubles_nothing(
         [(before,)] = query(count, worker)
         await eventually(lambda: query(count, worker)[0][0] >= before + 20, 90)
 
-    def semel(*options):
-        return processes.semel("run", "tests.celery_tasks.shop:app", "--lease=2", *options, **urls)
+    def semel():
+        return processes.semel("run", "tests.celery_tasks.shop:app", "--lease=2", **urls)
 
     query("create table ledger (order_id integer, amount text, worker text)")
+    with sender(rabbitmq_url) as send_task:
+        send_task("shop.pay", [-1, Decimal(1)], countdown=3600, task_id="next-hour")
     producer = Producer(rabbitmq_url)
     producer.start()
     try:
         command = "celery", "-A", "tests.celery_tasks.shop:celery", "worker", "--concurrency=1"
         old = processes.python("-m", *command, "--without-mingle", "--without-gossip", **urls)
         await until_20_more_by("celery")
+        await asyncio.to_thread(let_celery_go_idle, rabbitmq_url)
         old.signal(signal.SIGTERM)
         assert await old.exited() == 0
         new = semel()
         await until_20_more_by("semel")
         new.kill()
+        last = semel()
+        await until_20_more_by("semel")
     finally:
         producer.stop.set()
         await asyncio.to_thread(producer.join)
     assert producer.has_finished
-    assert await semel("--drain").exited() == 0
+    unfinished = "select cast(message_id as text) from semel_records where state != 'done'"
+    await eventually(lambda: len(query("select * from ledger")) >= len(producer.sent), 90)
+    await eventually(lambda: query(unfinished) == [("next-hour",)], 90)
+    last.signal(signal.SIGTERM)
+    assert await last.exited() == 0
     assert query("select order_id, amount from ledger order by 1") == producer.sent
     assert query("select worker from ledger where order_id = 0") == [("semel",)]
