@@ -102,7 +102,7 @@ async def test_only_done_messages_run_again_and_each_once(make, store_url):
     assert (await status(one.trial.services)).schedules == []
 
 
-@pytest.mark.parametrize("have_expired", [False, True])
+@pytest.mark.parametrize("have_expired", [pytest.param(False, marks=pytest.mark.slow), True])
 async def test_a_copy_of_a_message_from_before_the_time_stays_a_duplicate(
     make, store_url, have_expired
 ):
@@ -182,7 +182,7 @@ async def _heartbeats(one, count):
     await eventually(has_had_them)
 
 
-@pytest.mark.parametrize("batch", [None, Batch(size=3, wait=0)], ids=["plain", "batch"])
+@pytest.mark.parametrize("batch", [None, pytest.param(Batch(size=3, wait=0), marks=pytest.mark.slow)])
 async def test_ordered_messages_that_wait_do_not_overtake_earlier_ones(make, store_url, batch):
     one = make(store_url, order_by="key", batch=batch)
     await one.handled(*"abc")
