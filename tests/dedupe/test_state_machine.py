@@ -326,9 +326,7 @@ class StoreMachine(RuleBasedStateMachine):
         """As `_as_read`, for records in any state that an earlier rewind or erasure read."""
         for record in self.run(self.store.records.find(list(self.keys.values()))):
             self.reads[self.model.records[record.key].version] = record
-        current = {entry.version for entry in self.model.records.values()}
-        versions = _pick(picks, list(self.reads), current.__contains__) if self.reads else []
-        return [(self.reads[one], one) for one in versions]
+        return self._as_read(picks, self.reads) if self.reads else []
 
     @rule(picks=picks, ttl=ttls, discard=seldom)
     def erase(self, picks, ttl, discard):
