@@ -182,7 +182,9 @@ async def _heartbeats(one, count):
     await eventually(has_had_them)
 
 
-@pytest.mark.parametrize("batch", [None, pytest.param(Batch(size=3, wait=0), marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "batch", [None, pytest.param(Batch(size=3, wait=0), marks=pytest.mark.slow)]
+)
 async def test_ordered_messages_that_wait_do_not_overtake_earlier_ones(make, store_url, batch):
     one = make(store_url, order_by="key", batch=batch)
     await one.handled(*"abc")
