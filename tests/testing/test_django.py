@@ -76,7 +76,7 @@ async def test_crash_test_runs_on_copies_of_a_scratch_database(crashtest, python
 async def test_crash_test_finds_repeated_mail_and_writes_to_another_database(crashtest, tmp_path):
     output = await crashtest("careless", status=1)
 
-    assert '+ tables.audit.books_entry: {"parent_id":null,"text":"seen"} (2 of these' in output
+    assert '+ tables.audit.books_entry: {"parent_id":null,"text":"saw 0"} (2 of these' in output
     assert "+ tables.mail.outbox" in output and "Send it in ctx.step" in output
     assert not list(tmp_path.glob("real-*"))
 

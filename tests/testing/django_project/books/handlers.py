@@ -42,7 +42,7 @@ def invoice(payload: dict):
 @app.handler("careless")
 @allow_repeated_writes("audit")
 def careless(payload: dict):
-    Entry.objects.using("audit").create(text="seen")
+    Entry.objects.using("audit").create(text=f"saw {Entry.objects.using('replica').count()}")
     send_mail("Hello", "Once?", None, ["ada@example.com"])
 
 
