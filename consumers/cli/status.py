@@ -137,7 +137,7 @@ def _print_status(report: Status, throughput: Throughput | None = None) -> None:
         paragraph(f"No longer in the app: {', '.join(gone)}. See `semel retire`.")
     for queue, readers in Counter(one.queue for one in report.handlers if one.queue).items():
         if readers > 1:
-            paragraph(f"{readers} handlers share queue {queue!r}, and its backlog.")
+            paragraph(f"{readers} handlers share queue {queue!r}, so their backlogs may overlap.")
     for handler in report.handlers:
         if controls := _flow_control(handler, report.time):
             paragraph("; ".join(controls) + ".", f"{handler.name}: ")
