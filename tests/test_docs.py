@@ -30,7 +30,7 @@ from tests.cli.test_manual import COMMANDS, names_of
 ROOT = Path(__file__).parents[1]
 PAGES = sorted(
     page
-    for folder in (".", "docs", "compose", "examples", "examples/*")
+    for folder in (".", "docs", "docs/reference", "compose", "examples", "examples/*")
     for page in ROOT.glob(f"{folder}/*.md")
 )
 OPTIONS_AND_VARIABLES = {name for command in COMMANDS.values() for name in names_of(command)}
@@ -110,13 +110,13 @@ def test_links_lead_somewhere(page):
 
 
 def test_readme_links_to_every_page_of_the_manual():
-    linked = re.findall(r"\]\(docs/([\w-]+\.md)", (ROOT / "README.md").read_text())
-    assert set(linked) == {page.name for page in ROOT.glob("docs/*.md")}
+    linked = re.findall(r"\]\((docs/[\w/-]+\.md)", (ROOT / "README.md").read_text())
+    assert set(linked) == {name_of(page) for page in ROOT.glob("docs/**/*.md")}
 
 
 def test_site_lists_every_page_of_the_manual():
-    listed = re.findall(r'"docs/([\w-]+\.md)"', (ROOT / "zensical.toml").read_text())
-    assert set(listed) == {page.name for page in ROOT.glob("docs/*.md")}
+    listed = re.findall(r'"(docs/[\w/-]+\.md)"', (ROOT / "zensical.toml").read_text())
+    assert set(listed) == {name_of(page) for page in ROOT.glob("docs/**/*.md")}
 
 
 def manual(name):
