@@ -76,7 +76,7 @@ async def test_released_and_present_workers_finish_each_others_messages_once_and
 
 @pytest.fixture
 async def insert_only_url(store_url):
-    """For a producer with the rights that docs/deployment.md gives it."""
+    """For a producer with the rights that docs/stores.md gives it."""
     if store_url.startswith("sqlite"):
         yield store_url
         return

@@ -29,7 +29,7 @@ def printed(processes, tmp_path):
 
 
 def documented_grants():
-    page = (ROOT / "docs/deployment.md").read_text()
+    page = (ROOT / "docs/stores.md").read_text()
     [grants] = re.findall(r"```sql\n(grant.*?)```", page, re.DOTALL)
     return re.sub(r"\bsemel\b", "inbox", grants)
 
@@ -76,7 +76,7 @@ async def test_worker_needs_only_the_documented_grants(printed, postgres_url, pr
 async def test_producer_cancels_with_only_the_documented_grants(postgres_url, make_trial):
     await make_trial(store=postgres_url).store.migrate()
     web = f"web_{urlsplit(postgres_url).path[1:]}"
-    page = " ".join((ROOT / "docs/deployment.md").read_text().split())
+    page = " ".join((ROOT / "docs/stores.md").read_text().split())
     [sentence] = re.findall(r"A producer that cancels timers .*?\. ", page)
     owner = await asyncpg.connect(postgres_url)
     await owner.execute(f"""

@@ -145,7 +145,7 @@ async def test_metrics_show_what_happened_and_cover_the_alerts_and_the_manual(pr
     labels = {label for family in families for one in family.samples for label in one.labels}
     assert labels == {"app", "handler", "queue", "outcome", "reason", "server", "le"}
     served = {one.name + "_total" * (one.type == "counter") for one in families}
-    manual = (ROOT / "docs/monitoring.md").read_text()
+    manual = (ROOT / "docs/reference/monitoring.md").read_text()
     assert set(re.findall(r"semel_\w+", manual)) == served
     [group] = yaml.safe_load((ROOT / "compose/alerts.yml").read_text())["groups"]
     named = {name for rule in group["rules"] for name in re.findall(r"semel_\w+", rule["expr"])}
