@@ -98,7 +98,9 @@ async def test_dramatiqs_delayed_messages_are_reported_and_the_guide_drains_them
     trial = make_trial(rabbitmq_url)
     await trial.app.execute("create table ledger (entry text)")
     urls = {"SEMEL_BROKER": rabbitmq_url, "SEMEL_STORE": sqlite_url}
-    guide = blocks(ROOT / "docs/moving.md", "python")[0]
+    pages = (ROOT / "docs").rglob("*.md")
+    [recipe] = (one for page in pages for one in blocks(page, "python") if "default.DQ" in one)
+    guide = f"from semel import App\napp = App('billing')\n{recipe}"
     (tmp_path / "billing.py").write_text(guide)
     (tmp_path / "unaware.py").write_text(guide.rpartition("@app.handler")[0])
 

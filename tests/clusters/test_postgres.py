@@ -301,19 +301,16 @@ async def test_nothing_is_confirmed_that_the_synchronous_standby_lacks(ending, c
         await waiting(0)
         assert await admin.fetchval("select state from semel.records") == "done"
 
-        # It shows, so each way of learning of it must wait for the standby too.
-        for ask in (
-            lambda: worker.claim("m"),
-            lambda: store.ordering.enqueue([request("m")]),
-            lambda: store.effects.commit([commit]),
-        ):
+        # It shows, so each answer that lets a worker acknowledge must wait for the standby too.
+        # A commit that is sent again is fenced, and its worker then claims again.
+        assert list(map(type, await store.effects.commit([commit]))) == [Fenced]
+        for ask in (lambda: worker.claim("m"), lambda: store.ordering.enqueue([request("m")])):
             asking = asyncio.create_task(ask())
             await waiting(1)
             assert await cancel(asking) is None
             await waiting(0)
     await asyncio.to_thread(cluster.heal)
     assert await worker.claim("m") is ClaimRefusal.DUPLICATE
-    assert list(map(type, await store.effects.commit([commit]))) == [Fenced]
 
 
 async def test_doctor_says_what_a_failover_could_lose(cluster, connect):
