@@ -26,6 +26,12 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_itemcollected(item):
+    kept = item.get_closest_marker("slow_except")
+    if kept and kept.args[0] not in item.callspec.id:
+        item.add_marker(pytest.mark.slow)
+
+
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_terminal_summary(terminalreporter):
     yield  # so that this comes last, below pytest's own long list of skips

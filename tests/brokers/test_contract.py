@@ -427,6 +427,7 @@ async def test_cut_connections_lose_nothing(connect, broker_url, proxy, caplog):
 
 @networked
 @pytest.mark.parametrize("ending", ["stop", "kill"])
+@pytest.mark.slow_except("redis")
 async def test_a_server_restart_is_only_an_outage_and_loses_nothing(
     connect, broker_url, server_of, ending, caplog
 ):

@@ -51,6 +51,7 @@ async def test_demo_needs_no_server_ignores_the_environment_and_leaves_nothing(
 @pytest.mark.parametrize(
     ("broker_url", "store_url"), [("rabbitmq", "redis"), ("redis", "postgres")], indirect=True
 )
+@pytest.mark.slow_except("redis-postgres")
 async def test_demo_on_servers_cleans_up_after_itself(processes, broker_url, store_url):
     demo = processes.semel("demo", "--broker", broker_url, "--store", store_url)
     assert (await demo.exited(170), demo.log) == (0, "")

@@ -74,6 +74,7 @@ async def test_drain_gives_up_on_a_lifespan_that_always_fails(errands, fault):
     assert "failed 3 times in a row" in supervisor.log.splitlines()[-1]
 
 
+@pytest.mark.slow
 async def test_restarts_go_on_through_a_store_outage(processes, tmp_path, postgres_url, proxy):
     store = proxy(postgres_url)
     errands = Errands(processes, tmp_path, store=store.url)

@@ -31,6 +31,7 @@ async def semel(shop, *arguments):
     return command.output
 
 
+@pytest.mark.slow
 async def test_runbook_recovers_what_an_asynchronous_failover_has_lost(
     redis_url, proxy, tmp_path, processes
 ):
@@ -72,6 +73,7 @@ async def test_runbook_recovers_what_an_asynchronous_failover_has_lost(
 
 
 @each_broker_and_store
+@pytest.mark.slow_except("rabbitmq-postgres")
 async def test_claim_is_reported_only_once_the_broker_has_nothing_to_deliver_again(shop):
     await shop.send(order := Order("a"))
     name = await shop.crash_at("claimed")

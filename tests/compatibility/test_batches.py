@@ -8,6 +8,7 @@ from tests.faults.test_batches import APP, sent
 
 
 @pytest.mark.parametrize(("broker_url", "store_url"), each_pair, indirect=True)
+@pytest.mark.slow_except("rabbitmq-postgres")
 async def test_released_worker_takes_over_a_killed_batch_in_order(
     old, new, broker_url, store_url, processes
 ):

@@ -17,6 +17,7 @@ RUN = "run", "--lease", 2, "--concurrency", 4
 
 
 @pytest.mark.parametrize(("broker_url", "store_url"), each_pair, indirect=True)
+@pytest.mark.slow_except("rabbitmq-postgres")
 async def test_released_and_present_workers_finish_each_others_messages_once_and_in_order(
     old, new, broker_url, store_url, tmp_path
 ):

@@ -24,6 +24,7 @@ def receipt(text, **when):
     )
 
 
+@pytest.mark.slow_except("redis-redis")
 async def test_released_workers_send_timers_and_leave_ticks_and_ordered_messages_alone(
     old, new, broker_url, store_url, make_trial
 ):

@@ -2,6 +2,8 @@ import shutil
 import sqlite3
 from contextlib import closing
 
+import pytest
+
 from semel.testing import crashtest
 from tests.test_docs import follow
 
@@ -16,6 +18,7 @@ def test_readme_counts_and_uploads_each_good_click_once(example, tmp_path):
     assert rows == [("/", 3), ("/pricing", 2)]
 
 
+@pytest.mark.slow
 def test_loader_ends_the_same_wherever_it_is_killed(example, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     click = {"id": "c-1", "visitor": "ann", "page": "/"}

@@ -22,6 +22,7 @@ def test_demo_books_a_payment_sent_twice_once(example, folder):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 async def test_own_tests_pass(scratch, folder, processes):
     servers = {}
     if scratch:

@@ -2,6 +2,8 @@ import shutil
 from datetime import UTC, datetime, timedelta
 from importlib import import_module
 
+import pytest
+
 from semel.testing import Harness, crashtest
 from tests.test_docs import follow
 
@@ -31,6 +33,7 @@ async def test_unpaid_order_expires_and_a_late_payment_is_refunded(example):
         assert await t.fetch("select * from reports") == [("2031-06-03", 1)]
 
 
+@pytest.mark.slow
 def test_saga_ends_the_same_wherever_it_is_killed(example):
     report = crashtest("saga:app", example / "messages.jsonl")
     handlers = {trial.boundary.handler for trial in report.trials}

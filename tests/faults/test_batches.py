@@ -25,6 +25,7 @@ async def sent(processes, broker, store, **variables):
     [("embedded", "postgres", "key"), ("embedded", "sqlite", "")],
     indirect=["broker_url", "store_url"],
 )
+@pytest.mark.slow_except("sqlite")
 async def test_member_that_kills_its_process_is_the_only_dead_letter(
     broker_url, store_url, order_by, processes
 ):

@@ -56,6 +56,7 @@ async def booked(store_url):
 
 @each_broker_and_store
 @pytest.mark.parametrize("on_conflict", ["ignore", "dead-letter"])
+@pytest.mark.slow_except("rabbitmq-postgres")
 async def test_message_cut_short_takes_effect_once_under_another_content(
     deploy, store_url, on_conflict
 ):

@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from semel.messages.envelope import decode_envelope
 from tests.faults.app import Order
 from tests.faults.shop import each_broker_and_store, on
@@ -52,6 +54,7 @@ async def test_handlers_that_outlast_the_grace_are_released_with_no_attempt_spen
 
 
 @each_broker_and_store
+@pytest.mark.slow_except("embedded-sqlite")
 async def test_ten_deploys_that_cut_a_slow_handler_never_make_it_crashed(shop):
     order = Order("slow", held=True)
     await shop.send(order)
@@ -71,6 +74,7 @@ async def test_ten_deploys_that_cut_a_slow_handler_never_make_it_crashed(shop):
 
 
 @on(("rabbitmq", "sqlite"))
+@pytest.mark.slow
 async def test_thirty_restarts_do_not_use_up_a_quorum_queues_delivery_limit(shop):
     orders = [Order(f"o-{n}") for n in range(5)]
     await shop.send(*orders)
@@ -83,6 +87,7 @@ async def test_thirty_restarts_do_not_use_up_a_quorum_queues_delivery_limit(shop
 
 
 @each_broker_and_store
+@pytest.mark.slow_except("rabbitmq-postgres")
 async def test_message_that_kills_its_process_is_the_only_one_blamed(shop):
     good = [Order(f"o-{n}", ("staged", "direct")[n % 2]) for n in range(500)]
     await shop.send(*good[:250], Order("fatal", exits=True), *good[250:])

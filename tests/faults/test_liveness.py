@@ -37,6 +37,7 @@ async def test_dead_workers_claims_are_finished_within_the_lease_and_five_second
 
 
 @each_broker_and_store
+@pytest.mark.slow_except("redis-redis")
 async def test_handler_that_runs_for_five_leases_is_not_taken_over(shop):
     order = Order("a", held=True)
     slow, _ = await busy_worker_and_standby(shop, order)
@@ -50,6 +51,7 @@ async def test_handler_that_runs_for_five_leases_is_not_taken_over(shop):
 
 
 @each_broker_and_store
+@pytest.mark.slow_except("rabbitmq-postgres")
 async def test_handler_that_blocks_the_event_loop_for_three_leases_is_not_taken_over(shop):
     order = Order("a", held=True, blocks=3 * LEASE)
     blocked, standby = await busy_worker_and_standby(shop, order)

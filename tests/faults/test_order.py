@@ -19,6 +19,7 @@ MESSAGES, KEYS, FAULTS = 9000, 100, 6
     [("rabbitmq", "postgres"), ("redis", "redis"), ("embedded", "sqlite")],
     indirect=True,
 )
+@pytest.mark.slow_except("rabbitmq-postgres")
 async def test_each_key_takes_effect_in_order_while_workers_are_killed_and_stopped(
     broker_url, store_url, processes
 ):

@@ -36,6 +36,7 @@ async def outlast(shop, server, how):
 
 @pytest.mark.parametrize("how", ["stop", "kill"])
 @on(("rabbitmq", "sqlite"), ("redis", "postgres"))
+@pytest.mark.slow_except("kill")
 async def test_worker_outlasts_a_restart_of_its_broker(shop, broker_url, server_of, how):
     await outlast(shop, server_of(broker_url), how)
 

@@ -72,6 +72,7 @@ THE_OTHERS = [n for n in range(100) if n != 50]
 
 @on(("rabbitmq", "postgres"))
 @pytest.mark.parametrize("killer", ["decode", "handler"])
+@pytest.mark.slow_except("handler")
 async def test_crashes_do_not_spend_the_delivery_limit_of_a_foreign_queue(
     broker_url, store_url, processes, tmp_path, killer
 ):
@@ -91,6 +92,7 @@ async def test_crashes_do_not_spend_the_delivery_limit_of_a_foreign_queue(
     [("redis", "redis", "when"), ("embedded", "sqlite", "id")],
     indirect=["broker_url", "store_url"],
 )
+@pytest.mark.slow_except("embedded-sqlite")
 async def test_crash_before_the_claim_ends_as_a_crashed_dead_letter(
     broker_url, store_url, processes, tmp_path, killer
 ):
@@ -99,6 +101,7 @@ async def test_crash_before_the_claim_ends_as_a_crashed_dead_letter(
 
 
 @on(("rabbitmq", "redis"), ("redis", "postgres"))
+@pytest.mark.slow_except("redis-postgres")
 async def test_crash_in_decode_leaves_the_other_messages_in_order(
     broker_url, store_url, processes, tmp_path
 ):

@@ -56,6 +56,7 @@ async def peak_megabytes(trial, processes, tmp_path, urls, batches):
     return int(re.search(r"VmHWM:\s+(\d+)", status.read_text())[1]) / 1000
 
 
+@pytest.mark.slow_except("rabbitmq")
 async def test_backlog_of_large_bodies_fits_in_little_memory(
     broker_url, sqlite_url, make_trial, processes, tmp_path
 ):

@@ -71,6 +71,7 @@ async def test_pausing_an_unknown_handler_is_refused(make_trial):
 
 
 @each_broker_and_store
+@pytest.mark.slow_except("redis-redis")
 async def test_rate_holds_across_three_workers_and_duplicates_do_not_count(
     broker_url, store_url, make_trial
 ):
@@ -91,6 +92,7 @@ async def test_rate_holds_across_three_workers_and_duplicates_do_not_count(
 
 
 @each_broker_and_store
+@pytest.mark.slow_except("redis-redis")
 async def test_breaker_keeps_a_backlog_from_the_dead_letters_and_finishes_once_fixed(
     broker_url, store_url, make_trial
 ):

@@ -99,6 +99,7 @@ async def test_unreadable_key_is_invalid_and_a_conflict_takes_no_place(trial):
     [("rabbitmq", "postgres"), ("redis", "redis"), ("embedded", "sqlite")],
     indirect=True,
 )
+@pytest.mark.slow_except("redis-redis")
 async def test_stuck_key_with_a_long_queue_delays_no_other(broker_url, store_url, make_trial):
     trial = make_trial(broker_url, store_url)
     ran = ordered(trial, rejecting("a0"))

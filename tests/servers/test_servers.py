@@ -54,6 +54,7 @@ def listens(port):
     ("name", "mark"),
     [("rabbitmq", mark_rabbitmq), ("redis_server", mark_redis), ("postgres", mark_postgres)],
 )
+@pytest.mark.slow_except("postgres")
 async def test_data_survives_a_crash_and_stays_in_its_own_url(request, name, mark):
     server = request.getfixturevalue(name)
     url, other = server.fresh_url(), server.fresh_url()
