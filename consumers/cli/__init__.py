@@ -4,45 +4,69 @@ import asyncio
 import io
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-from semel.cli.asyncapi import asyncapi
 from semel.cli.crashtest import crashtest
 from semel.cli.demo import demo
+from semel.cli.deploy import asyncapi, doctor, setup
 from semel.cli.dlq import dlq
 from semel.cli.handlers import orphans, pause, resume, retire, unbind
 from semel.cli.history import erase, rewind
+from semel.cli.inspection import inspect
 from semel.cli.messages import abort, list_messages, retry
 from semel.cli.options import AppOption, BrokerOption, StoreOption, Target
 from semel.cli.outbox import outbox
 from semel.cli.publish import publish
-from semel.cli.run import run, setup
-from semel.cli.status import doctor, inspect, status, ui
+from semel.cli.run import run
+from semel.cli.status import status
 from semel.cli.steps import steps
+from semel.cli.ui import ui
 from semel.drivers.text import describe
 from semel.drivers.urls import redacted
 from semel.drivers.version import VERSION
 from semel.errors import SemelError, UsageError
 from semel.monitoring.logs import quieten_libraries, report_end
 
+_SECTIONS: dict[str, dict[str, Callable[..., None] | typer.Typer]] = {
+    "to run an app": {"demo": demo, "setup": setup, "run": run, "publish": publish},
+    "to check an app": {"crashtest": crashtest, "doctor": doctor, "asyncapi": asyncapi},
+    "to monitor": {"status": status, "list": list_messages, "inspect": inspect, "ui": ui},
+    "for failed messages": {"dlq": dlq, "steps": steps, "retry": retry, "abort": abort},
+    "for handlers": {"pause": pause, "resume": resume, "retire": retire, "unbind": unbind},
+    "for stored data": {"outbox": outbox, "orphans": orphans, "rewind": rewind, "erase": erase},
+}
+_COMPLETION = "install_completion", "show_completion"
+
+
+class _Sectioned(TyperGroup):
+    """Typer groups commands only in its boxed help, which is slow to load and hard to grep."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        for title, names in _SECTIONS.items():
+            rows = [(one.ljust(width), self.commands[one].get_short_help_str(80)) for one in names]
+            with formatter.section(f"Commands {title}"):
+                formatter.write_dl(rows)
+
+
 cli = typer.Typer(
+    cls=_Sectioned,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_COMPLETION = "install_completion", "show_completion"
-_BUILDING = demo, setup, run, publish, crashtest, asyncapi
-_OPERATING = status, inspect, ui, doctor, pause, resume, orphans, retire, unbind
-for command in (*_BUILDING, *_OPERATING, rewind, erase):
-    cli.command()(command)
-for name, command in {"list": list_messages, "retry": retry, "abort": abort}.items():
-    cli.command(name)(command)
-for name, group in {"dlq": dlq, "steps": steps, "outbox": outbox}.items():
-    cli.add_typer(group, name=name)
+for section in _SECTIONS.values():
+    for name, command in section.items():
+        if isinstance(command, typer.Typer):
+            cli.add_typer(command, name=name)
+        else:
+            cli.command(name)(command)
 
 
 def _show_version(asked: bool) -> None:
@@ -61,7 +85,7 @@ def semel(
         bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Run and operate consumers in which each message takes effect once."""
+    """Run and operate message consumers in which each message takes effect once."""
     context.obj = Target(app, broker, store)
     context.call_on_close(lambda: print(end="", flush=True))  # while a fault can still be reported
 

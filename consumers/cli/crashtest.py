@@ -16,30 +16,49 @@ from semel.errors import UsageError, seconds
 def crashtest(
     target: Target,
     messages: Annotated[
-        str, typer.Option(metavar="FILE", help="JSON Lines of topic, id and payload; - for stdin.")
+        str,
+        typer.Option(
+            metavar="FILE", help="A file of JSON Lines with topic, id and payload, or - for stdin."
+        ),
     ],
     observe: Annotated[
         str | None,
-        typer.Option(metavar="MODULE:FUNCTION", help="Returns and clears the outside effects."),
+        typer.Option(
+            metavar="MODULE:FUNCTION",
+            help="A function that returns and clears the effects outside the store.",
+        ),
     ] = None,
     ignore: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="A table, table.column or field not to compare."),
+        typer.Option(
+            metavar="NAME", help="A table, table.column or field not to compare. Repeatable."
+        ),
     ] = None,
     scratch: Annotated[
         str | None,
-        typer.Option(metavar="URL", help="A PostgreSQL or SQLite database to run on copies of."),
+        typer.Option(
+            metavar="URL", help="A PostgreSQL or SQLite database. Each run gets a copy of it."
+        ),
     ] = None,
     fixture: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="A Django fixture that every run starts with."),
+        typer.Option(
+            metavar="NAME", help="A Django fixture that every run starts with. Repeatable."
+        ),
     ] = None,
     timeout: Annotated[
-        float, typer.Option(metavar="SECONDS", help="For each message, with all it sets off.")
+        float,
+        typer.Option(
+            metavar="SECONDS", help="The time limit for each message and all that it triggers."
+        ),
     ] = 60,
     json: JsonOption = False,
 ) -> None:
-    """Kill the app at every boundary, and compare the end states."""
+    """Test that a crash at any point changes no result.
+
+    It runs the messages undisturbed, then again with a SIGKILL at each boundary, such as before
+    the commit or after a step, and compares the end states. Steps make their real calls.
+    """
     # Late, so that no other command pays for importing the test kit.
     from semel.testing.crashes.inputs import raw_messages_in
     from semel.testing.crashes.trials import Plan, carry_out

@@ -18,7 +18,6 @@ import typer
 
 from semel.cli.dlq_reports import (
     IdArgument,
-    IfVersion,
     list_dead_letters,
     progress_through,
     selecting,
@@ -27,12 +26,15 @@ from semel.cli.dlq_reports import (
 )
 from semel.cli.options import (
     AllOption,
+    DryRunOption,
     HandlerOption,
+    IfVersionOption,
     YesOption,
     connected,
     creating,
     group,
     opened,
+    require_choice,
 )
 from semel.cli.output import confirm, note, note_skipped, progress, say
 from semel.dedupe.model import Record
@@ -47,29 +49,35 @@ from semel.runtime.services import Services
 
 Output = Annotated[
     str,
-    typer.Option("--output", "-o", metavar="FILE", help="The file to replace; - is stdout."),
+    typer.Option("--output", "-o", metavar="FILE", help="The file to write, or - for stdout."),
 ]
-Everything = Annotated[bool, typer.Option("--all", help="Every one, as with no filter.")]
-File = Annotated[str | None, typer.Argument(metavar="FILE", help="An export; - is stdin.")]
+File = Annotated[
+    str | None, typer.Argument(metavar="FILE", help="A file from `dlq export`, or - for stdin.")
+]
 FromQueue = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="Empty this dead-letter queue or stream into the store."),
+    typer.Option(metavar="NAME", help="Move the messages of this queue or stream into the store."),
 ]
 ForHandler = Annotated[
-    str | None, typer.Option(metavar="NAME", help="File the queue's messages under this handler.")
+    str | None,
+    typer.Option(metavar="NAME", help="With --from-queue: give the messages to this handler."),
 ]
 AsTopic = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Give the queue's messages this topic.")
+    str | None,
+    typer.Option(metavar="NAME", help="With --from-queue: give the messages this topic."),
 ]
 
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Say how many, and change nothing.")]
-Rate = Annotated[str | None, typer.Option(metavar="N[/s|/m|/h]", help="At most this fast.")]
+Rate = Annotated[
+    str | None, typer.Option(metavar="N[/s|/m|/h]", help="Replay at most this many, such as 50/s.")
+]
 AsId = Annotated[
     str | None,
-    typer.Option(metavar="ID", help="Run one conflict or no-id dead letter under this message id."),
+    typer.Option(
+        metavar="ID", help="Run one `conflict` or `no-id` dead letter under this new message id."
+    ),
 ]
 Force = Annotated[
-    bool, typer.Option("--force", help="Replay partial and expired dead letters too.")
+    bool, typer.Option("--force", help="Also replay `partial` and `expired` dead letters.")
 ]
 
 
@@ -81,16 +89,18 @@ async def edit(
     payload: Annotated[str | None, typer.Option(metavar="JSON", help="The new payload.")] = None,
     file: Annotated[
         str | None,
-        typer.Option("--file", "-f", metavar="FILE", help="Holds the new payload; - is stdin."),
+        typer.Option(
+            "--file", "-f", metavar="FILE", help="A file with the new payload, or - for stdin."
+        ),
     ] = None,
     raw: Annotated[
-        bool, typer.Option("--raw", help="The file is the body itself, not its JSON form.")
+        bool, typer.Option("--raw", help="With --file: store its bytes as the body, unconverted.")
     ] = False,
-    if_version: IfVersion = None,
+    if_version: IfVersionOption = None,
 ) -> None:
     """Change a dead letter's payload, by default in $EDITOR."""
     if (payload is not None and file is not None) or (raw and file is None):
-        raise UsageError("give either --payload or --file; --raw goes with --file.")
+        raise UsageError("give either --payload or --file, and --raw only with --file.")
     dead_letter = await only_dead_letter(await services.migrated_store(), id, handler, if_version)
     body = Body(services.definition, dead_letter)
     if payload is not None:
@@ -124,7 +134,7 @@ async def _edit_by_hand(services: Services, dead_letter: Record, body: Body) -> 
         if after != before:
             await save_edit(services, dead_letter, body.with_document(after))
     except SemelError:
-        note(f"Your text is in {path}, which --file takes.")
+        note(f"Your edit is kept in {path}. Pass it to --file to try again.")
         raise
     path.unlink()
     return after != before
@@ -150,9 +160,9 @@ def _read(name: str) -> bytes:
 
 @selecting
 async def export(
-    services: Services, selection: Selection, output: Output = "-", all: Everything = False
+    services: Services, selection: Selection, output: Output = "-", all: AllOption = False
 ) -> None:
-    """Write dead letters as JSON Lines. They stay in the store."""
+    """Write dead letters as JSON Lines, and keep them in the store."""
     # Before the file is emptied, so that a mistyped command spoils no earlier export.
     store = await services.migrated_store()
     await check_ids(store, selection)
@@ -227,7 +237,10 @@ async def import_dead_letters(
             with opened(file, "rb") as lines:
                 tally = await transfer.import_lines(services, lines, advance)
         else:
-            raise UsageError("give a FILE alone, or --from-queue with any --handler and --topic.")
+            raise UsageError(
+                "give either a FILE or --from-queue, and --handler or --topic only with "
+                "--from-queue."
+            )
     say(f"Added {counted(tally.count, 'dead letter')}, skipped {sum(tally.skipped.values()):,}.")
     note_skipped(tally.skipped)
 
@@ -237,15 +250,15 @@ async def replay(
     services: Services,
     selection: Selection,
     all: AllOption = False,
-    dry_run: DryRun = False,
+    dry_run: DryRunOption = False,
     rate: Rate = None,
     as_id: AsId = None,
     force: Force = False,
-    if_version: IfVersion = None,
+    if_version: IfVersionOption = None,
 ) -> None:
-    """Have workers run dead letters again, with fresh attempts."""
+    """Run dead letters again, with a new count of attempts."""
     selection = replace(selection, version=if_version)
-    _refuse_accident(selection, all)
+    require_choice(selection, all)
     async with progress_through("Replaying", services, selection) as advance:
         tally = await replay_dead_letters(
             services,
@@ -267,13 +280,13 @@ async def discard(
     services: Services,
     selection: Selection,
     all: AllOption = False,
-    dry_run: DryRun = False,
+    dry_run: DryRunOption = False,
     yes: YesOption = False,
-    if_version: IfVersion = None,
+    if_version: IfVersionOption = None,
 ) -> None:
-    """Delete dead letters for good."""
+    """Delete dead letters permanently."""
     selection = replace(selection, version=if_version)
-    _refuse_accident(selection, all)
+    require_choice(selection, all)
     store = await services.migrated_store()
     await check_ids(store, selection)
     # Pinned, so that what dies while the question is open is not discarded unseen.
@@ -283,18 +296,13 @@ async def discard(
         say(f"Would discard {counted(total, 'dead letter')}.")
         return
     if total and not yes:
-        confirm(f"Discard {counted(total, 'dead letter')} for good?")
+        confirm(f"Discard {counted(total, 'dead letter')} permanently?")
     with progress("Discarding", total) as advance:
         discarded = await dead_letters.discard(services, selection, advance)
     say(f"Discarded {counted(discarded, 'dead letter')}.")
 
 
-def _refuse_accident(selection: Selection, all: bool) -> None:
-    if selection.is_everything and not all:
-        raise UsageError("nothing is chosen. Give ids, a filter such as --handler, or --all.")
-
-
-dlq = group("See, replay, edit and discard dead letters.")
+dlq = group("List, replay, edit and discard dead letters.")
 for name, command in {
     "summary": summary,
     "list": list_dead_letters,

@@ -14,10 +14,14 @@ import typer
 from semel.api.dead_letter import LoggedStep
 from semel.cli.options import (
     AllRowsOption,
+    ErrorOption,
     HandlerOption,
     JsonOption,
     LimitOption,
+    SinceOption,
     TopicOption,
+    UntilOption,
+    case_hint,
     connected,
     row_limit,
 )
@@ -47,12 +51,8 @@ from semel.runtime.services import Services
 P = ParamSpec("P")
 _Command: TypeAlias = Callable[Concatenate[Services, Selection, P], Coroutine[Any, Any, None]]
 
-IdArgument = Annotated[str, typer.Argument(metavar="ID", help="Of a dead letter or a message.")]
-IfVersion = Annotated[
-    str | None,
-    typer.Option(
-        metavar="VERSION", help="Refuse if the dead letter has changed since it had this."
-    ),
+IdArgument = Annotated[
+    str, typer.Argument(metavar="ID", help="A message id or a dead letter's id.")
 ]
 
 _PAYLOAD_LINES = 200
@@ -60,24 +60,18 @@ _PAYLOAD_LINES = 200
 
 def _selection(
     ids: Annotated[
-        list[str] | None, typer.Argument(metavar="ID", help="Of dead letters or messages.")
+        list[str] | None, typer.Argument(metavar="ID", help="Message ids or dead letters' ids.")
     ] = None,
     handler: HandlerOption = None,
     topic: TopicOption = None,
     reason: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Only for this reason, such as failed.")
+        str | None, typer.Option(metavar="NAME", help="Only with this reason, such as failed.")
     ] = None,
-    error: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="Only with this text in the error.")
-    ] = None,
-    since: Annotated[
-        str | None, typer.Option(metavar="WHEN", help="Dead since this ISO time, or age: 2h.")
-    ] = None,
-    until: Annotated[
-        str | None, typer.Option(metavar="WHEN", help="Dead by this ISO time, or age: 7d.")
-    ] = None,
+    error: ErrorOption = None,
+    since: SinceOption = None,
+    until: UntilOption = None,
     group: Annotated[
-        str | None, typer.Option(metavar="ID", help="Only this group of the summary.")
+        str | None, typer.Option(metavar="ID", help="Only in this group from `dlq summary`.")
     ] = None,
     limit: LimitOption = None,
 ) -> Selection:
@@ -145,7 +139,7 @@ async def summary(
     else:
         say(_none_for(selection))
     if len(shown) < len(groups):
-        note(f"These are the largest {len(shown):,} groups. Pass --all for the rest.")
+        note(f"These are the largest {len(shown):,} groups. Raise --limit, or pass --all instead.")
 
 
 @selecting
@@ -177,8 +171,7 @@ async def list_dead_letters(
 
 def _none_for(selection: Selection) -> str:
     is_unfiltered = replace(selection, limit=None).is_everything
-    hint = " --error tells upper from lower case." if selection.error else ""
-    return "No dead letters." if is_unfiltered else f"No dead letter matches.{hint}"
+    return "No dead letters." if is_unfiltered else f"No dead letter matches.{case_hint(selection)}"
 
 
 @connected
@@ -213,7 +206,7 @@ async def show(
     _heading("Payload")
     for number, line in enumerate(payload_lines(dead_letter.payload)):
         if number == _PAYLOAD_LINES:
-            say("  ... and more; --json has it whole.")
+            say("  ... and more. Pass --json to see all of it.")
             break
         say(f"  {one_line(line)}")
     print_history(dead_letter.history, tracebacks=True)

@@ -13,9 +13,12 @@ from semel.runtime.services import Services
 
 @connected
 async def pause(services: Services, handler: HandlerArgument) -> None:
-    """Stop a handler on all workers. Its backlog stays in the broker."""
+    """Pause a handler on all workers.
+
+    Its backlog stays in the broker until `semel resume`.
+    """
     if await handlers.pause(services, handler):
-        say(f"Paused {handler}. Runs that have begun will finish.")
+        say(f"Paused {handler}. Messages that are already running will finish.")
         if others := handlers.sharing_queue(services, handler):
             say(f"That also stops the queue that it shares with {', '.join(others)}.")
     else:
@@ -24,7 +27,7 @@ async def pause(services: Services, handler: HandlerArgument) -> None:
 
 @connected
 async def resume(services: Services, handler: HandlerArgument) -> None:
-    """Let a paused handler run again, and close its breaker."""
+    """Resume a paused handler, and close its circuit breaker."""
     if await handlers.resume(services, handler):
         say(f"Resumed {handler}.")
     else:
@@ -36,18 +39,25 @@ async def orphans(
     services: Services,
     handler: HandlerArgument,
     dismiss: Annotated[
-        bool, typer.Option("--dismiss", help="Stop reporting them. They have taken no effect.")
+        bool,
+        typer.Option(
+            "--dismiss", help="Stop reporting these messages. They still run if sent again."
+        ),
     ] = False,
     json: JsonOption = False,
 ) -> None:
-    """List the messages that were claimed, and that no worker has."""
+    """List claimed messages that no live worker has.
+
+    They have taken no effect, and the store has no copy of them. After a crash, they are listed
+    until the broker delivers them again.
+    """
     found = await handlers.orphans(services, handler, dismiss=dismiss)
     if json:
         print_json(found)
     elif found:
         rows = ((one.message_id, one.claimed_at and local_time(one.claimed_at)) for one in found)
         table(["message", "claimed"], rows)
-        remedy = "Dismissed." if dismiss else "Have these messages sent again, or pass --dismiss."
+        remedy = "Dismissed." if dismiss else "Publish these messages again, or pass --dismiss."
         say(f"{counted(len(found), 'orphaned claim')}. {remedy}")
         if aborted := sum(one.aborted for one in found):
             say(f"{aborted:,} of them were aborted. Once dismissed, they run if they come again.")
@@ -61,16 +71,18 @@ async def retire(
     handler: HandlerArgument,
     force: Annotated[
         bool,
-        typer.Option("--force", help="Drop its backlog, and keep stored messages as dead letters."),
+        typer.Option(
+            "--force", help="Delete its backlog, and keep its stored messages as dead letters."
+        ),
     ] = False,
 ) -> None:
-    """Forget a handler that has left the app, and remove its queue."""
+    """Deregister a handler that was removed, and delete its queue."""
     done = await handlers.retire(services, handler, force=force)
     say(f"Retired {handler}.")
     if done.queue_removed:
         say(f"Removed queue {done.queue}, with {counted(done.dropped, 'message')}.")
     elif not done.was_schedule:
-        say(f"Kept queue {done.queue}, which is not this handler's alone.")
+        say(f"Kept queue {done.queue}, which another handler reads or someone else declared.")
     if done.dead:
         say(f"Kept {counted(done.dead, 'dead letter')}: see `semel dlq list`.")
 
@@ -80,7 +92,7 @@ async def unbind(
     services: Services,
     handler: HandlerArgument,
     force: Annotated[
-        bool, typer.Option("--force", help="Drop the messages that only they hold.")
+        bool, typer.Option("--force", help="Remove them even if that deletes messages.")
     ] = False,
 ) -> None:
     """Remove the bindings and queues that a handler no longer reads."""
@@ -88,4 +100,4 @@ async def unbind(
     for queue, topic in removed:
         say(f"Topic {topic} no longer feeds queue {queue}.")
     if not removed:
-        say(f"Handler {handler} reads all that is bound for it.")
+        say(f"Handler {handler} has no unused bindings or queues.")

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from semel.cli.options import ROWS, HandlerArgument, JsonOption, YesOption, connected
+from semel.cli.options import ROWS, DryRunOption, HandlerArgument, JsonOption, YesOption, connected
 from semel.cli.output import confirm, note, paragraph, print_json, say, table
 from semel.drivers.text import counted
 from semel.errors import SemelError
@@ -16,10 +16,6 @@ from semel.operations.rewind import Rewind
 from semel.operations.rewind import rewind as rewind_handler
 from semel.runtime.services import Services
 
-DryRunOption = Annotated[
-    bool, typer.Option("--dry-run", help="Say what would happen, and change nothing.")
-]
-
 
 @connected
 async def rewind(
@@ -27,13 +23,20 @@ async def rewind(
     handler: HandlerArgument,
     to: Annotated[
         str,
-        typer.Option("--to", metavar="WHEN", help="`beginning`, a time, or an age such as 2h."),
+        typer.Option(
+            "--to",
+            metavar="WHEN",
+            help="`beginning`, an ISO time, or an age such as 15m, 2h or 7d.",
+        ),
     ],
     dry_run: DryRunOption = False,
     yes: YesOption = False,
     json: JsonOption = False,
 ) -> None:
-    """Have a handler read its Redis streams again."""
+    """Make a handler process its Redis streams again.
+
+    Use it to rebuild a projection: messages that were done take effect again.
+    """
 
     def ask(plan: Rewind) -> None:
         with redirect_stdout(sys.stderr):
@@ -65,22 +68,26 @@ async def erase(
     containing: Annotated[
         str,
         typer.Option(
-            "--containing", metavar="TEXT", help="What to look for, in any case. - reads a line."
+            "--containing",
+            metavar="TEXT",
+            help="The text to look for, ignoring case, or - for a line of stdin.",
         ),
     ],
     discard: Annotated[
         bool,
-        typer.Option("--discard", help="Also discard the messages that may still run or be sent."),
+        typer.Option(
+            "--discard", help="Also discard matching messages that are unfinished, dead or unsent."
+        ),
     ] = False,
     dry_run: DryRunOption = False,
     yes: YesOption = False,
     json: JsonOption = False,
 ) -> None:
-    """Remove a person's data from the store."""
+    """Erase a person's data from the store."""
 
     def ask(plan: Erasure) -> None:
         never_run = f", and discard {counted(plan.discarded, 'unfinished message')}" * discard
-        confirm(f"Erase {counted(plan.erased, 'done record')}{never_run} for good?")
+        confirm(f"Erase {counted(plan.erased, 'done record')}{never_run} permanently?")
 
     text = sys.stdin.readline() if containing == "-" else containing
     done = await erase_text(
@@ -102,7 +109,7 @@ def _print_erasure(one: Erasure, dry_run: bool) -> None:
     whole = f", and {discarded} {counted(one.discarded, 'message')}" if one.discarded else ""
     say(f"{erased} {counted(one.erased, 'done record')}{whole}.")
     if one.left:
-        say("These may still run or be sent, so they stay as they are:")
+        say("These messages may still run or be sent, so they stay as they are:")
         rows = ((left.id, left.handler, left.state, left.message_id) for left in one.left[:ROWS])
         table(["id", "handler", "state", "message"], rows)
     if one.in_streams:

@@ -6,14 +6,21 @@ from typing import Annotated
 import typer
 
 from semel.cli.options import (
+    TOPIC_OF_ID,
     AllOption,
     AllRowsOption,
+    DryRunOption,
+    ErrorOption,
     HandlerOption,
     JsonOption,
     LimitOption,
+    SinceOption,
     TopicOption,
+    UntilOption,
     YesOption,
+    case_hint,
     connected,
+    require_choice,
     row_limit,
 )
 from semel.cli.output import (
@@ -27,42 +34,33 @@ from semel.cli.output import (
     say,
 )
 from semel.drivers.text import counted, one_line
-from semel.errors import UsageError, seconds
+from semel.errors import seconds
 from semel.operations import steering
 from semel.operations.listing import UnfinishedMessage, listing
 from semel.operations.selection import Selection
 from semel.operations.steering import AbortOutcome, AbortResult
 from semel.runtime.services import Services
 
-Ids = Annotated[list[str] | None, typer.Argument(metavar="ID", help="Of messages, or as listed.")]
+_IDS = typer.Argument(metavar="ID", help="Message ids, or the ids that `semel list` shows.")
+Ids = Annotated[list[str] | None, _IDS]
 State = Annotated[
     str | None, typer.Option(metavar="waiting|running|scheduled", help="Only in this state.")
 ]
-Error = Annotated[
-    str | None, typer.Option(metavar="TEXT", help="Only with this text in the last error.")
-]
-Since = Annotated[
-    str | None, typer.Option(metavar="WHEN", help="In its state since this ISO time, or age: 2h.")
-]
-Until = Annotated[
-    str | None, typer.Option(metavar="WHEN", help="In its state by this ISO time, or age: 5m.")
-]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would happen, and stop.")]
-Scope = Annotated[
-    str | None,
-    typer.Option("--topic", metavar="NAME", help="Its topic, for handlers with id= and wildcards."),
-]
+TopicOfId = Annotated[str | None, typer.Option("--topic", metavar="NAME", help=TOPIC_OF_ID)]
 Wait = Annotated[
-    float, typer.Option(metavar="SECONDS", help="How long to wait for the dead letters.")
+    float,
+    typer.Option(
+        metavar="SECONDS", help="How long to wait for workers to interrupt their handlers."
+    ),
 ]
 
 _OUTCOMES: dict[AbortOutcome, str] = {
     "aborted": "is aborted. Its dead letter is {id}.",
-    "aborting": "cannot commit any more. It becomes a dead letter once its worker has given it up.",
-    "behind": "will not run. It becomes a dead letter once it is the first of its key.",
+    "aborting": "cannot commit any more. It becomes a dead letter once its worker has stopped it.",
+    "behind": "will not run. It becomes a dead letter once it is first in its ordering key.",
     "done": "was not aborted: it has been committed.",
     "dead": "was not aborted: it had become a dead letter.",
-    "unread": "was not aborted: it has yet to be read. Try again by its message id.",
+    "unread": "was not aborted: it is not decoded yet. Try again with its message id.",
 }
 
 
@@ -73,9 +71,9 @@ async def list_messages(
     state: State = None,
     handler: HandlerOption = None,
     topic: TopicOption = None,
-    error: Error = None,
-    since: Since = None,
-    until: Until = None,
+    error: ErrorOption = None,
+    since: SinceOption = None,
+    until: UntilOption = None,
     limit: LimitOption = None,
     all: AllRowsOption = False,
     json: JsonOption = False,
@@ -85,7 +83,7 @@ async def list_messages(
     limit = row_limit(limit, all, json)
     one_more = None if limit is None else limit + 1  # tells whether the list is cut
     selection = Selection(ids or (), handler, topic, None, error, since, until, one_more)
-    hint = " --error tells upper from lower case." if error else ""
+    hint = case_hint(selection)
     await print_list(
         listing(services, selection, state),
         {
@@ -100,7 +98,7 @@ async def list_messages(
         },
         limit=limit,
         json=json,
-        if_empty=f"No such messages in the store.{hint} `semel status` shows the backlog.",
+        if_empty=f"No such messages in the store.{hint} `semel status` shows the broker's backlog.",
     )
 
 
@@ -109,7 +107,7 @@ def _next(message: UnfinishedMessage, now: datetime) -> str | None:
         return f"timeout {relative(message.deadline, now)}"
     if message.due_at:
         return f"due {relative(message.due_at, now)}"
-    return f"behind others of {message.order_key}" if message.state == "waiting" else None
+    return f"queued in key {message.order_key}" if message.state == "waiting" else None
 
 
 @connected
@@ -118,18 +116,17 @@ async def retry(
     ids: Ids = None,
     handler: HandlerOption = None,
     topic: TopicOption = None,
-    error: Error = None,
-    since: Since = None,
-    until: Until = None,
+    error: ErrorOption = None,
+    since: SinceOption = None,
+    until: UntilOption = None,
     limit: LimitOption = None,
     all: AllOption = False,
-    dry_run: DryRun = False,
+    dry_run: DryRunOption = False,
     json: JsonOption = False,
 ) -> None:
-    """Make waiting messages due now."""
+    """Retry waiting messages now, without their delay."""
     selection = Selection(ids or (), handler, topic, None, error, since, until, limit)
-    if selection.is_everything and not all:
-        raise UsageError("nothing is chosen. Give ids, a filter such as --handler, or --all.")
+    require_choice(selection, all)
     with progress("Retrying") as advance:
         tally = await steering.retry(services, selection, dry_run=dry_run, progress=advance)
     if json:
@@ -140,7 +137,7 @@ async def retry(
     controls, _ = await services.store.flow_control.read()
     for name, control in controls.items():
         if handler in (None, name) and (control.paused or control.open_until):
-            note(f"{name} is paused or behind its breaker. See `semel resume {name}`.")
+            note(f"{name} is paused, or its circuit breaker is open. See `semel resume {name}`.")
     if tally.skipped:
         raise typer.Exit(1)
 
@@ -148,15 +145,15 @@ async def retry(
 @connected
 async def abort(
     services: Services,
-    ids: Annotated[list[str], typer.Argument(metavar="ID", help="Of messages, or as listed.")],
+    ids: Annotated[list[str], _IDS],
     handler: HandlerOption = None,
-    topic: Scope = None,
+    topic: TopicOfId = None,
     wait: Wait = steering.PATIENCE,
-    dry_run: DryRun = False,
+    dry_run: DryRunOption = False,
     yes: YesOption = False,
     json: JsonOption = False,
 ) -> None:
-    """Make waiting or running messages dead letters."""
+    """Stop running or waiting messages, and make them dead letters."""
     patience = seconds(wait, "--wait", zero=True)
     results = await steering.abort(services, Selection(ids, handler, topic), dry_run=True)
     if not dry_run:
@@ -189,5 +186,5 @@ def _consequences(result: AbortResult) -> str:
     steps = (
         f" Step {name!r} is in doubt: see `semel steps list`." for name in result.steps_in_doubt
     )
-    blocked = f" It blocks key {result.blocks_key} until it is replayed or discarded."
+    blocked = f" It blocks ordering key {result.blocks_key} until it is replayed or discarded."
     return "".join(steps) + (blocked if result.blocks_key else "")

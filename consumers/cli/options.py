@@ -13,6 +13,7 @@ import typer
 from semel.api.definition import Definition
 from semel.app import App, definition_of
 from semel.errors import SemelError, UsageError
+from semel.operations.selection import Selection
 from semel.processes.loading import load_app
 from semel.processes.program import run_loop
 from semel.runtime.services import Services
@@ -20,45 +21,87 @@ from semel.runtime.services import Services
 ROWS = 50
 """How many rows a table has, unless more are asked for."""
 
-LimitOption = Annotated[
-    int | None, typer.Option("--limit", metavar="N", min=1, help="The first N only.")
-]
+_WHEN = "an ISO time, or an age such as 15m, 2h or 7d"
+
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
+YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")]
+DryRunOption = Annotated[
+    bool, typer.Option("--dry-run", help="Show what would happen, and change nothing.")
+]
+AllOption = Annotated[bool, typer.Option("--all", help="Select everything, with no id or filter.")]
+AllRowsOption = Annotated[
+    bool, typer.Option("--all", help=f"Show every row, not only the first {ROWS}.")
+]
+LimitOption = Annotated[
+    int | None, typer.Option("--limit", metavar="N", min=1, help="Only the first N.")
+]
 HandlerOption = Annotated[
-    str | None, typer.Option("--handler", metavar="NAME", help="Only this handler's.")
+    str | None, typer.Option("--handler", metavar="NAME", help="Only for this handler.")
 ]
 TopicOption = Annotated[
     str | None, typer.Option("--topic", metavar="NAME", help="Only on this topic.")
 ]
-AllOption = Annotated[bool, typer.Option("--all", help="Every one, with no id or filter.")]
-AllRowsOption = Annotated[bool, typer.Option("--all", help=f"Every row, not just {ROWS}.")]
+ErrorOption = Annotated[
+    str | None,
+    typer.Option(metavar="TEXT", help="Only if the last error contains this. Case matters."),
+]
+SinceOption = Annotated[
+    str | None,
+    typer.Option(metavar="WHEN", help=f"Only if it entered its state after this: {_WHEN}."),
+]
+UntilOption = Annotated[
+    str | None,
+    typer.Option(metavar="WHEN", help=f"Only if it entered its state before this: {_WHEN}."),
+]
+TOPIC_OF_ID = "The message's topic. Needed for a handler with both id= and a wildcard topic."
 TopicsOption = Annotated[
-    list[str] | None,
-    typer.Option("--topic", metavar="NAME", help="Its topic, for handlers with id= and wildcards."),
+    list[str] | None, typer.Option("--topic", metavar="NAME", help=f"{TOPIC_OF_ID} Repeatable.")
+]
+IfVersionOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="VERSION",
+        help="Only if the dead letter still has this version, from `dlq show` or `steps list`.",
+    ),
 ]
 HandlerArgument = Annotated[str, typer.Argument(metavar="HANDLER", help="The handler's name.")]
 MessageArgument = Annotated[
-    str, typer.Argument(metavar="MESSAGE_ID", help="Of a message, or of its dead letter.")
+    str, typer.Argument(metavar="MESSAGE_ID", help="A message id or a dead letter's id.")
 ]
 
 P = ParamSpec("P")
 
 AppOption = Annotated[
     str | None,
-    typer.Option("--app", "-A", metavar="MODULE:ATTR", help="The app. Default: $SEMEL_APP."),
+    typer.Option(
+        "--app",
+        "-A",
+        metavar="MODULE:ATTR",
+        help="The app, such as billing:app. Default: $SEMEL_APP.",
+    ),
 ]
 BrokerOption = Annotated[
-    str | None, typer.Option("--broker", metavar="URL", help="Overrides the app's broker.")
+    str | None,
+    typer.Option("--broker", metavar="URL", help="Use this broker instead of the app's."),
 ]
 StoreOption = Annotated[
-    str | None, typer.Option("--store", metavar="URL", help="Overrides the app's store.")
+    str | None, typer.Option("--store", metavar="URL", help="Use this store instead of the app's.")
 ]
 
 
 def row_limit(limit: int | None, all: bool, json: bool) -> int | None:
     """How many rows a list has, given its three options."""
     return limit or (None if all or json else ROWS)
+
+
+def require_choice(selection: Selection, all: bool) -> None:
+    if selection.is_everything and not all:
+        raise UsageError("nothing is chosen. Give ids, a filter such as --handler, or --all.")
+
+
+def case_hint(selection: Selection) -> str:
+    """To follow the news that nothing matches."""
+    return " --error is case-sensitive." if selection.error else ""
 
 
 @dataclass(frozen=True)
@@ -124,7 +167,7 @@ def connected(
 
     async def with_services(target: Target, *args: Any, **given: Any) -> None:
         app = definition_of(target.load())
-        async with Services(app, create=create or _is_begun_here(app)) as services:
+        async with Services(app, create=create or _has_default_broker(app)) as services:
             await command(services, *args, **given)
 
     @wraps(command)
@@ -138,7 +181,7 @@ creating = partial(connected, create=True)
 """As `connected`, for a command that creates the store if there is none."""
 
 
-def _is_begun_here(app: Definition) -> bool:
+def _has_default_broker(app: Definition) -> bool:
     """Publishing makes only the default broker's file, and the store beside it is then no typo."""
     from semel.drivers.sqlite import path_of  # only now, so that `semel --help` loads no driver
 
@@ -177,5 +220,5 @@ def opened(name: str, mode: Literal["rb", "wb"]) -> Iterator[IO[bytes]]:
         raise
     except OSError as error:
         raise SemelError(
-            f"{name} could not be {verb} to its end: {error.strerror}. Fix that, and try again."
+            f"{name} could not be {verb} completely: {error.strerror}. Fix that, and try again."
         ) from None

@@ -22,10 +22,10 @@ from semel.operations import outbox as operations
 from semel.runtime.services import Services
 
 RefusedOption = Annotated[
-    bool, typer.Option("--refused", help="Only those that the broker has refused.")
+    bool, typer.Option("--refused", help="Only messages that the broker has refused.")
 ]
 
-outbox = group("See and discard messages that are not yet sent.")
+outbox = group("List and discard messages that are not yet sent to the broker.")
 
 
 @outbox.command("list")
@@ -38,7 +38,7 @@ async def list_outbox(
     all: AllRowsOption = False,
     json: JsonOption = False,
 ) -> None:
-    """List those that have yet to reach the broker, oldest first."""
+    """List the messages that are not yet sent, oldest first."""
     store = await services.migrated_store()
     now = await store.now()
     await print_list(
@@ -64,7 +64,8 @@ async def list_outbox(
 async def discard(
     services: Services,
     ids: Annotated[
-        list[str] | None, typer.Argument(metavar="ID", help="As listed, or message ids.")
+        list[str] | None,
+        typer.Argument(metavar="ID", help="Message ids, or the ids that `outbox list` shows."),
     ] = None,
     topic: TopicOption = None,
     refused: RefusedOption = False,
@@ -76,8 +77,8 @@ async def discard(
         raise UsageError("nothing is chosen. Give ids, --topic, --refused or --all.")
     chosen = await operations.choose(services, ids or (), topic=topic, refused=refused)
     if chosen and not yes:
-        confirm(f"Discard {counted(len(chosen), 'unsent message')} for good?")
+        confirm(f"Discard {counted(len(chosen), 'unsent message')} permanently?")
     discarded = await operations.discard(services, chosen)
     say(f"Discarded {counted(discarded, 'message')}.")
     if gone := len(chosen) - discarded:
-        note(f"Skipped {gone:,}: sent, or discarded by someone else, meanwhile.")
+        note(f"Skipped {gone:,}: they were sent or discarded in the meantime.")

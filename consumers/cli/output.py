@@ -187,7 +187,7 @@ def frames() -> Iterator[Callable[[Callable[[], None]], None]]:
 def confirm(question: str) -> None:
     """Return only if the answer is yes."""
     print(f"{printable(question)} [y/N] ", end="", file=sys.stderr, flush=True)
-    # The event loop's own handler would put Ctrl-C off until the line has been read.
+    # The event loop's own handler would delay Ctrl-C until the line has been read.
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         answer = sys.stdin.readline()

@@ -35,21 +35,36 @@ _BATCH_BYTES = 4 * 2**20
 
 _FILE_NAME = re.compile(r"-|.*\.(json|jsonl|ndjson)", re.IGNORECASE)
 
-Topic = Annotated[str, typer.Argument(metavar="TOPIC", help="Such as orders.paid.")]
-Json = Annotated[str | None, typer.Argument(metavar="JSON", help="The one message to send.")]
-Id = Annotated[str | None, typer.Option("--id", metavar="ID", help="The message's id.")]
+Topic = Annotated[str, typer.Argument(metavar="TOPIC", help="The topic, such as orders.paid.")]
+Json = Annotated[
+    str | None, typer.Argument(metavar="JSON", help="The payload of a single message.")
+]
+Id = Annotated[
+    str | None,
+    typer.Option("--id", metavar="ID", help="The id of a single message. Default: random."),
+]
 IdField = Annotated[
-    str | None, typer.Option(metavar="PATH", help="Take ids from the payload, as in order.id.")
+    str | None,
+    typer.Option(metavar="PATH", help="Take each id from this payload field, such as order.id."),
 ]
 File = Annotated[
     str | None,
-    typer.Option("--file", "-f", metavar="FILE", help="JSON Lines or one array; - is stdin."),
+    typer.Option(
+        "--file",
+        "-f",
+        metavar="FILE",
+        help="A file of JSON Lines or one JSON array, or - for stdin.",
+    ),
 ]
 Format = Annotated[
-    Layout | None, typer.Option("--format", help="The file's layout. Default: by its content.")
+    Layout | None,
+    typer.Option("--format", help="How to read the file. Default: detected from its content."),
 ]
 Start = Annotated[
-    int, typer.Option(metavar="N", min=1, help="Begin at this line, or item of an array.")
+    int,
+    typer.Option(
+        metavar="N", min=1, help="Begin at this line of the file, or this item of its array."
+    ),
 ]
 Headers = Annotated[
     list[str] | None,
@@ -177,7 +192,7 @@ def publish(
     start: Start = 1,
     header: Headers = None,
 ) -> None:
-    """Send a message, or a file of them.
+    """Publish a message, or a file of messages.
 
     It needs only a broker. Given an app, it first declares the app's queues.
     """
@@ -193,20 +208,20 @@ def publish(
     if id == "" or id_field == "":
         raise UsageError("an id cannot be empty. Give --id or --id-field a value.")
     if file is None and (layout or start > 1):
-        raise UsageError("--format and --start are about a file. Pass --file, or drop them.")
+        raise UsageError("--format and --start apply to a file. Pass --file, or drop them.")
     app = definition_of(target.load() if target.names_app else target.redirect(App("publish")))
-    form = _Form(topic, id, id_field, dict(map(_header, header or ())), app.limits)
+    template = _Template(topic, id, id_field, dict(map(_header, header or ())), app.limits)
     services = Services(app)
     services.broker  # noqa: B018 (a wrong URL is refused before any input is awaited)
     if file is None:
-        run_loop(_send_one(services, form, os.fsencode(json or "")))
+        run_loop(_send_one(services, template, os.fsencode(json or "")))
     else:
-        run_loop(_send_file(services, form, file, layout, start))
+        run_loop(_send_file(services, template, file, layout, start))
 
 
 @dataclass(frozen=True)
-class _Form:
-    """What makes a raw message of a body."""
+class _Template:
+    """What all messages of one command have in common."""
 
     topic: str
     id: str | None
@@ -242,14 +257,12 @@ class _Form:
             return id
         raise UsageError(
             f"{self.id_field!r} is {one_line(codecs.as_written(value).decode(), 40)}, "
-            "which is no id. Make it a non-empty string or an integer."
+            "which is not an id. Make it a non-empty string or an integer."
         )
 
     def warn_of_random_ids(self, remedy: str) -> None:
         if not (self.id or self.id_field):
-            note(
-                f"Ids were made up at random, so a second send would not be deduplicated. {remedy}"
-            )
+            note(f"Ids are random, so a second send would not be deduplicated. {remedy}")
 
 
 def _header(text: str) -> tuple[str, str]:
@@ -259,21 +272,23 @@ def _header(text: str) -> tuple[str, str]:
     return name, value
 
 
-async def _send_one(services: Services, form: _Form, body: bytes) -> None:
+async def _send_one(services: Services, template: _Template, body: bytes) -> None:
     async with services:
-        raw = form.raw_message_for(body)
+        raw = template.raw_message_for(body)
         [refusal] = await services.publish([raw])
     if refusal:
         raise PublishError(refusal.error)
-    say(f"Sent 1 message to {form.topic}, with id {raw.message_id}.")
-    form.warn_of_random_ids("Pass --id or --id-field.")
+    say(f"Sent 1 message to {template.topic}, with id {raw.message_id}.")
+    template.warn_of_random_ids("Pass --id or --id-field.")
 
 
 async def _send_file(
-    services: Services, form: _Form, file: str, layout: Layout | None, start: int
+    services: Services, template: _Template, file: str, layout: Layout | None, start: int
 ) -> None:
     cancel_on_sigterm()
-    upload = Upload(services, form.raw_message_for, "stdin" if file == "-" else file, layout, start)
+    upload = Upload(
+        services, template.raw_message_for, "stdin" if file == "-" else file, layout, start
+    )
     async with services:
         with opened(file, "rb") as stream:
             descriptor = stream.fileno()
@@ -288,6 +303,6 @@ async def _send_file(
             except SemelError as error:
                 kind = UsageError if isinstance(error, UsageError) else SemelError
                 raise kind(f"{error} {upload.standing()}") from None
-    say(f"{upload.summary()} to {form.topic}.")
+    say(f"{upload.summary()} to {template.topic}.")
     if upload.sent:
-        form.warn_of_random_ids("Pass --id-field.")
+        template.warn_of_random_ids("Pass --id-field.")

@@ -1,4 +1,4 @@
-"""`semel run` and `semel setup`."""
+"""`semel run`."""
 
 from dataclasses import replace
 from enum import StrEnum
@@ -8,16 +8,13 @@ import typer
 
 from semel.api.definition import Definition
 from semel.app import definition_of
-from semel.cli.options import Target, creating, targeted
-from semel.cli.output import note, say
+from semel.cli.options import Target, targeted
 from semel.errors import UsageError, seconds
 from semel.monitoring.logs import LogFormat, configure_logging, report_end
 from semel.processes.child import Assignment
 from semel.processes.program import TO_CLOSE, Process, Program
 from semel.processes.serving import Address, address_of, require_extra
 from semel.processes.supervisor import TO_CLOSE_ALL, Supervisor
-from semel.runtime.services import Services
-from semel.runtime.startup import set_up
 from semel.runtime.worker import RunOptions, Worker
 
 _SHORTEST_LEASE = 0.1
@@ -36,15 +33,20 @@ def _option(name: str, help: str, **more: Any) -> Any:
 
 
 Reference = Annotated[
-    str | None, typer.Argument(metavar="MODULE:ATTR", help="The app, as for --app.")
+    str | None, typer.Argument(metavar="MODULE:ATTR", help="The app. The same as --app.")
 ]
 Processes = Annotated[
     int | None,
-    _option("processes", "Run N workers, and restart those that die.", metavar="N", min=1),
+    _option("processes", "Run N worker processes, and restart any that die.", metavar="N", min=1),
 ]
 Concurrency = Annotated[
     int | None,
-    _option("concurrency", "Runs at once, per handler and process.", metavar="N", min=1),
+    _option(
+        "concurrency",
+        "How many messages each handler runs at once, per process.",
+        metavar="N",
+        min=1,
+    ),
 ]
 Only = Annotated[
     list[str] | None,
@@ -52,23 +54,25 @@ Only = Annotated[
 ]
 Lease = Annotated[
     float,
-    _option("lease", "Seconds of silence after which a worker is dead.", metavar="SECONDS"),
+    _option(
+        "lease", "How long a worker may miss heartbeats before others take over.", metavar="SECONDS"
+    ),
 ]
 Grace = Annotated[
     float,
-    _option("grace", "Seconds for running handlers to finish at a stop.", metavar="SECONDS"),
+    _option("grace", "How long running handlers get to finish at shutdown.", metavar="SECONDS"),
 ]
 Drain = Annotated[bool, _option("drain", "Exit once no message is left.")]
 DueOnly = Annotated[
-    bool, _option("due-only", "With --drain, leave the timers and retries that are not yet due.")
+    bool, _option("due-only", "With --drain: do not wait for timers and retries not yet due.")
 ]
 Reload = Annotated[bool, _option("reload", "Restart when a Python file changes.")]
 Http = Annotated[
     str | None,
-    _option("http", "Serve /healthz, /readyz and /metrics here.", metavar="HOST:PORT"),
+    _option("http", "Serve /healthz, /readyz and /metrics at this address.", metavar="HOST:PORT"),
 ]
-Format = Annotated[LogFormat, _option("log-format", "How to write logs, which go to stderr.")]
-Verbosity = Annotated[Level, _option("log-level", "The least to log.", case_sensitive=False)]
+Format = Annotated[LogFormat, _option("log-format", "The format of the log, which goes to stderr.")]
+Verbosity = Annotated[Level, _option("log-level", "The lowest level to log.", case_sensitive=False)]
 
 
 @targeted
@@ -87,18 +91,18 @@ def run(
     log_format: Format = "text",
     log_level: Verbosity = Level.INFO,
 ) -> None:
-    """Run the app's handlers.
+    """Start a worker that runs the app's handlers.
 
-    SIGTERM or Ctrl-C stops gracefully, and a second one ends the grace.
+    SIGTERM or Ctrl-C lets running handlers finish first. A second signal interrupts them.
     """
     configure_logging(log_format, log_level)
     if drain and reload:
         raise UsageError("--drain exits when done, and --reload never does. Give one of the two.")
     if due_only and not drain:
-        raise UsageError("--due-only says when a drain ends. Give --drain too.")
+        raise UsageError("--due-only applies to --drain. Give --drain too.")
     lease, grace = seconds(lease, "--lease"), seconds(grace, "--grace", zero=True)
     if lease < _SHORTEST_LEASE:
-        raise UsageError(f"--lease {lease:g} is too short to keep. Give {_SHORTEST_LEASE} or more.")
+        raise UsageError(f"--lease {lease:g} is too short. Give {_SHORTEST_LEASE} or more.")
     handlers = tuple(name for names in only or () for name in names.split(",") if name)
     options = RunOptions(lease, grace, drain, handlers, concurrency, due_only=due_only)
     supervised = bool(processes or reload)
@@ -127,30 +131,3 @@ def _monitored(program: Worker | Supervisor, app: Definition, address: Address) 
         return Monitored(program, program.totals, app, address)
     program.counters.measure_all()
     return Monitored(program, program.counters.totals, app, address)
-
-
-@creating
-async def setup(
-    services: Services,
-    sql: Annotated[
-        bool, typer.Option("--sql", help="Print the store's schema instead. Connects to nothing.")
-    ] = False,
-    accept: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--accept",
-            metavar="HANDLER",
-            help="Accept a change to its ids, queue or topics that `run` refuses. Repeatable.",
-        ),
-    ] = None,
-) -> None:
-    """Create or migrate the store, and declare the queues. `run` does this too."""
-    if sql:
-        if schema := services.store.schema():
-            print(schema, end="")
-        else:
-            note("A Redis store has no schema, so there is nothing to apply.")
-        return
-    await set_up(services, [services.definition.handler(name).name for name in accept or ()])
-    queues = ", ".join(queue.name for queue in services.definition.queues())
-    say(f"The store is up to date. Queues: {queues or 'none'}.")

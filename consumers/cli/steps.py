@@ -5,10 +5,11 @@ from typing import Annotated
 
 import typer
 
-from semel.cli.dlq_reports import IfVersion, result_of
+from semel.cli.dlq_reports import result_of
 from semel.cli.options import (
     AllRowsOption,
     HandlerOption,
+    IfVersionOption,
     JsonOption,
     LimitOption,
     MessageArgument,
@@ -24,7 +25,7 @@ from semel.operations.status import check_handler
 from semel.operations.steps import Applied, Keep, NeverApplied, Verdict
 from semel.runtime.services import Services
 
-steps = group("See and settle external calls that are in doubt.")
+steps = group("List and resolve external calls whose outcome is in doubt.")
 
 
 @steps.command("list")
@@ -32,7 +33,8 @@ steps = group("See and settle external calls that are in doubt.")
 async def list_steps(
     services: Services,
     message_id: Annotated[
-        str | None, typer.Argument(metavar="MESSAGE_ID", help="List all steps of this message.")
+        str | None,
+        typer.Argument(metavar="MESSAGE_ID", help="List all steps of this message instead."),
     ] = None,
     handler: HandlerOption = None,
     topics: TopicsOption = None,
@@ -40,7 +42,7 @@ async def list_steps(
     all: AllRowsOption = False,
     json: JsonOption = False,
 ) -> None:
-    """List the steps in doubt, or all those of one message."""
+    """List the steps in doubt, or all steps of one message."""
     store = await services.migrated_store()
     await check_handler(services, handler)
     now = await store.now()
@@ -79,12 +81,12 @@ async def resolve(
         bool, typer.Option("--not-applied", help="The call had no effect: make it again.")
     ] = False,
     keep: Annotated[
-        bool, typer.Option("--keep", help="The logged call stands, though its input changed.")
+        bool, typer.Option("--keep", help="The logged call is right, though its input has changed.")
     ] = False,
     handler: HandlerOption = None,
-    if_version: IfVersion = None,
+    if_version: IfVersionOption = None,
 ) -> None:
-    """Say what became of an external call, and replay its message."""
+    """Record the outcome of an external call, and replay its message."""
     if [result is not None, not_applied, keep].count(True) != 1:
         raise UsageError("give exactly one of --result JSON, --not-applied and --keep.")
     verdict: Verdict = Keep() if keep else NeverApplied()
@@ -93,11 +95,11 @@ async def resolve(
     tally = await operations.resolve(services, message_id, step, verdict, handler, if_version)
     if tally.skipped:
         [why] = tally.skipped
-        raise SemelError(f"step {step!r} is settled, but its message was not replayed: {why}")
+        raise SemelError(f"step {step!r} is resolved, but its message was not replayed: {why}")
     if tally.count:
-        say(f"Settled step {step} of {message_id}, and replayed the message.")
+        say(f"Resolved step {step} of {message_id}, and replayed the message.")
     else:
-        say(f"Settled step {step} of {message_id}. Someone else has replayed or discarded it.")
+        say(f"Resolved step {step} of {message_id}. Someone else has replayed or discarded it.")
     if not tally.is_checked:
         note("The result could not be checked against returns= here. The worker will check it.")
     if tally.superseded:

@@ -1,1 +1,1 @@
-"""Logs, health, metrics and traces of a running app. What needs an extra is imported on demand."""
+"""Logs, counters and traces of a running app. What needs an extra is imported on demand."""

@@ -86,12 +86,12 @@ def _frames(work: UnitOfWork, tops: dict[int, FrameType], loop_thread: int) -> I
         yield from _within(coroutine, tops.get(loop_thread))
     for thread, ref in threads.serving.copy().items():
         if ref is work.ref:
-            yield from dropwhile(_starts_threads, reversed(list(_outwards(tops.get(thread)))))
+            yield from dropwhile(_starts_threads, reversed(list(outwards(tops.get(thread)))))
 
 
 def _within(coroutine: Any, loop_top: FrameType | None) -> Iterator[FrameType]:
     if getattr(coroutine, "cr_running", False) and (own := coroutine.cr_frame):
-        callers = list(_outwards(loop_top))
+        callers = list(outwards(loop_top))
         if own in callers:  # else it has just begun to run
             yield from reversed([*takewhile(lambda one: one is not own, callers), own])
         return
@@ -100,22 +100,22 @@ def _within(coroutine: Any, loop_top: FrameType | None) -> Iterator[FrameType]:
         coroutine = coroutine.cr_await
 
 
-def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
     while frame:
         yield frame
         frame = frame.f_back
 
 
 def _starts_threads(frame: FrameType) -> bool:
-    return _package_of(frame) in ("threading", "concurrent")
+    return package_of(frame) in ("threading", "concurrent")
 
 
-def _package_of(frame: FrameType) -> str:
+def package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def _lines(frames: Iterator[FrameType]) -> tuple[str, ...]:
-    own = [one for one in frames if _package_of(one) not in ("semel", "asyncio")][-_MOST_FRAMES:]
+    own = [one for one in frames if package_of(one) not in ("semel", "asyncio")][-_MOST_FRAMES:]
     places = ((one.f_code.co_filename, one.f_lineno or 0, one.f_code.co_name) for one in own)
     return tuple(line for place in places for line in _described(*place))
 

@@ -24,7 +24,7 @@ OUTCOMES: tuple[str, ...] = (*get_args(OutcomeName), DEFERRED)
 BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 """The upper bounds of a histogram's buckets, in seconds. One more bucket takes the rest."""
 
-# Each message has a task, and so a context, of its own.
+# Each message runs in a context of its own.
 _began: ContextVar[float | None] = ContextVar("semel.began", default=None)
 _handled: ContextVar[float | None] = ContextVar("semel.handled", default=None)
 

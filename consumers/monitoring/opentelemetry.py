@@ -38,7 +38,7 @@ class _Entered(NamedTuple):
     outer: "_Entered | None"
 
 
-# Each message has a task, and so a context, of its own. A `def` handler's thread gets a copy.
+# Each message runs in a context of its own. A `def` handler's thread gets a copy.
 _raw: ContextVar[RawMessage] = ContextVar("semel.raw")
 _entered: ContextVar[_Entered | None] = ContextVar("semel.span", default=None)
 

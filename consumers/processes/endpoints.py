@@ -29,8 +29,8 @@ _WAIT = 2.0
 _LEAST_KEEP = 1.0
 
 
-class Question(Generic[T]):
-    """Put by one request at a time, whose answer all callers share.
+class SharedRequest(Generic[T]):
+    """A request that is made one at a time, and whose answer all callers share.
 
     An answer is kept for ten times what it took to get, from a second up to `keep` seconds. While
     the next request is slow, it stands in until it is three times `keep` old.
@@ -47,7 +47,7 @@ class Question(Generic[T]):
     async def answer(self) -> T | None:
         """None if the server gives none."""
         if not self._request and time.monotonic() >= self._kept_until:
-            self._request = asyncio.create_task(self._put())
+            self._request = asyncio.create_task(self._refresh())
         if self._request:
             await asyncio.wait([self._request], timeout=_WAIT)
         is_stale = self._request and time.monotonic() - self._answered_at > 3 * self._keep
@@ -58,7 +58,7 @@ class Question(Generic[T]):
             self._request.cancel()
             await asyncio.wait([self._request], timeout=1)
 
-    async def _put(self) -> None:
+    async def _refresh(self) -> None:
         began, keep = time.monotonic(), _LEAST_KEEP
         try:
             self._answer = await asyncio.wait_for(self._ask(), self._patience)
@@ -75,11 +75,11 @@ class HealthProbe:
     def __init__(self, services: Services) -> None:
         self._services = services
         self._probes = {
-            "store": Question(self._reach_store, PATIENCE / 2, keep=1),
-            "broker": Question(self._reach_broker, PATIENCE / 2, keep=1),
+            "store": SharedRequest(self._reach_store, PATIENCE / 2, keep=1),
+            "broker": SharedRequest(self._reach_broker, PATIENCE / 2, keep=1),
         }
         # Longer than `status` gives a silent broker, so that the store's figures still come.
-        self._status = Question(partial(status, services), 2 * PATIENCE, keep=30)
+        self._status = SharedRequest(partial(status, services), 2 * PATIENCE, keep=30)
 
     async def reachable(self) -> dict[str, bool]:
         answers = await asyncio.gather(*(probe.answer() for probe in self._probes.values()))

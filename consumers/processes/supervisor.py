@@ -57,7 +57,7 @@ class Supervisor:
         self._reload = reload
         self._services = Services(app, assignment.options.lease)
         self._children: set[Child] = set()
-        self._chores = Tasks(self._wind_down)
+        self._tasks = Tasks(self._wind_down)
         self._failure: SemelError | None = None
         self._signalled = self._stopping = False
         self._interrupted = asyncio.Event()
@@ -75,10 +75,10 @@ class Supervisor:
         async with self._services:
             try:
                 if self._reload:
-                    self._chores.spawn(self._restart_on_changes())
+                    self._tasks.spawn(self._restart_on_changes())
                 await asyncio.gather(*map(self._keep_filled, range(1, self._processes + 1)))
             finally:
-                await self._chores.close()
+                await self._tasks.close()
         if self._failure:
             raise self._failure
 
@@ -92,7 +92,7 @@ class Supervisor:
     def why_unhealthy(self) -> list[str]:
         limit, now = self._assignment.options.lease + 2 * PULSE_INTERVAL, time.monotonic()
         return [
-            f"the event loop of worker process {child.pid} has stood still for {still:.0f} s"
+            f"the event loop of worker process {child.pid} has been blocked for {still:.0f} s"
             for child in self._children
             if (still := now - (child.pulsed_at or now)) > limit
         ]
@@ -119,7 +119,7 @@ class Supervisor:
 
     def _kill(self, child: Child) -> None:
         if child in self._children:
-            log.warning("worker process %d has outlived the grace; killing it", child.pid)
+            log.warning("worker process %d did not stop within --grace; killing it", child.pid)
             child.kill()
 
     async def _restart_on_changes(self) -> None:
@@ -183,7 +183,7 @@ class Supervisor:
         self._children.remove(child)
         # In an outage the successor starts regardless, and deregistering follows later.
         deregistered = asyncio.Event()
-        self._chores.spawn(self._deregister(process, deregistered))
+        self._tasks.spawn(self._deregister(process, deregistered))
         with suppress(TimeoutError):
             await asyncio.wait_for(deregistered.wait(), _TO_DEREGISTER)
         return child, cause

@@ -54,7 +54,7 @@ class Clock:
         """The same as times: for `at=`, the one that was given."""
         self._kept: dict[int, Queued] = {}
         """What the outbox has handed out before its time, by row."""
-        self.record_looks, self.outbox_looks, self.schedule_looks = Looks(), Looks(), Looks()
+        self.record_polls, self.outbox_polls, self.schedule_polls = Polls(), Polls(), Polls()
         records = _Overlay(store.records, reschedule=self._reschedule, take=self._take_records)
         outbox = _Overlay(store.outbox, take=self._take_outbox)
         schedules = _Overlay(store.schedules, read=self._read_schedules)
@@ -129,7 +129,7 @@ class Clock:
         self, claimant: Claimant, room: Mapping[str, int], since: float | None
     ) -> list[Claim]:
         """`since` is ignored, as this clock makes things come due in the past."""
-        with self.record_looks.looking():
+        with self.record_polls.polling():
             claims, early = [], []
             for claim in await self._store.records.take(
                 claimant, {} if self.holds_records else room
@@ -142,7 +142,7 @@ class Clock:
                     claims.append(claim)
             if early:
                 await self._store.records.reschedule(early)
-            self.record_looks.found += len(claims)
+            self.record_polls.found += len(claims)
             return claims
 
     def _waiting(
@@ -162,9 +162,9 @@ class Clock:
         self._retries.pop(record.key, None)
 
     async def _take_outbox(self, limit: int, hold: float) -> list[Queued]:
-        with self.outbox_looks.looking():
+        with self.outbox_polls.polling():
             taken = await self._store.outbox.take(limit, hold)
-            self.outbox_looks.found += len(taken)
+            self.outbox_polls.found += len(taken)
             self._kept |= {queued.id: queued for queued in taken}
             due = [self._kept.pop(id) for id, one in list(self._kept.items()) if self._is_due(one)]
             return [one for one in due if not one.timer_at or not await self._is_cancelled(one)]
@@ -173,7 +173,7 @@ class Clock:
         return all(one.id != timer.id for one in await self._store.outbox.find(timer.message_id))
 
     async def _read_schedules(self) -> tuple[dict[str, Bookmark], datetime]:
-        with self.schedule_looks.looking():
+        with self.schedule_polls.polling():
             if self._releasing and self._ticking:
                 self._schedule_time = self.now
             bookmarks, _ = await self._store.schedules.read()
@@ -184,7 +184,7 @@ class Clock:
         return due is None or self._allows(due)
 
 
-class Looks:
+class Polls:
     """The times that a worker asks the store for work of one kind."""
 
     def __init__(self) -> None:
@@ -192,12 +192,12 @@ class Looks:
         self._waiting: list[asyncio.Event] = []
 
     def next(self) -> asyncio.Event:
-        """Set at the end of a look that has not yet begun."""
+        """Set at the end of a poll that has not yet begun."""
         self._waiting.append(ended := asyncio.Event())
         return ended
 
     @contextmanager
-    def looking(self) -> Iterator[None]:
+    def polling(self) -> Iterator[None]:
         served = len(self._waiting)
         yield
         for ended in self._waiting[:served]:

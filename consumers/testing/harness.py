@@ -277,7 +277,7 @@ class Harness:
             return await transaction.fetchval(sql, args)
 
     async def execute(self, sql: str, *args: Any) -> None:
-        """Write to the store, to set a scene."""
+        """Write to the store, to prepare a test."""
         await self._scratch_worker.services.store.effects.execute(sql, args)
 
     @property
@@ -300,7 +300,7 @@ class Harness:
 
     async def _collect(self) -> None:
         async with self._collecting:
-            for raw in await self._scratch_worker.overheard():
+            for raw in await self._scratch_worker.published():
                 if self._delivered[encoded := encode_envelope(raw)]:
                     self._delivered[encoded] -= 1
                 else:

@@ -120,19 +120,19 @@ class ScratchWorker:
             self.clock.holds_records = True
             try:
                 await self.send(*raws)
-                await self._in_time(self._until_taken_in(), "take the messages in", self._timeout)
+                await self._in_time(self._until_taken_in(), "receive the messages", self._timeout)
             finally:
                 self.clock.holds_records = False
 
     async def rest(self) -> None:
         """Wait until the worker has done all that it may do now."""
-        await self._in_time(self._until_at_rest(), "come to rest", self._timeout)
+        await self._in_time(self._until_at_rest(), "become idle", self._timeout)
 
     async def finish(self, *, timers: bool = True) -> None:
         """As `rest`, and skip every wait until nothing is left; without `timers`, but for them."""
         await self._in_time(self._until_finished(timers), "finish", self._timeout)
 
-    async def overheard(self) -> list[RawMessage]:
+    async def published(self) -> list[RawMessage]:
         """All that has reached the broker since the last call."""
         raw_messages = []
         tap = self.services.broker.importer(_TAP.queue)
@@ -191,14 +191,14 @@ class ScratchWorker:
         before = self._movement()
         if self._worker.is_busy or any(await self._backlog()):
             return False
-        looks = [self.clock.outbox_looks.next()]
+        polls = [self.clock.outbox_polls.next()]
         if self._app.handlers:
-            looks.append(self.clock.record_looks.next())
+            polls.append(self.clock.record_polls.next())
         if any(handler.schedule for handler in self._app.handlers.values()):
-            looks.append(self.clock.schedule_looks.next())
+            polls.append(self.clock.schedule_polls.next())
         self._worker.wake()
-        for look in looks:
-            await look.wait()
+        for poll in polls:
+            await poll.wait()
         counts = await self.services.store.handlers.counts()
         running = any(one.running for one in counts.values())
         if any(one.aborting for one in counts.values()):
@@ -216,7 +216,7 @@ class ScratchWorker:
         return ready, unacknowledged
 
     def _movement(self) -> int:
-        return self._heard + self.clock.record_looks.found + self.clock.outbox_looks.found
+        return self._heard + self.clock.record_polls.found + self.clock.outbox_polls.found
 
     def _hear(self, kind: Kind, ref: MessageRef, detail: Any) -> None:
         self._heard += 1

@@ -60,7 +60,7 @@ async def test_erase_asks_first_fails_while_text_remains_and_never_prints_it(sho
     await semel("erase", "--containing", "", "--yes", code=2)
     typed("n\n")
     asked = await semel("erase", "--containing", ANN, "--discard", code=1)
-    assert "Erase 1 done record, and discard 1 unfinished message for good?" in asked.err
+    assert "Erase 1 done record, and discard 1 unfinished message permanently?" in asked.err
 
     typed(f"{ANN}\ny\n")
     printed = await semel("erase", "--containing", "-", code=1)

@@ -54,4 +54,4 @@ def test_manual_names_no_option_that_is_gone():
 def test_help_explains_every_parameter_and_cuts_no_summary():
     for name, command in COMMANDS.items():
         assert all(one.help for one in command.params), name
-        assert "...\n" not in command.get_help(typer.Context(command)).partition("Commands:")[2]
+        assert "...\n" not in command.get_help(typer.Context(command)).partition("\nCommands")[2]

@@ -263,7 +263,7 @@ async def test_group_and_version_that_are_printed_can_be_given_back(shop, semel)
     await shop.send("a", "b")
     [group] = await semel("dlq", "summary", "--json")
     assert group["id"] in (await semel("dlq", "summary")).out
-    assert "lower case" in (await semel("dlq", "list", "--error", "CLOSED")).out
+    assert "case-sensitive" in (await semel("dlq", "list", "--error", "CLOSED")).out
     seen = "a", "--if-version", (await semel("dlq", "show", "a", "--json"))["version"]
     await semel("dlq", "edit", *seen, "--payload", "1")
     for command in (["edit", "--payload", "2"], ["replay"], ["discard", "--yes"]):

@@ -146,7 +146,7 @@ async def test_random_ids_are_distinct_and_announced(desk):
         (b'{"id": ', "is not JSON"),
         (b'{"id": "caf\xe9"}', "not UTF-8"),
         (b'{"key": 1}', "has no 'id'"),
-        (b'{"id": 1.5}', "is no id"),
+        (b'{"id": 1.5}', "is not an id"),
         (b'{"id": 1}' + b" " * 500 + b"junk", "max_body"),
         (b'{"id": 1, "a": [[[[1]]]]}', "max_nesting"),
     ],

@@ -87,7 +87,7 @@ def of_command(*words):
         main()
     command = " ".join(["semel", *words])
     yield command
-    options, _, commands = output.getvalue().partition("\nOptions:")[2].partition("\nCommands:")
+    options, _, commands = output.getvalue().partition("\nOptions:")[2].partition("\nCommands")
     for option in re.split(r"\n  (?=-)", options)[1:]:
         flags = re.findall(r"(?<![\w-])--?[\w-]+", re.split(r"\s\s", option)[0])
         variables = re.findall(r"env\s+var:\s+(\w+)", option)

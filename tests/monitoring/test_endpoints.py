@@ -273,7 +273,7 @@ async def test_supervisor_is_unhealthy_while_a_childs_event_loop_is_blocked(erra
     site = await Site.of(supervisor)
     await errands.send("block")
     pid = await began(supervisor)
-    await site.says("/healthz", 503, f"worker process {pid} has stood still")
+    await site.says("/healthz", 503, f"worker process {pid} has been blocked")
     assert (await site.get("/readyz"))[0] == 503
 
 

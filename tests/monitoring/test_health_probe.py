@@ -2,7 +2,7 @@ import asyncio
 
 from semel.errors import Unavailable
 from semel.processes import endpoints
-from semel.processes.endpoints import Question
+from semel.processes.endpoints import SharedRequest
 
 
 async def test_callers_share_one_request_and_its_answer():
@@ -12,20 +12,20 @@ async def test_callers_share_one_request_and_its_answer():
         asked.append(1)
         return "figures"
 
-    question = Question(ask, patience=60, keep=30)
-    assert await asyncio.gather(*(question.answer() for _ in range(50))) == ["figures"] * 50
-    assert await question.answer() == "figures"
+    request = SharedRequest(ask, patience=60, keep=30)
+    assert await asyncio.gather(*(request.answer() for _ in range(50))) == ["figures"] * 50
+    assert await request.answer() == "figures"
     assert len(asked) == 1
 
 
 async def test_slow_answer_keeps_nobody_waiting_and_serves_the_next_caller(monkeypatch):
     monkeypatch.setattr(endpoints, "_WAIT", 0.01)
     reply = asyncio.get_running_loop().create_future()
-    question = Question(lambda: reply, patience=60, keep=30)
-    assert await question.answer() is None
+    request = SharedRequest(lambda: reply, patience=60, keep=30)
+    assert await request.answer() is None
     monkeypatch.undo()
     reply.set_result("figures")
-    assert await question.answer() == "figures"
+    assert await request.answer() == "figures"
 
 
 async def test_old_answer_is_not_given_once_the_server_has_failed_or_is_long_silent(monkeypatch):
@@ -36,7 +36,7 @@ async def test_old_answer_is_not_given_once_the_server_has_failed_or_is_long_sil
 
     for fault in (refuse, asyncio.Event().wait):
         replies = iter([lambda: asyncio.sleep(0, "figures"), fault])
-        question = Question(lambda replies=replies: next(replies)(), patience=60, keep=0)
-        assert await question.answer() == "figures"
-        assert await question.answer() is None
-        await question.close()
+        request = SharedRequest(lambda replies=replies: next(replies)(), patience=60, keep=0)
+        assert await request.answer() == "figures"
+        assert await request.answer() is None
+        await request.close()

@@ -16,9 +16,9 @@ Store = Annotated[
 
 
 def demo(context: typer.Context, broker: Broker = None, store: Store = None) -> None:
-    """Send duplicates, kill a worker, and check the books.
+    """Run a demo: send duplicates, kill a worker, check the totals.
 
-    It needs no server and no app. What it makes on a server, it removes.
+    It needs no server and no app. It removes whatever it creates on a server.
     """
     from semel.cli.demo.story import tell
 

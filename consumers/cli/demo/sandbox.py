@@ -24,7 +24,7 @@ from semel.runtime.startup import set_up
 
 
 @dataclass(frozen=True)
-class Stage:
+class Sandbox:
     app: App
     services: Services
     books: SqlBooks | RedisBooks
@@ -59,7 +59,7 @@ class Stage:
 
 
 @asynccontextmanager
-async def staged(broker: str | None, store: str | None) -> AsyncIterator[Stage]:
+async def sandboxed(broker: str | None, store: str | None) -> AsyncIterator[Sandbox]:
     name = f"semel_demo_{secrets.token_hex(4)}"
     async with AsyncExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="semel-demo-")))
@@ -75,7 +75,7 @@ async def staged(broker: str | None, store: str | None) -> AsyncIterator[Stage]:
         books = books_in(store, name)
         for statement in books.creation():
             await app.execute(*statement)
-        yield Stage(app, services, books, folder)
+        yield Sandbox(app, services, books, folder)
 
 
 def _anchored(url: str) -> str:

@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from semel.cli.demo.bank import NEEDS_APPROVAL, Payment, dollars, topic_of
-from semel.cli.demo.sandbox import Stage, staged
+from semel.cli.demo.sandbox import Sandbox, sandboxed
 from semel.cli.output import progress
 from semel.drivers.text import printable
 from semel.drivers.urls import redacted
@@ -33,16 +33,16 @@ async def tell(broker: str | None, store: str | None) -> None:
     cancel_on_sigterm()
     began = time.monotonic()
     payments, messages = _make_payments()
-    async with staged(broker, store) as stage:
+    async with sandboxed(broker, store) as sandbox:
         _console.print("semel demo: each message takes effect once", style="bold")
         for role, url in ("broker", broker), ("store", store):
             where = printable(redacted(url)) if url else "SQLite, in a temporary folder"
             _console.print(f"{role + ':':<8}{where}", style="dim")
-        _console.print(f"app:    {stage.app.name}", style="dim")
-        await _send(stage, messages)
-        await _work_through_a_kill(stage)
-        await _replay(stage)
-        await _audit(stage, payments, messages)
+        _console.print(f"app:    {sandbox.app.name}", style="dim")
+        await _send(sandbox, messages)
+        await _work_through_a_kill(sandbox)
+        await _replay(sandbox)
+        await _audit(sandbox, payments, messages)
     _console.print(
         f"\nThe books are right: {len(messages):,} messages, {len(payments):,} payments, "
         f"each booked once ({time.monotonic() - began:.1f} s).",
@@ -63,57 +63,59 @@ def _make_payments() -> tuple[list[Payment], list[Payment]]:
     return payments, messages
 
 
-async def _send(stage: Stage, messages: Sequence[Payment]) -> None:
+async def _send(sandbox: Sandbox, messages: Sequence[Payment]) -> None:
     _heading(1, f"Send {_PAYMENTS:,} payments, and {_DUPLICATES:,} duplicates of them")
-    topic = topic_of(stage.app.name)
-    await asyncio.gather(*(stage.app.publish(topic, each, id=each.id) for each in messages))
+    topic = topic_of(sandbox.app.name)
+    await asyncio.gather(*(sandbox.app.publish(topic, each, id=each.id) for each in messages))
     _say(f"The broker has {len(messages):,} messages. The handler does not check for duplicates.")
 
 
-async def _work_through_a_kill(stage: Stage) -> None:
+async def _work_through_a_kill(sandbox: Sandbox) -> None:
     _heading(2, "Run two worker processes, and kill one at work")
-    async with stage.draining(processes=2) as ended:
-        booked = await _watch(stage, ended, until=_PAYMENTS // 3)
-        workers = await stage.services.store.workers.members()
+    async with sandbox.draining(processes=2) as ended:
+        booked = await _watch(sandbox, ended, until=_PAYMENTS // 3)
+        workers = await sandbox.services.store.workers.members()
         for victim in workers[:1]:
             with suppress(ProcessLookupError):
                 os.kill(victim.pid, signal.SIGKILL)
                 _say(f"SIGKILL to process {victim.pid}, with {booked:,} payments booked.", "red")
-        booked = await _watch(stage, ended)
+        booked = await _watch(sandbox, ended)
     _say(f"The workers have finished, with {booked:,} payments booked.")
 
 
-async def _watch(stage: Stage, ended: asyncio.Task[int], until: float = float("inf")) -> int:
+async def _watch(sandbox: Sandbox, ended: asyncio.Task[int], until: float = float("inf")) -> int:
     """Show the ledger growing until it has so many entries or the workers end. Returns its size."""
     booked, is_over = 0, False
     with progress("   Booking", _PAYMENTS) as advance:
         while booked < until and not is_over:
             is_over = bool((await asyncio.wait([ended], timeout=0.1))[0])
-            before, booked = booked, len(await stage.books.entries(stage.services.store))
+            before, booked = booked, len(await sandbox.books.entries(sandbox.services.store))
             advance(booked - before)
     return booked
 
 
-async def _replay(stage: Stage) -> None:
+async def _replay(sandbox: Sandbox) -> None:
     _heading(3, "Look at the dead letters, fix the cause, and replay")
-    dead_letters = await stage.app.dead_letters.list()
+    dead_letters = await sandbox.app.dead_letters.list()
     for dead_letter in dead_letters:
         _say(
             f"{dead_letter.message_id} is a dead letter, {dead_letter.reason}: {dead_letter.error}",
             "yellow",
         )
-        await stage.app.execute(*stage.books.approval(dead_letter.message_id or ""))
-        await stage.app.dead_letters.replay(dead_letter.id)
-    async with stage.draining(processes=1) as ended:
+        await sandbox.app.execute(*sandbox.books.approval(dead_letter.message_id or ""))
+        await sandbox.app.dead_letters.replay(dead_letter.id)
+    async with sandbox.draining(processes=1) as ended:
         await ended
-    left = await stage.app.dead_letters.list()
+    left = await sandbox.app.dead_letters.list()
     _say(f"Approved and replayed {len(dead_letters)}. Dead letters left: {len(left)}.")
 
 
-async def _audit(stage: Stage, payments: Sequence[Payment], messages: Sequence[Payment]) -> None:
+async def _audit(
+    sandbox: Sandbox, payments: Sequence[Payment], messages: Sequence[Payment]
+) -> None:
     _heading(4, "Check the books")
-    entries = Counter(await stage.books.entries(stage.services.store))
-    balances = await stage.books.balances(stage.services.store)
+    entries = Counter(await sandbox.books.entries(sandbox.services.store))
+    balances = await sandbox.books.balances(sandbox.services.store)
     sent, due = _by_account(messages), _by_account(payments)
     table = Table(box=None, header_style="dim", pad_edge=False)
     table.add_column("account")

@@ -18,6 +18,7 @@ from typing import Any
 
 from semel.api.events import Events, Kind, MessageRef, handling
 from semel.drivers.sqlite import path_of
+from semel.monitoring.activity import outwards, package_of
 
 _SENDS = frozenset({"send", "sendall", "sendto", "sendmsg", "write"})
 _QUERIES = frozenset(
@@ -60,7 +61,7 @@ class ConnectionWatch:
     def _profile(self, frame: FrameType, event: str, called: Any) -> None:
         if event == "c_call" and (called.__name__ in _SENDS or called.__name__ in _QUERIES):
             owner = getattr(called, "__self__", None)
-        elif event == "call" and frame.f_code.co_name == "wait" and _package(frame) == "psycopg":
+        elif event == "call" and frame.f_code.co_name == "wait" and package_of(frame) == "psycopg":
             owner = frame.f_locals.get("self")
         else:
             return
@@ -79,8 +80,8 @@ class ConnectionWatch:
 
     def _connection(self, owner: Any, frame: FrameType) -> tuple[str, str] | None:
         """Its library and its target, unless it is semel's own or leads to the scratch store."""
-        caller = next((one for one in _stack(frame) if _package(one) not in _PLUMBING), frame)
-        if (library := _package(caller)) == "semel":
+        caller = next((one for one in outwards(frame) if package_of(one) not in _PLUMBING), frame)
+        if (library := package_of(caller)) == "semel":
             return None
         if isinstance(owner, sqlite3.Connection | sqlite3.Cursor):
             connection = owner.connection if isinstance(owner, sqlite3.Cursor) else owner
@@ -98,7 +99,7 @@ class ConnectionWatch:
         if not isinstance(owner, socket.socket) or not (peer := owner.getpeername()):
             return None
         if library == "asyncpg":  # which has no public way to ask a connection for its database
-            owners: Iterator[Any] = (one.f_locals.get("self") for one in _stack(caller))
+            owners: Iterator[Any] = (one.f_locals.get("self") for one in outwards(caller))
             settings = next(one._params for one in owners if hasattr(one, "_params"))
             return self._database(library, peer, settings.database)
         host = getattr(owner, "server_hostname", None)
@@ -111,13 +112,3 @@ class ConnectionWatch:
 
 def _address(peer: Any) -> str:
     return f"{peer[0]}:{peer[1]}" if isinstance(peer, tuple) else str(peer)
-
-
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
-
-
-def _stack(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame:
-        yield frame
-        frame = frame.f_back

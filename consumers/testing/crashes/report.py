@@ -6,9 +6,9 @@ from typing import Literal
 
 from semel.api.dead_letter import DeadLetter
 from semel.drivers.text import one_line, printable
+from semel.testing.crashes.boundaries import AFTER_DEAD_LETTER, Boundary
 from semel.testing.crashes.comparison import Difference
 from semel.testing.crashes.connections import Connection
-from semel.testing.crashes.run import AFTER_DEAD_LETTER, Boundary
 
 _MOST_DIFFERENCES = 20
 
@@ -29,11 +29,11 @@ _BY_PART = {
     ),
     "tables": (
         "A write was made outside the message's transaction. Use ctx.stage or ctx.db, never a "
-        "connection of your own. If a column may rightly differ, ignore it."
+        "connection of your own. If a column is meant to differ, ignore it."
     ),
     "published": (
         "The second run published something else. Derive ids and payloads from the message and "
-        "from step results. If a field may rightly differ, ignore it."
+        "from step results. If a field is meant to differ, ignore it."
     ),
 }
 _KEY_NOT_HONOURED = (

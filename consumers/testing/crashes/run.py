@@ -1,14 +1,13 @@
-"""One run of a crash test, in a process of its own, and the boundaries where it can be killed."""
+"""One run of a crash test, in a process of its own."""
 
 import asyncio
 import faulthandler
 import logging
 import os
 import signal
-from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any
@@ -23,11 +22,12 @@ from semel.drivers.text import describe
 from semel.errors import NonRetryable, SemelError, UsageError
 from semel.messages.envelope import encode_envelope
 from semel.messages.limits import Limits
-from semel.messages.outcomes import Dead, Done, Duplicate, Skipped, Waiting
+from semel.messages.outcomes import Done
 from semel.monitoring.logs import configure_logging
 from semel.monitoring.tracing import trace_headers
 from semel.operations.jsonable import readable
 from semel.runtime.services import Services
+from semel.testing.crashes.boundaries import Boundary, Trail
 from semel.testing.crashes.connections import Connection, ConnectionWatch
 from semel.testing.crashes.inputs import Imported, Script, load_source
 from semel.testing.crashes.scratch import Project, Urls, database_at
@@ -35,75 +35,11 @@ from semel.testing.crashes.tables import Table
 from semel.testing.harness import message_of
 from semel.testing.scratch_worker import TO_START, ScratchWorker, check_routed, in_environment
 
-_PLACES: dict[Kind, str] = {
-    "received": "before the claim",
-    "enqueued": "after queuing under its ordering key",
-    "claimed": "after the claim",
-    "wrote": "after a statement",
-    "step-intended": "after the intent of step {step!r}",
-    "step-acted": "after the call of step {step!r}",
-    "step-logged": "after the result of step {step!r}",
-    "handled": "before the commit",
-    "acknowledged": "after the ack",
-    "relay-taken": "before sending to {topic}",
-    "relay-sent": "after sending to {topic}",
-    "relay-removed": "after clearing the outbox",
-}
-AFTER_DEAD_LETTER = "after the dead letter"
-_OUTCOMES: dict[type, str] = {
-    Done: "after the commit",
-    Waiting: "after rescheduling a retry",
-    Dead: AFTER_DEAD_LETTER,
-    Duplicate: "after seeing a duplicate",
-    Skipped: "after skipping it",
-}
-
 _FIRST, _SUCCESSOR = "crashtest-first", "crashtest-successor"
 _BEFORE_A_TICK = timedelta(days=1)
 """A time within the test's own would be taken for a reading of the clock, and not compared."""
 _BEFORE_GIVING_UP = 3.0
 """Seconds past the timeout, in which an event loop that still turns can say what is stuck."""
-
-
-@dataclass(frozen=True)
-class Boundary:
-    """Known by what happens there, so it is the same in every run however tasks interleave."""
-
-    handler: str
-    """Empty for the outbox."""
-    topic: str
-    message_id: str | None
-    kind: Kind
-    step: str | None
-    place: str
-    ordinal: int = 1
-    """Counts the times that this message comes to this place in this handler."""
-
-    @property
-    def moment(self) -> str:
-        return self.place if self.ordinal == 1 else f"{self.place} #{self.ordinal}"
-
-    def __str__(self) -> str:
-        return f"{self.moment} ({self.handler or 'outbox'}, message {self.message_id!r})"
-
-
-class Trail:
-    """The boundaries that a run has crossed."""
-
-    def __init__(self) -> None:
-        self.crossed: list[Boundary] = []
-        self._visits: Counter[Boundary] = Counter()
-
-    def cross(self, kind: Kind, ref: MessageRef, detail: Any) -> Boundary:
-        step = detail if kind.startswith("step-") else None
-        words = _OUTCOMES.get(type(detail)) if kind == "settled" else _PLACES.get(kind)
-        if isinstance(detail, datetime):
-            words = "after storing the tick"
-        place = (words or f"after {kind}").format(step=step, topic=ref.topic)
-        first = Boundary(ref.handler, ref.topic, ref.message_id, kind, step, place)
-        self._visits[first] += 1
-        self.crossed.append(replace(first, ordinal=self._visits[first]))
-        return self.crossed[-1]
 
 
 @dataclass(frozen=True)
@@ -226,7 +162,7 @@ class _Run:
             await self._finish(timers=True)
             _watch(max(job.timeout, TO_START))
             ending.dead_letters = await scratch_worker.dead_letters()
-            ending.published = self._by_topic(await scratch_worker.overheard())
+            ending.published = self._by_topic(await scratch_worker.published())
         ending.tables = await self._tables()
         ending.connections = sorted(watch.used) if watch else []
         return ending
@@ -262,10 +198,10 @@ class _Run:
             self._leave(Ending(killed_after=self._sent))
             os.kill(os.getpid(), signal.SIGKILL)
 
-    def _by_topic(self, overheard: list[RawMessage]) -> dict[str, list[Any]]:
+    def _by_topic(self, published: list[RawMessage]) -> dict[str, list[Any]]:
         """The app's own messages, each once: a relay may send one twice."""
         given = {encode_envelope(_untraced(raw)) for raw in self._job.raw_messages.values()}
-        distinct = {encode_envelope(raw): raw for raw in map(_untraced, overheard)}
+        distinct = {encode_envelope(raw): raw for raw in map(_untraced, published)}
         by_topic: dict[str, list[Any]] = {}
         for encoded, raw in distinct.items():
             if encoded not in given:

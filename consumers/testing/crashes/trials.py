@@ -18,6 +18,7 @@ from semel.drivers.text import describe, one_line
 from semel.errors import Duration, SemelError, UsageError, seconds
 from semel.messages import codecs
 from semel.processes.loading import DJANGO_APP, load
+from semel.testing.crashes.boundaries import Boundary
 from semel.testing.crashes.comparison import Baseline
 from semel.testing.crashes.fork_server import MARK, ForkServer
 from semel.testing.crashes.inputs import Imported, Script, raw_messages_in, source_of
@@ -29,11 +30,10 @@ from semel.testing.crashes.report import (
     Trial,
     remedy_for,
 )
-from semel.testing.crashes.run import Boundary, Ending, Job
+from semel.testing.crashes.run import Ending, Job
 from semel.testing.crashes.scratch import Project, Scratch, wait_for
 from semel.testing.scratch_worker import in_environment
 
-DEFAULT_TIMEOUT = 60.0
 _MOST_RUNS = 100
 """Of one message. More are a wait for something that never comes, with no end of boundaries."""
 
@@ -124,7 +124,7 @@ class _Trials:
         if baseline.disagreement:
             places = one_line(", ".join(baseline.varying), 400) or "how their values are paired"
             fault = (
-                f"Two undisturbed runs differ in {places}. Ignore what may rightly differ, or "
+                f"Two undisturbed runs differ in {places}. Ignore what is meant to differ, or "
                 "derive it from the message. An observer must clear all that outlives a run."
             )
         elif not baseline.differences(untouched):
@@ -224,7 +224,7 @@ def crashtest(
     ignore: Iterable[str] | str = (),
     scratch: str | None = None,
     fixtures: Iterable[str] | str = (),
-    timeout: Duration = DEFAULT_TIMEOUT,
+    timeout: Duration = 60.0,
 ) -> CrashReport:
     """Raise `CrashTestFailed` unless the app ends the same wherever it is killed.
 

@@ -9,8 +9,7 @@ from django.core.management.base import BaseCommand, CommandError
 from django.db import connections
 
 from semel.cli import main
-
-_APP = "semel.django.worker:app"
+from semel.processes.loading import DJANGO_APP
 
 
 class Command(BaseCommand):  # type: ignore[misc]
@@ -30,7 +29,7 @@ class Command(BaseCommand):  # type: ignore[misc]
             self.stderr.write(str(error))
             sys.exit(2)
         connections.close_all()
-        main(["--app", _APP, *(arguments or ["--help"])], f"{Path(argv[0]).name} semel")
+        main(["--app", DJANGO_APP, *(arguments or ["--help"])], f"{Path(argv[0]).name} semel")
 
     def print_help(self, prog_name: str, subcommand: str) -> None:
         main(["--help"], f"{prog_name} semel")
@@ -41,7 +40,7 @@ class Command(BaseCommand):  # type: ignore[misc]
     def handle(self, *arguments: str, **options: Any) -> None:
         """For `call_command`."""
         try:
-            main(["--app", _APP, *arguments], "manage.py semel")
+            main(["--app", DJANGO_APP, *arguments], "manage.py semel")
         except SystemExit as end:
             if end.code:
                 raise CommandError(f"semel ended with {end.code}.", returncode=end.code) from None
