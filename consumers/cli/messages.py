@@ -107,7 +107,7 @@ def _next(message: UnfinishedMessage, now: datetime) -> str | None:
         return f"timeout {relative(message.deadline, now)}"
     if message.due_at:
         return f"due {relative(message.due_at, now)}"
-    return f"queued in key {message.order_key}" if message.state == "waiting" else None
+    return f"behind others of key {message.order_key}" if message.state == "waiting" else None
 
 
 @connected

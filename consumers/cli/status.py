@@ -143,7 +143,7 @@ def _print_outbox(outbox: OutboxCounts, now: datetime) -> None:
     more = "more than " * outbox.more_timers
     size = more + counted(outbox.size, "message")
     if outbox.oldest:
-        behind = f", {outbox.behind:,} queued in their ordering keys" if outbox.behind else ""
+        behind = f", {outbox.behind:,} behind others of their keys" if outbox.behind else ""
         oldest = relative(outbox.oldest, now)
         say(f"Outbox: {size}, {outbox.refused:,} refused{behind}, the oldest from {oldest}.")
     else:
