@@ -1,7 +1,7 @@
 """The commands that change what the store remembers: `semel rewind` and `semel erase`."""
 
 import sys
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from typing import Annotated
 
 import typer
@@ -9,7 +9,8 @@ import typer
 from semel.cli.options import ROWS, DryRunOption, HandlerArgument, JsonOption, YesOption, connected
 from semel.cli.output import confirm, note, paragraph, print_json, say, table
 from semel.drivers.text import counted
-from semel.errors import SemelError
+from semel.errors import SemelError, UsageError
+from semel.messages.search import SHORTEST
 from semel.operations.erase import Erasure
 from semel.operations.erase import erase as erase_text
 from semel.operations.rewind import Rewind
@@ -89,7 +90,7 @@ async def erase(
         never_run = f", and discard {counted(plan.discarded, 'unfinished message')}" * discard
         confirm(f"Erase {counted(plan.erased, 'done record')}{never_run} permanently?")
 
-    text = sys.stdin.readline() if containing == "-" else containing
+    text = _text_of(containing)
     done = await erase_text(
         services, text, discard=discard, dry_run=dry_run, confirm=None if yes else ask
     )
@@ -102,6 +103,18 @@ async def erase(
             "Erase again." if discard else "Let them finish and erase again, or pass --discard."
         )
         raise SemelError(f"the text remains in {counted(len(done.left), 'message')}. {remedy}")
+    is_piped = containing == "-" and not sys.stdin.isatty()
+    if is_piped and any(len(line.strip()) >= SHORTEST for line in sys.stdin):  # not just a "yes"
+        raise SemelError("only the first line of stdin was looked for. Erase each text by itself.")
+
+
+def _text_of(containing: str) -> str:
+    """A misread text would match nothing, and that would pass for an erasure."""
+    with suppress(UnicodeError):
+        text = sys.stdin.readline() if containing == "-" else containing
+        if b"\0" not in text.encode():
+            return text.removeprefix("\ufeff")
+    raise UsageError("the text to look for is not UTF-8. Save it as UTF-8.")
 
 
 def _print_erasure(one: Erasure, dry_run: bool) -> None:

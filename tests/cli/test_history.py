@@ -73,6 +73,19 @@ async def test_erase_asks_first_fails_while_text_remains_and_never_prints_it(sho
     assert "book: done (erased)" in (await semel("inspect", f"dead-{ANN}")).out
 
 
+async def test_erase_takes_no_misread_file_for_a_text_that_is_nowhere(shop, semel, typed):
+    shop.error = None
+    await shop.send(f"done-{ANN}")
+    command = "erase", "--containing", "-", "--dry-run"
+    typed(f"\ufeff{ANN}\r\n\r\n")
+    assert "Would erase 1 done record" in (await semel(*command)).out
+    typed(f"bob@example.com\n{ANN}\n")
+    assert "only the first line" in (await semel(*command, code=1)).err
+    for data in ANN.encode("utf-16-le"), "José".encode("latin-1"):
+        typed(data.decode(errors="surrogateescape"))
+        assert "not UTF-8" in (await semel(*command, code=2)).err
+
+
 def make_app(**urls):
     app = App("projection", **urls)
 
