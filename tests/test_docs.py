@@ -155,10 +155,11 @@ def value_of(cell):
         (("reference", "`Retry` and `Breaker`"), defaults_of(semel.Retry)),
         (("reference", "`Retry` and `Breaker`", 1), defaults_of(semel.Breaker)),
         (("reference", "`Batch`"), defaults_of(semel.Batch)),
-        (("reference", "`Context` and `SyncContext`", 1), defaults_of(StepCall)),
-        (("testing", "Harness"), defaults_of(semel.testing.Harness)),
+        (("reference", "Schedule options"), defaults_of(semel.App.schedule)),
+        (("reference", "Step options"), defaults_of(StepCall)),
+        (("reference/testing", "Harness"), defaults_of(semel.testing.Harness)),
     ],
-    ids=["App", "handler", "Retry", "Breaker", "Batch", "step", "Harness"],
+    ids=["App", "handler", "Retry", "Breaker", "Batch", "schedule", "step", "Harness"],
 )
 def test_every_option_is_listed_with_its_default(where, defaults):
     written = {name.strip("`"): default for name, default, _ in table(*where)}
@@ -173,14 +174,14 @@ def test_every_option_is_listed_with_its_default(where, defaults):
 def test_every_argument_of_publish_is_listed():
     functions = semel.App.publish, semel.App.publish_sync, semel.Context.publish
     arguments = {name for one in functions for name in inspect.signature(one).parameters}
-    assert listed(table("publishing", "Arguments")) == arguments - {"self"}
+    assert listed(table("reference", "Arguments of `publish`")) == arguments - {"self"}
 
 
 def test_every_export_and_member_is_named():
     kinds = semel.App, semel.Context, semel.BatchContext, semel.Message, semel.DeadLetter
     for page, names in {
         "reference": [*semel.__all__, *(name for kind in kinds for name in dir(kind))],
-        "testing": [*semel.testing.__all__, *dir(semel.testing.Harness)],
+        "reference/testing": [*semel.testing.__all__, *dir(semel.testing.Harness)],
     }.items():
         code = " ".join(re.findall(r"`([^`\n]+)`", manual(page)))
         assert {name for name in names if name[0] != "_"} <= set(re.findall(r"\w+", code))

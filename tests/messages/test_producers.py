@@ -24,7 +24,7 @@ def documented(make_trial):
     async def handled_by(name, broker, send):
         """Call `send` once the queue is there, and return what was booked."""
         page = {}
-        exec(compile(blocks(ROOT / "docs/producers.md", "python")[0], "page", "exec"), page)
+        exec(compile("\n".join(blocks(ROOT / "docs/producers.md", "python")), "page", "exec"), page)
         trial = make_trial(broker)
 
         async def book(payment, ctx):
