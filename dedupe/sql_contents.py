@@ -2,23 +2,17 @@
 
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from semel.dedupe.formats import id_bytes, span_of, storable
 from semel.dedupe.model import ClaimRequest, Record
 from semel.dedupe.sql_outbox import ordered
-from semel.dedupe.sql_roles import Fields, Tables, as_read
-
-T = TypeVar("T", bound=Tables)
+from semel.dedupe.sql_roles import Fields, Role, T, as_read
 
 _PAGE = 1000
 
 
-class SqlContents(Generic[T]):
-    def __init__(self, tables: T) -> None:
-        self._tables = tables
-        self._app = tables.app
-
+class SqlContents(Role[T]):
     async def sizes(self, cursor: bytes) -> tuple[dict[bytes, int], bytes]:
         rows = await self._tables.read_by_index("sizes", self._app, cursor, _PAGE)
         sizes = {row["key"]: row["size"] for row in rows}

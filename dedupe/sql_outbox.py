@@ -10,13 +10,11 @@ be upgraded before the store is.
 
 from collections.abc import AsyncIterator, Iterable, Sequence
 from operator import attrgetter
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from semel.dedupe.formats import id_bytes, id_text, span_of, storable
 from semel.dedupe.model import OutboxCounts, Outgoing, Queued, Write
-from semel.dedupe.sql_roles import Tables
-
-T = TypeVar("T", bound=Tables)
+from semel.dedupe.sql_roles import Role, T
 
 MOST_TIMERS_COUNTED = 10_000
 """A count reads every row, and a report must not slow down with the number of timers."""
@@ -39,10 +37,9 @@ def outgoing_in(rows: Iterable[Sequence[Any]]) -> list[Outgoing]:
     ]
 
 
-class SqlOutbox(Generic[T]):
+class SqlOutbox(Role[T]):
     def __init__(self, tables: T) -> None:
-        self._tables = tables
-        self._app = tables.app
+        super().__init__(tables)
         self._ordered = ordered(tables.app)
         self._apps = self._app, self._ordered
 

@@ -30,7 +30,7 @@ from semel.dedupe.model import (
 Fields = dict[str, Any]
 """A row by column name, with values of the types that the model has."""
 
-_BEGINNING = datetime.min.replace(tzinfo=UTC)
+BEGINNING = datetime.min.replace(tzinfo=UTC)
 
 
 class Tables(Protocol):
@@ -66,15 +66,15 @@ def as_read(dead_letter: Record) -> tuple[bytes, datetime | None]:
 T = TypeVar("T", bound=Tables)
 
 
-class _Role(Generic[T]):
+class Role(Generic[T]):
     def __init__(self, tables: T) -> None:
         self._tables = tables
         self._app = tables.app
 
 
-class SqlDeadLetters(_Role[T]):
+class SqlDeadLetters(Role[T]):
     async def page(self, where: Filter, after: Record | None, limit: int) -> list[Record]:
-        start = (after.changed_at, after.key) if after else (where.since or _BEGINNING, b"")
+        start = (after.changed_at, after.key) if after else (where.since or BEGINNING, b"")
         rows = await self._tables.read("dead_letter_page", *self._matching(where), *start, limit)
         return [Record(**row) for row in rows]
 
@@ -87,7 +87,7 @@ class SqlDeadLetters(_Role[T]):
     async def unresolved(
         self, handler: str | None, after: Record | None, limit: int
     ) -> list[Record]:
-        start = (after.changed_at, after.key) if after else (_BEGINNING, b"")
+        start = (after.changed_at, after.key) if after else (BEGINNING, b"")
         rows = await self._tables.read_by_index("unresolved", self._app, handler, *start, limit)
         return [Record(**row) for row in rows]
 
@@ -111,13 +111,13 @@ class SqlDeadLetters(_Role[T]):
         )
 
 
-class SqlOrphans(_Role[T]):
+class SqlOrphans(Role[T]):
     async def dismiss(self, orphans: Sequence[Record]) -> int:
         in_lock_order = sorted((one.key, one.owner) for one in orphans)
         return await self._tables.change_each("dismiss", in_lock_order)
 
 
-class SqlSteps(_Role[T]):
+class SqlSteps(Role[T]):
     async def finish(self, claim: Claim, step: Step, result: bytes) -> bytes:
         intent = step.name, step.input, step.key, claim.token, step.began_at
         [row] = await self._tables.change("finish_step", claim.key, claim.life, *intent, result)
@@ -128,14 +128,14 @@ class SqlSteps(_Role[T]):
         await self._tables.change(statement, claim.key, claim.life, name, claim.token)
 
 
-class SqlSchedules(_Role[T]):
+class SqlSchedules(Role[T]):
     async def read(self) -> tuple[dict[str, Bookmark], datetime]:
         rows = await self._tables.read("bookmarks", self._app)
         stored = {row["name"]: Bookmark(row["version"], row["data"]) for row in rows if row["name"]}
         return stored, rows[0]["now"]
 
 
-class SqlWorkers(_Role[T]):
+class SqlWorkers(Role[T]):
     """A dead worker's row gets another id and app, so that no release takes it for a live one."""
 
     async def beat(self, worker: str, score: bytes = b"") -> bool:
@@ -173,7 +173,7 @@ def _live_id(gone: Fields) -> str:
     return str(gone["id"]).rpartition(" (gone ")[0]
 
 
-class SqlHandlers(_Role[T]):
+class SqlHandlers(Role[T]):
     async def remember(self, handlers: Sequence[Registration]) -> None:
         in_lock_order = sorted(handlers, key=attrgetter("name"))
         rows = [(self._app, *astuple(handler)) for handler in in_lock_order]
@@ -186,7 +186,7 @@ class SqlHandlers(_Role[T]):
         return bool(await self._tables.read("has_due", self._app, name))
 
 
-class SqlFlowControls(_Role[Tables]):
+class SqlFlowControls(Role[Tables]):
     async def read(self) -> tuple[dict[str, FlowControl], datetime]:
         controls = {}
         for row in await self._tables.read("flow_controls", self._app):

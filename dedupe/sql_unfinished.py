@@ -1,23 +1,16 @@
 """The messages that are neither done nor dead, on PostgreSQL and SQLite."""
 
 from collections.abc import AsyncIterator, Sequence
-from datetime import UTC, datetime
-from typing import Any, Generic, TypeVar
+from datetime import datetime
+from typing import Any
 
 from semel.dedupe.formats import storable
 from semel.dedupe.model import Claim, Filter, Record
-from semel.dedupe.sql_roles import Fields, Tables
-
-T = TypeVar("T", bound=Tables)
-
-_BEGINNING = datetime.min.replace(tzinfo=UTC)
+from semel.dedupe.sql_roles import BEGINNING, Fields, Role, T
 
 
-class SqlUnfinished(Generic[T]):
-    def __init__(self, tables: T) -> None:
-        self._tables = tables
-        self._app = tables.app
 
+class SqlUnfinished(Role[T]):
     async def running(self, where: Filter) -> list[Record]:
         rows = await self._tables.read_by_index("running", *self._matching(where))
         return [Record(**row) for row in rows]
@@ -33,7 +26,7 @@ class SqlUnfinished(Generic[T]):
     async def waiting(
         self, where: Filter, size: int, due_after: datetime | None = None
     ) -> AsyncIterator[Record]:
-        start = (due_after or _BEGINNING, b"\xff" * 17)
+        start = (due_after or BEGINNING, b"\xff" * 17)
         async for row in self._scan("waiting_page", where, size, ("due_at", "key"), start):
             yield Record(**row)
 

@@ -222,6 +222,10 @@ class _Socket(aiormq.TransportFactory):
             self._writer.transport.abort()
 
 
+async def ignore(message: object) -> None:
+    """aiormq wants a consumer's callback, but semel takes deliveries before aiormq sees them."""
+
+
 def _outcome(future: asyncio.Future[Any]) -> Closed:
     return closed_by(None if future.cancelled() else future.exception())
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from semel.brokers.contract import Delivery, RawMessage, Subscription
-from semel.brokers.rabbitmq.connection import CLOSE_TIMEOUT
+from semel.brokers.rabbitmq.connection import CLOSE_TIMEOUT, ignore
 from semel.brokers.rabbitmq.faults import Closed, faults
 from semel.brokers.rabbitmq.inbox import Inbox
 from semel.brokers.rabbitmq.messages import raw_message_of
@@ -143,7 +143,7 @@ class QueueConsumer(_QueueReader):
         self._granted, self._granted_after = prefetch, inbox.last_tag
         await channel.basic_qos(prefetch_count=prefetch)
         self._serial += 1
-        await channel.basic_consume(self._subscription.queue, _unused, consumer_tag=self._tag)
+        await channel.basic_consume(self._subscription.queue, ignore, consumer_tag=self._tag)
 
     @property
     def _tag(self) -> str:
@@ -162,7 +162,7 @@ class QueueConsumer(_QueueReader):
         """
         granted, wanted = self._granted, self._prefetch
         is_near = granted / 2 <= wanted <= granted * 1.25
-        if is_near or self._subscription.ordered or inbox.connection.fault or inbox.is_full:
+        if is_near or self._subscription.ordered or inbox.connection.fault:
             return None
         if inbox.is_full:
             return None  # no reply is read until something has been acknowledged
@@ -202,7 +202,7 @@ class QueueConsumer(_QueueReader):
         channel, tag = inbox.connection.channel, self._tag
         if self._subscription.ordered:
             tag = "standby"
-            await channel.basic_consume(self._subscription.queue, _unused, consumer_tag=tag)
+            await channel.basic_consume(self._subscription.queue, ignore, consumer_tag=tag)
         await channel.basic_cancel(tag)
 
 
@@ -252,10 +252,6 @@ def _grant(granted: int, wanted: int, held: int, most: int, is_foreign: bool) ->
     if not few and is_foreign:
         return None  # it may be deleted with its last consumer
     return few if few < granted or few > granted == 0 else None
-
-
-async def _unused(message: object) -> None:
-    """aiormq wants a callback, but deliveries go to the inbox before it sees them."""
 
 
 def _as_first_sent(raw: RawMessage) -> RawMessage:

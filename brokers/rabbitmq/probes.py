@@ -4,7 +4,7 @@ import re
 from collections.abc import Coroutine
 from typing import Any
 
-from semel.brokers.rabbitmq.connection import AmqpConnection
+from semel.brokers.rabbitmq.connection import AmqpConnection, ignore
 from semel.brokers.rabbitmq.faults import Closed
 
 SINGLE = "x-single-active-consumer"
@@ -23,7 +23,7 @@ async def queue_type(connection: AmqpConnection, queue: str) -> str:
     a stream refuses a consumer that has none, and every other queue refuses an offset.
     """
     consume = connection.channel.basic_consume(
-        queue, _ignore, arguments={"x-stream-offset": "next"}
+        queue, ignore, arguments={"x-stream-offset": "next"}
     )
     if refusal := await _refusal(connection, consume):
         if named := _TYPE.search(refusal):
@@ -65,10 +65,6 @@ async def queue_settings(connection: AmqpConnection, queue: str) -> dict[str, An
             found[name] = int(value)
         else:
             found[name] = {"true": True, "false": False}.get(value, value)
-
-
-async def _ignore(message: object) -> None:
-    pass
 
 
 async def _refusal(connection: AmqpConnection, request: Coroutine[Any, Any, Any]) -> str:

@@ -115,10 +115,8 @@ def build_task_handler(
     scope: Mapping[str, Any],
 ) -> Handler:
     known = TaskOptions.__annotations__
-    for option in options.keys() - known.keys():
-        choices = ", ".join(["queue", "name", *known])
-        raise UsageError(f"there is no option {option!r}. Choose from {choices}.")
-    check_options({**options, "queue": queue or ""})
+    check_options(options, ("queue", "name"), known)
+    check_options({"queue": queue or ""})
     _check_task(task_name, function)
     sent, supplied = split_parameters(function, scope)
     task = CeleryTask(task_name, sent)

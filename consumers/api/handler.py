@@ -3,7 +3,7 @@
 import inspect
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -263,11 +263,13 @@ def check_name(name: object, remedy: str) -> None:
         )
 
 
-def check_options(options: Mapping[str, Any], others: Iterable[str] = ()) -> None:
+def check_options(
+    options: Mapping[str, Any], others: Iterable[str] = (), known: Collection[str] = DEFAULTS
+) -> None:
     """`others` are what the caller takes besides, to be named if an option is unknown."""
     for name, value in options.items():
-        if name not in DEFAULTS:
-            choices = ", ".join([*others, *DEFAULTS])
+        if name not in known:
+            choices = ", ".join([*others, *known])
             raise UsageError(f"there is no option {name!r}. Choose from {choices}.")
         if inspect.iscoroutinefunction(value):
             raise UsageError(f"{name}= is async, and would not be awaited. Make it a plain def.")

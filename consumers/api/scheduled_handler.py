@@ -36,10 +36,7 @@ def build_scheduled_handler(
     scope: Mapping[str, Any],
 ) -> Handler:
     known = ScheduleOptions.__annotations__
-    for option in options.keys() - known.keys():
-        choices = ", ".join(["every", "tz", "catch_up", "overlap", "name", *known])
-        raise UsageError(f"there is no option {option!r}. Choose from {choices}.")
-    check_options(options)
+    check_options(options, ("every", "tz", "catch_up", "overlap", "name"), known)
     if not isinstance(overlap, bool):
         raise UsageError(f"overlap={overlap!r} is not valid. Give True or False.")
     if next(iter(inspect.signature(function).parameters), "ctx") in ("ctx", "context"):

@@ -11,7 +11,7 @@ from itertools import filterfalse
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, get_args, get_origin, get_type_hints
 
-from semel.api.guards import watch_wrapped
+from semel.api.reruns import watch_wrapped
 from semel.errors import UsageError
 from semel.messages.codecs import Wanted
 from semel.messages.message import Message

@@ -8,7 +8,7 @@ from typing import Any
 
 from semel.api import threads
 from semel.api.context import BatchContext, Context, SyncBatchContext, SyncContext
-from semel.api.guards import Reruns, reruns
+from semel.api.reruns import Reruns, reruns
 from semel.api.handler import Handler
 from semel.api.hooks import Hook
 from semel.api.unit_of_work import UnitOfWork

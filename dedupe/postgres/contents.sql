@@ -1,4 +1,3 @@
--- name: by_lane
 -- name: locked
 for update
 

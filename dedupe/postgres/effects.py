@@ -13,9 +13,8 @@ from semel.dedupe.postgres.commits import RESET_ROLE, Committer
 from semel.dedupe.postgres.database import Database, cause_of, ddl_lock, lock_id
 from semel.dedupe.postgres.driver import drop, is_lost, session_of
 from semel.dedupe.postgres.faults import COMMIT_REFUSED, FENCED, Kind, exceeded, kind_of, sqlstate
-from semel.dedupe.postgres.live import LiveConnections
 from semel.dedupe.postgres.pipeline import Pipeline
-from semel.dedupe.postgres.transaction import PostgresTransaction
+from semel.dedupe.postgres.transaction import HandlerConnections, PostgresTransaction
 from semel.dedupe.statements import leaves_trace, refuse_transaction_control
 from semel.errors import Unavailable, UsageError
 
@@ -44,7 +43,7 @@ class PostgresEffects:
         self._sql = database.scripts(__file__)
         self._guest_sql = database.scripts(guest.__file__)
         self._committer = Committer(database)
-        self._live = LiveConnections(database, self._sql["begin_live"])
+        self._live = HandlerConnections(database, self._sql["begin_live"])
         self._turn = lock_id(f"{database.options.schema} commits {database.app}")
         self._turns_until = 0.0
         self._brief_waits_until = 0.0

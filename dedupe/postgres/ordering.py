@@ -90,20 +90,12 @@ class PostgresOrdering:
         return self._sql["promote"], (commit.claim.key, *arrays)
 
     async def leave(self, leaving: Leaving, update: str, *args: Any) -> list[asyncpg.Record]:
-        """As `leave_in`, in a transaction by itself."""
-        if all(one.ordering_key is None for one in leaving):
+        """Run an update that clears `lane` and returns `key`, and make each successor due."""
+        if not (lock := self.lock_to_leave(leaving)):
             return await self._db.fetch(update, *args)
         async with self._db.transaction() as connection:
-            return await self.leave_in(connection, leaving, update, *args)
-
-    async def leave_in(
-        self, connection: Connection, leaving: Leaving, update: str, *args: Any
-    ) -> list[asyncpg.Record]:
-        """Run an update that clears `lane` and returns `key`, and make each successor due."""
-        if lock := self.lock_to_leave(leaving):
             await self.lock(connection, lock)
-            update = self.with_successors(update)
-        return await connection.fetch(update, *args)
+            return await connection.fetch(self.with_successors(update), *args)
 
     async def lock_to_append(self, connection: Connection, handlers: Iterable[str]) -> None:
         await self.lock(connection, self._lock_of(handlers, outright=True))

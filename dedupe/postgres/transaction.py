@@ -13,7 +13,6 @@ from semel.dedupe.postgres.commits import Committer
 from semel.dedupe.postgres.database import Connection, Database, cause_of
 from semel.dedupe.postgres.driver import drop, is_lost, nest_transactions, session_of
 from semel.dedupe.postgres.faults import COMMIT_REFUSED, FENCED, Kind, exceeded, kind_of, sqlstate
-from semel.dedupe.postgres.live import LiveConnections
 from semel.dedupe.statements import ends_transaction, leaves_trace, quoted, verb
 from semel.errors import SemelError, Unavailable, UsageError
 
@@ -27,10 +26,54 @@ ABORTED = (
     "a statement failed and the handler went on, so PostgreSQL aborted the transaction. "
     "Let the error out, or run that statement in a savepoint."
 )
+_BEGIN_DEADLINE = 60
 
 
 class LockUnavailable(Unavailable, asyncpg.LockNotAvailableError):
     """Costs no attempt, and a handler that asked for NOWAIT can still catch the driver's error."""
+
+
+class HandlerConnections:
+    """Connections that are given out with a handler's transaction already begun.
+
+    While handlers wait, each COMMIT also begins the next transaction, which saves a round trip.
+    """
+
+    def __init__(self, database: Database, begin: str) -> None:
+        self._db = database
+        self._begin = begin
+
+    @property
+    def next_begin(self) -> str:
+        """What to send after a COMMIT. A pooler must get its connection back for other clients."""
+        is_awaited = self._db.pools.has_waiters("live") and not self._db.behind_pooler
+        return self._begin if is_awaited else ""
+
+    async def acquire(self) -> Connection:
+        connection = await self._db.acquire("live")
+        if connection.is_in_transaction():
+            return connection
+        session, begin = session_of(connection), f"{self._begin};{self._db.tag(connection)}"
+        try:
+            # Behind a pooler, this waits for one of its connections to the server.
+            await connection.execute(begin, timeout=_BEGIN_DEADLINE)
+        except Exception as error:
+            cause = cause_of(error, connection, session)
+            drop(connection)
+            if isinstance(cause, asyncpg.FeatureNotSupportedError):  # READ WRITE, on a standby
+                cause = ConnectionError(cause)
+            raise self._db.fault(cause) from error
+        except BaseException:
+            drop(connection)
+            raise
+        return connection
+
+    async def release(self, connection: Connection, *, begun: bool = False) -> None:
+        """`begun` says that `next_begin` has run on it."""
+        if begun and self._db.pools.has_waiters("live"):
+            self._db.pools.release("live", connection)
+        else:
+            await self._db.release("live", connection)
 
 
 class PostgresTransaction:
@@ -41,7 +84,7 @@ class PostgresTransaction:
         self,
         database: Database,
         committer: Committer,
-        pool: LiveConnections,
+        pool: HandlerConnections,
         connection: Connection,
     ) -> None:
         self._db = database

@@ -7,10 +7,8 @@ from typing import Any
 from semel.dedupe.formats import instant_of, span_of, time_of
 from semel.dedupe.model import ClaimRequest, Filter, Group, Move, Note, Record
 from semel.dedupe.redis.database import Database
-from semel.dedupe.redis.rows import as_read, record_of, request_row, row_of
+from semel.dedupe.redis.rows import LAST_KEY, as_read, record_of, request_row, row_of
 
-_LAST_KEY = "g"
-"""Sorts after every key in hex."""
 
 
 class RedisDeadLetters:
@@ -97,7 +95,7 @@ def _bounds(where: Filter, after: Record | None) -> tuple[str, str]:
     starts = [_place(where.since, "")] if where.since else []
     if after and after.changed_at:
         starts.append(_place(after.changed_at, after.key.hex()))
-    return max(starts, default="-"), _place(where.until, _LAST_KEY) if where.until else "+"
+    return max(starts, default="-"), _place(where.until, LAST_KEY) if where.until else "+"
 
 
 def _place(time: datetime, key: str) -> str:

@@ -12,6 +12,8 @@ from semel.dedupe.model import Claim, ClaimRequest, Record, Step
 
 T = TypeVar("T")
 
+LAST_KEY = "g"
+"""Sorts after every key in hex."""
 _BINARY = frozenset({"content", "envelope", "history", "input", "result", "score"})
 _TIMES = ("_at", "open_until", "next_run")
 _READABLE = frozenset({"topic", "error"})

@@ -1,5 +1,6 @@
 """The store as a whole: its roles, its format and its settings."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -22,13 +23,13 @@ from semel.dedupe.redis.records import (
     RedisSchedules,
     RedisSteps,
 )
-from semel.dedupe.redis.settings import risks, unfitness
 from semel.dedupe.redis.unfinished import RedisUnfinished
 from semel.drivers.creation import never_set_up
 from semel.drivers.redis_replication import failover_risks
 from semel.errors import UsageError
 
 _MIGRATIONS = Path(__file__).parent / "migrations"
+_LOSS = "so a crash of the server can undo commits whose messages were acknowledged"
 
 
 class RedisStore:
@@ -55,7 +56,7 @@ class RedisStore:
         self._may_create = False
 
     async def migrate(self) -> None:
-        if faults := unfitness(await self._info()):
+        if faults := _refusals(await self._info()):
             raise UsageError(f"{self._db.name}: {faults[0]}")
         if denied := await self._lua.run("denied"):
             raise UsageError(
@@ -81,7 +82,7 @@ class RedisStore:
         with self._db.server.faults(), suppress(ResponseError):
             info |= await self._client.config_get("*appendfsync*")
         lost = "commits and dead letters, whose messages were acknowledged"
-        faults = unfitness(info) + risks(info) + failover_risks(info, self._db.server.url, lost)
+        faults = _refusals(info) + _risks(info) + failover_risks(info, self._db.server.url, lost)
         return [f"{self._db.name}: {fault}" for fault in faults]
 
     async def _info(self) -> dict[str, Any]:
@@ -99,3 +100,32 @@ class RedisStore:
 
     async def close(self) -> None:
         await self._db.server.close()
+
+
+def _refusals(settings: Mapping[str, Any]) -> list[str]:
+    """Why the server cannot be a store at all."""
+    faults = []
+    if settings.get("cluster_enabled"):
+        faults.append(
+            "Redis Cluster cannot commit keys of different slots together. "
+            "Use a Redis with one primary."
+        )
+    if int(str(settings.get("redis_version", 7)).partition(".")[0]) < 7:
+        faults.append(f"Redis {settings['redis_version']} is too old. Use Redis 7+ or Valkey.")
+    if (policy := settings.get("maxmemory_policy", "noeviction")) != "noeviction":
+        faults.append(
+            f"maxmemory-policy is {policy}, so eviction can drop records and let messages take "
+            "effect twice. Set maxmemory-policy noeviction."
+        )
+    return faults
+
+
+def _risks(settings: Mapping[str, Any]) -> list[str]:
+    """Why a commit may not be on disk when it is reported."""
+    if settings.get("aof_enabled") == 0:
+        return [f"appendonly is off, {_LOSS}. Set appendonly yes and appendfsync always."]
+    return [
+        f"{name} is {settings[name]}, {_LOSS}. Set {name} {safe}."
+        for name, safe in (("appendfsync", "always"), ("no-appendfsync-on-rewrite", "no"))
+        if settings.get(name, safe) != safe
+    ]

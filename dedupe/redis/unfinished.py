@@ -7,10 +7,8 @@ from typing import Any
 from semel.dedupe.formats import instant_of
 from semel.dedupe.model import Claim, Filter, Record
 from semel.dedupe.redis.database import Database
-from semel.dedupe.redis.rows import fence, record_of, row_of
+from semel.dedupe.redis.rows import LAST_KEY, fence, record_of, row_of
 
-_LAST_KEY = "g"
-"""Sorts after every key in hex."""
 
 
 class RedisUnfinished:
@@ -32,7 +30,7 @@ class RedisUnfinished:
     async def waiting(
         self, where: Filter, size: int, due_after: datetime | None = None
     ) -> AsyncIterator[Record]:
-        after: Any = [instant_of(due_after) or 0, _LAST_KEY]
+        after: Any = [instant_of(due_after) or 0, LAST_KEY]
         while after:
             after, rows = await self._lua.run(
                 "waiting", where=row_of(where), after=after, size=size

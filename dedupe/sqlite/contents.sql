@@ -1,6 +1,3 @@
--- name: by_lane
-indexed by semel_records_lanes
-
 -- name: locked
 -- name: stale_steps
 -- On both files.
