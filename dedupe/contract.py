@@ -405,7 +405,7 @@ class Workers(Protocol):
 
     async def join(self, member: Member) -> None: ...
 
-    async def beat(self, worker: str, score: bytes = b"") -> bool:
+    async def beat(self, worker: str, stats: bytes = b"") -> bool:
         """Renew the heartbeat and its stats; False if the worker has been declared dead."""
 
     async def reap(self, contact: float) -> list[Member]:

@@ -40,7 +40,7 @@ class SqlContents(Role[T]):
         ]
         await self._tables.change_each("keep_rival", rows)
 
-    def _line_of(self, records: Sequence[Record]) -> tuple[str, str, str | None]:
+    def _ordering_key_of(self, records: Sequence[Record]) -> tuple[str, str, str | None]:
         """The arguments of `in_order`."""
         return self._app, records[0].handler, records[0].ordering_key
 
@@ -53,9 +53,9 @@ def discard_rows(records: Sequence[Record], ttl: float | None) -> list[tuple[Any
     return [(one.key, one.life, span_of(ttl)) for one in _in_lock_order(records)]
 
 
-def is_whole_line(line: Sequence[Fields], records: Sequence[Record]) -> bool:
-    """Whether the rows of `line` are these records, unchanged."""
-    return [(row["key"], row["changed_at"]) for row in line] == sorted(map(as_read, records))
+def are_all_of_key(rows: Sequence[Fields], records: Sequence[Record]) -> bool:
+    """Whether the rows of `records_of_key` are these records, unchanged."""
+    return [(row["key"], row["changed_at"]) for row in rows] == sorted(map(as_read, records))
 
 
 def _in_lock_order(records: Sequence[Record]) -> list[Record]:

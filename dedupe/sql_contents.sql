@@ -24,11 +24,11 @@ delete from semel.records where {still_done} returning key
 -- name: in_order
 app = $1 and handler = $2 and lane = $3
 
--- name: line
-select key, changed_at from semel.records {by_lane} where {in_order} order by key {locked}
+-- name: records_of_key
+select key, changed_at from semel.records {by_ordering_key} where {in_order} order by key {locked}
 
 -- name: withdraw_records
-delete from semel.records {by_lane} where {in_order} returning key
+delete from semel.records {by_ordering_key} where {in_order} returning key
 
 -- name: discard_record
 update semel.records
@@ -38,17 +38,17 @@ set state = 'done', reason = 'erased', changed_at = {now}, expires_at = {now} + 
 where key = $1 and life = $2 and state <> 'done'
 returning 1
 
--- name: close_ranks
+-- name: renumber
 -- Leaves no gap between the places, and has the first record be due if it was not first before.
 update semel.records as r
-set place = line.first + line.rank - 1,
-    due_at = coalesce(r.due_at, case when line.rank = 1 and r.state = 'waiting' then {now} end)
+set place = ranked.first + ranked.rank - 1,
+    due_at = coalesce(r.due_at, case when ranked.rank = 1 and r.state = 'waiting' then {now} end)
 from (
     select key, min(place) over () as first, row_number() over (order by place) as rank
-    from semel.records {by_lane}
+    from semel.records {by_ordering_key}
     where {in_order}
-) as line
-where r.key = line.key and (line.rank = 1 or r.place <> line.first + line.rank - 1)
+) as ranked
+where r.key = ranked.key and (ranked.rank = 1 or r.place <> ranked.first + ranked.rank - 1)
 
 -- name: is_stale
 not exists (select 1 from semel.records r where r.key = s.record and r.life = s.life)

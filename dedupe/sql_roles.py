@@ -138,8 +138,8 @@ class SqlSchedules(Role[T]):
 class SqlWorkers(Role[T]):
     """A dead worker's row gets another id and app, so that no release takes it for a live one."""
 
-    async def beat(self, worker: str, score: bytes = b"") -> bool:
-        return bool(await self._tables.change("beat", worker, score))
+    async def beat(self, worker: str, stats: bytes = b"") -> bool:
+        return bool(await self._tables.change("beat", worker, stats))
 
     async def deregister(self, process: str, *, died: bool = False) -> None:
         if died:

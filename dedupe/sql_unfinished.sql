@@ -46,7 +46,7 @@ order by due_at, key
 limit $10
 
 -- name: behind_page
-select {unfinished}, place from semel.records {by_lane}
+select {unfinished}, place from semel.records {by_ordering_key}
 where app = $1 and handler = $2 and lane is not null and (lane, place) > ($8, $9)
     and (state = 'waiting' and due_at is null) is true and {wanted}
 order by lane, place

@@ -48,7 +48,7 @@ class Publisher:
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
         self._connection: AmqpConnection | None = None
-        self._flight: asyncio.Task[None] | None = None
+        self._in_flight: asyncio.Task[None] | None = None
         self._waiting: list[tuple[list[_Outgoing], asyncio.Future[None]]] = []
         self._sending: asyncio.Task[None] | None = None
         self._was_nacked = False
@@ -140,14 +140,15 @@ class Publisher:
     async def _send(self, run: list[_Outgoing]) -> Closed | None:
         """Send and await the confirms. Returns the rejection, if one of the run met with one."""
         connection = await self._connected()
-        await self._land(connection)  # A run that an alarm held up may have the same ids.
+        # A run that an alarm held up may have the same ids.
+        await self._await_confirms(connection)
         if self._was_nacked:
             # A channel that first met a queue while its leader was dead keeps asking that node.
             self._was_nacked = False
             await connection.reopen()
-        self._flight = connection.spawn(self._fly(connection, run))
+        self._in_flight = connection.spawn(self._publish_run(connection, run))
         try:
-            await self._land(connection)
+            await self._await_confirms(connection)
         except Closed as error:
             # An unknown error is a message's if it strikes that message alone.
             if error.kind in (Kind.MESSAGE, Kind.UNKNOWN):
@@ -155,7 +156,7 @@ class Publisher:
             raise
         return None
 
-    async def _fly(self, connection: AmqpConnection, run: list[_Outgoing]) -> None:
+    async def _publish_run(self, connection: AmqpConnection, run: list[_Outgoing]) -> None:
         # The tasks start in this order, and queue in it for the channel's lock.
         sends = [self._publish(connection, each) for each in run]
         for error in await asyncio.gather(*sends, return_exceptions=True):
@@ -188,7 +189,7 @@ class Publisher:
         else:
             outgoing.answer(None)
 
-    async def _land(self, connection: AmqpConnection) -> None:
+    async def _await_confirms(self, connection: AmqpConnection) -> None:
         """Wait until nothing is in flight."""
         deadline = time.monotonic() + connection.reply_timeout
         while not connection.fault:
@@ -198,11 +199,11 @@ class Publisher:
                     f"{self._topology.name} takes no messages (it is low on disk or memory). "
                     "Free disk space or memory on the server."
                 )
-            if not self._flight or self._flight.done():
+            if not self._in_flight or self._in_flight.done():
                 return
             if time.monotonic() > deadline:
                 connection.abandon(f"no answer in {connection.reply_timeout:g} s")
-            await connection.watch(self._flight, _ALARM_POLL)
+            await connection.watch(self._in_flight, _ALARM_POLL)
         raise connection.fault
 
     async def _connected(self) -> AmqpConnection:
@@ -219,7 +220,7 @@ class Publisher:
         return connection
 
     async def _disconnect(self) -> None:
-        connection, self._connection, self._flight = self._connection, None, None
+        connection, self._connection, self._in_flight = self._connection, None, None
         if connection:
             await connection.close()
 

@@ -188,9 +188,8 @@ class _BaseContext(Generic[State]):
         limits = work.worker.limits
         envelope = envelope_for(topic, payload, id, headers, content_type, if_unrouted, limits)
         work.worker.events.emit("publishing", work.ref, envelope.raw)
-        if (
-            work.ref.propagated
-        ):  # only now, so that a tracer's newer headers win, as the caller's do
+        # Only now, so that a tracer's newer headers win, as the caller's do.
+        if work.ref.propagated:
             for name, value in work.ref.propagated.items():
                 envelope.raw.headers.setdefault(name, value)
         outgoing = for_outbox(envelope, delay, at, order_key)

@@ -132,7 +132,7 @@ def trips_breaker(outcome: Waiting | Dead) -> bool:
 
 
 def behind_breaker(failure: Waiting | Dead, claim: Claim, policy: Retry) -> Waiting | Dead:
-    """An open breaker spends no attempts, until it has put one message off for too long."""
+    """An open breaker spends no attempts, until it has deferred one message for too long."""
     if claim.deferred_for >= policy.give_up_after:
         return failure
     return Waiting(0, failure.error, deferred=True)

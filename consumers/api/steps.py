@@ -150,7 +150,7 @@ class StepCall:
             return await self._call_again(step, untouched=False)
         if self._reconcile:
             try:
-                found = await self._outside(threads.call(self._reconcile, step.key))
+                found = await self._within_step(threads.call(self._reconcile, step.key))
                 return await self._finish(step, found)
             except NotApplied:
                 # A request of the earlier run may still be on its way to the external service.
@@ -170,7 +170,7 @@ class StepCall:
     async def _call(self, step: Step, *, untouched: bool) -> bytes:
         """Act. `untouched` says that no earlier call under this intent can have taken effect."""
         self._emit("step-intended")
-        return await self._journal.see_through(self._while_acting(step, untouched))
+        return await self._journal.run_shielded(self._while_acting(step, untouched))
 
     async def _while_acting(self, step: Step, untouched: bool) -> bytes:
         acting, call = self._work.worker.acting, (self._claim.key, self._name)
@@ -182,7 +182,7 @@ class StepCall:
 
     async def _act_and_log(self, step: Step, untouched: bool) -> bytes:
         try:
-            result = await self._outside(threads.call_to_end(self._act, step.key))
+            result = await self._within_step(threads.call_to_end(self._act, step.key))
         except BaseException as error:
             self._abandon(clear=untouched and isinstance(error, self._not_applied))
             if isinstance(error, NotApplied) and error.retry_after is not None:
@@ -191,7 +191,7 @@ class StepCall:
         self._emit("step-acted")
         return await self._finish(step, result)
 
-    async def _outside(self, call: Awaitable[Any]) -> Any:
+    async def _within_step(self, call: Awaitable[Any]) -> Any:
         leave = self._work.guards.enter_step(self._name)
         try:
             return await call
@@ -287,7 +287,7 @@ class Journal:
         self._last_write = task = _start(in_turn())
         return task
 
-    async def see_through(self, call: Coroutine[Any, Any, T]) -> T:
+    async def run_shielded(self, call: Coroutine[Any, Any, T]) -> T:
         """Cancelling this cancels the call, and does not wait for one that is in a thread."""
         self.calls.add(task := _start(call))
         try:

@@ -73,13 +73,13 @@ class Reconnector:
 
     async def call(self, request: Callable[[], Awaitable[T]], patience: float = math.inf) -> T:
         """Repeat the request through any outage, and through unknown errors for `patience` s."""
-        self._unanswered[ticket := object()] = 0
+        self._unanswered[marker := object()] = 0
         try:
             result = await self.once(request)
         except Unavailable as fault:
             return await self._outlast(fault, request, patience=patience)
         finally:
-            waited = self._unanswered.pop(ticket)
+            waited = self._unanswered.pop(marker)
         if waited > _CALM:
             self._answered_at = time.monotonic()
         return result

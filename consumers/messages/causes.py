@@ -39,7 +39,7 @@ class Cause(NamedTuple):
 def cause_of(handler: str, reason: str | None, error: str | None, history: bytes | None) -> str:
     """A `Cause` as the store keeps it. It holds nothing of the message or of the error's text."""
     last = next(reversed(failures_in(history)), None)
-    # A letter that an operator or the store has made dead may have failed otherwise before.
+    # A message that an operator or the store has made dead may have failed otherwise before.
     origin = _origin(last.traceback or "") if last and last.error == error else ()
     common = origin or [_without_values(error or "", reason or "")]
     digest = hashlib.blake2b(ascii([handler, reason, *common]).encode(), digest_size=6)

@@ -4,14 +4,12 @@ from typing import ClassVar, Literal, TypeAlias
 
 from msgspec import Struct
 
-from semel.errors import (
-    Reason,
-)
+from semel.errors import Reason
 from semel.messages.envelope import ChangedStep
 
-SUSPECT = 2
-"""After this many owners have died, a message runs alone, so that the next crash is its own."""
-CRASHED = SUSPECT + 3
+RUNS_ALONE = 2
+"""After this many crashes a message is suspected poison, and runs alone to confirm that."""
+CRASHED = RUNS_ALONE + 3
 
 OutcomeName: TypeAlias = Literal["done", "duplicate", "skipped", "waiting", "dead"]
 
@@ -68,6 +66,6 @@ DONE, DUPLICATE, SKIPPED = Done(), Duplicate(), Skipped()
 RELEASED = Waiting(0.0, None)
 KILLS_ITS_WORKER = Dead(
     "crashed",
-    f"its process died {CRASHED - SUSPECT} times while this message ran alone. "
+    f"its process died {CRASHED - RUNS_ALONE} times while this message ran alone. "
     "Look for os._exit, a segfault or too much memory; then replay.",
 )

@@ -54,7 +54,7 @@ def delivered_content(app: Definition, filed_under: str, envelope: Envelope) -> 
     if envelope.original is not None:
         return envelope.original
     try:
-        reading = as_replayed(app, filed_under, replace(envelope, assigned_id="any"))
-        return reading.identify().content or b""
+        decoded = as_replayed(app, filed_under, replace(envelope, assigned_id="any"))
+        return decoded.identify().content or b""
     except NonRetryable:
         return b""

@@ -64,12 +64,12 @@ class Claims:
             )
         return answer
 
-    def count_crashes(self, claim: Claim, exposed: bool = True) -> Awaitable[None]:
+    def count_crashes(self, claim: Claim, counts: bool = True) -> Awaitable[None]:
         """Say whether, from now on, this worker's crash counts against the claim."""
-        return self._crash_counts.submit(([claim], exposed))
+        return self._crash_counts.submit(([claim], counts))
 
     def count_no_crash(self) -> asyncio.Future[None]:
-        """This worker has been told to stop, so its death is no message's fault."""
+        """This worker has been told to stop, so its end is no message's fault."""
         return self._crash_counts.submit(([claim for claim, _ in self._held.values()], False))
 
     async def are_current(self, claims: Sequence[Claim]) -> bool:
@@ -121,7 +121,7 @@ class Claims:
         return answers
 
     async def _count_crashes_of_all(self, changes: list[tuple[list[Claim], bool]]) -> list[None]:
-        for exposed, run in groupby(changes, itemgetter(1)):
+        for counts, run in groupby(changes, itemgetter(1)):
             if claims := [claim for some, _ in run for claim in some]:
-                await self._reconnector.call(partial(self._records.count_crashes, claims, exposed))
+                await self._reconnector.call(partial(self._records.count_crashes, claims, counts))
         return [None] * len(changes)

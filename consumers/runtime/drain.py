@@ -67,8 +67,8 @@ class Drain:
         progress, store = self._progress(), self._services.store
         if progress is None:
             return None
-        brakes, _ = await self._store.call(store.flow_control.read)
-        paused = {name for name, brake in brakes.items() if brake.paused}
+        controls, _ = await self._store.call(store.flow_control.read)
+        paused = {name for name, control in controls.items() if control.paused}
         try:
             held = [(queue, await self._in_broker(queue, paused)) for queue in self._queues]
             counts = await self._store.call(store.handlers.counts)

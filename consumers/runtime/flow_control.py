@@ -26,14 +26,14 @@ _POLL = 0.5
 
 
 async def change_flow_control(
-    brakes: FlowControls, handler: str, decide: Decide[T]
+    controls: FlowControls, handler: str, decide: Decide[T]
 ) -> tuple[FlowControl, datetime, T]:
     """Decide afresh until nobody else has changed it meanwhile."""
     while True:
-        stored, now = await brakes.read()
+        stored, now = await controls.read()
         old = stored.get(handler, FlowControl())
         new, answer = decide(old, now)
-        if new == old or await brakes.swap(handler, new := replace(new, version=old.version + 1)):
+        if new == old or await controls.swap(handler, new := replace(new, version=old.version + 1)):
             return new, now, answer
 
 
@@ -42,7 +42,7 @@ class FlowController:
 
     def __init__(self, handler: Handler, runtime: Runtime) -> None:
         self.handler = handler
-        self.brake = FlowControl()
+        self.control = FlowControl()
         self.flow = Flow.FULL
         self.flow_since = 0.0
         self.watchers: list[Callable[[], None]] = []
@@ -50,14 +50,14 @@ class FlowController:
         self._runtime = runtime
         self._turns = Batcher(self._take_turns, runtime.spawn)
 
-    def learn(self, brake: FlowControl, now: datetime) -> None:
-        if 0 < brake.version < self.brake.version:  # a poll that this worker's own change overtook
+    def learn(self, control: FlowControl, now: datetime) -> None:
+        if 0 < control.version < self.control.version:  # overtaken by this worker's own change
             return
-        before, self.brake = self._state(), brake
+        before, self.control = self._state(), control
         if self._state() != before:
             level = logging.INFO if self._state() == "running again" else logging.WARNING
             log.log(level, "handler %r is %s", self.handler.name, self._state())
-        if (flow := flow_of(brake, self.handler.breaker, now)) is not self.flow:
+        if (flow := flow_of(control, self.handler.breaker, now)) is not self.flow:
             self.flow, self.flow_since = flow, time.monotonic()
             for watcher in self.watchers:
                 watcher()
@@ -77,14 +77,14 @@ class FlowController:
 
     async def count(self, failed: list[bool]) -> list[bool]:
         """Count runs for the breaker, and say for each whether the breaker is open after it."""
-        if not (self.handler.breaker and failed and (any(failed) or self.brake.failures)):
+        if not (self.handler.breaker and failed and (any(failed) or self.control.failures)):
             return [False] * len(failed)
         return await self._change(partial(count_runs, self.handler.breaker, failed))
 
     def _state(self) -> str:
-        if self.brake.paused:
+        if self.control.paused:
             return "paused"
-        if self.brake.open_until and (breaker := self.handler.breaker):
+        if self.control.open_until and (breaker := self.handler.breaker):
             return f"stopped by its breaker; one message will try every {breaker.cooldown:g} s"
         return "running again"
 
@@ -95,8 +95,8 @@ class FlowController:
         change = partial(
             change_flow_control, self._runtime.store.flow_control, self.handler.name, decide
         )
-        brake, now, answer = await self._runtime.reconnector.call(change)
-        self.learn(brake, now)
+        control, now, answer = await self._runtime.reconnector.call(change)
+        self.learn(control, now)
         return answer
 
 

@@ -97,12 +97,12 @@ class Heartbeat:
 
     async def _beat(self, workers: Workers) -> None:
         worker, live_until = self._proof
-        sent, score = time.monotonic(), self._stats()
-        if not worker or not await workers.beat(worker, score):
+        sent, stats = time.monotonic(), self._stats()
+        if not worker or not await workers.beat(worker, stats):
             if worker:
                 log.warning("this worker was silent for over its lease, and lost its claims")
             worker = next(self._ids)
-            await workers.join(self._member(worker, score))
+            await workers.join(self._member(worker, stats))
         self._proof = worker, sent + self._lease
         # Whatever kept this worker from the store may have kept the others too.
         now = time.monotonic()
@@ -111,6 +111,6 @@ class Heartbeat:
         for dead in await workers.reap(now - self._contact_since):
             log.warning("worker %s (pid %d on %s) is dead", dead.id, dead.pid, dead.host)
 
-    def _member(self, worker: str, score: bytes) -> Member:
+    def _member(self, worker: str, stats: bytes) -> Member:
         process, host, pid = self._services.process, socket.gethostname(), os.getpid()
-        return Member(worker, process, host, pid, self._handlers, self._lease, score=score)
+        return Member(worker, process, host, pid, self._handlers, self._lease, score=stats)

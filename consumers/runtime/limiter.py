@@ -25,7 +25,7 @@ class ConcurrencyLimiter:
         self.out_of_grace = False
         self.abandoned = False
         """Whether a cancellation is the worker's own. `Task.cancelling` also counts a handler's."""
-        self.suspects = 0
+        self.exclusive_runs = 0
         """How many messages run alone, or wait to. Meanwhile no other starts."""
         self._runners = 0
         self._turn = asyncio.Lock()
@@ -49,7 +49,7 @@ class ConcurrencyLimiter:
     @asynccontextmanager
     async def alone(self) -> AsyncIterator[None]:
         """Enter once no handler runs, or once the worker is stopping."""
-        self.suspects += 1
+        self.exclusive_runs += 1
         try:
             async with self._turn:
                 while self._runners and not self.stopping:
@@ -57,7 +57,7 @@ class ConcurrencyLimiter:
                     await self._quiet.wait()
                 yield
         finally:
-            self.suspects -= 1
+            self.exclusive_runs -= 1
             self._tell_watchers()
 
     def stop(self) -> None:

@@ -213,12 +213,12 @@ class Pipeline:
             self._note_claim(follower, covered)
         job.behind = [follower for follower, _ in behind]
         if claim.content is None or claim.crashes:
-            self._runtime.spawn(self._resume_warily(job, claim))
+            self._runtime.spawn(self._resume_in_quarantine(job, claim))
         else:
             self.advance(job, claim)
 
-    async def _resume_warily(self, job: Job, claim: Claim) -> None:
-        await self.quarantine.lull()
+    async def _resume_in_quarantine(self, job: Job, claim: Claim) -> None:
+        await self.quarantine.wait_for_redeliveries()
         if claim.content is not None:
             self.advance(job, claim)
             return

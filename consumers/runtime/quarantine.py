@@ -16,7 +16,7 @@ from semel.api.events import MessageRef
 from semel.api.handler import Queue, unread_name
 from semel.dedupe.model import Claim, ClaimRequest
 from semel.messages.identity import unread_key
-from semel.messages.outcomes import SUSPECT, Dead
+from semel.messages.outcomes import RUNS_ALONE, Dead
 from semel.messages.producers import producer_id
 from semel.runtime.job import Job, Runtime
 
@@ -28,8 +28,8 @@ CRASHES_WHEN_READ = Dead(
 
 _UNREAD = "<unread>"
 """The ordering key of an ordered queue's unread messages."""
-_LULL = 1.0
-"""Seconds that redelivered messages get to be stored, before a suspect may crash the process."""
+_TO_STORE = 1.0
+"""Seconds for storing redelivered messages, before one that may crash the process runs."""
 _POLL = 0.05
 
 
@@ -58,10 +58,10 @@ class Quarantine:
             await asyncio.sleep(_POLL)
         yield jobs
 
-    async def lull(self) -> None:
+    async def wait_for_redeliveries(self) -> None:
         """Wait until a crash would return no message for a second time, where that may drop it."""
         while self._queue.subscription.foreign and not self._runtime.limiter.stopping:
-            if time.monotonic() > self._last_redelivery + _LULL:
+            if time.monotonic() > self._last_redelivery + _TO_STORE:
                 return
             await asyncio.sleep(_POLL)
 
@@ -73,7 +73,7 @@ class Quarantine:
         """
         limiter, claims = self._runtime.limiter, self._runtime.claims
         async with AsyncExitStack() as stack:
-            if claim.crashes >= SUSPECT:
+            if claim.crashes >= RUNS_ALONE:
                 await stack.enter_async_context(limiter.alone())
             if claim.crashes and not limiter.stopping:
                 await claims.count_crashes(claim)

@@ -24,12 +24,12 @@ _UNREADABLE = Refusal("its envelope was not written by semel. Discard it, and pu
 
 class Relay:
     def __init__(
-        self, services: Services, place: WorkerContext, broker: Reconnector, sleeper: Sleeper
+        self, services: Services, worker: WorkerContext, broker: Reconnector, sleeper: Sleeper
     ) -> None:
         self._services = services
-        self._outbox = place.store.outbox
-        self._place = place
-        self._store = place.reconnector
+        self._outbox = worker.store.outbox
+        self._worker = worker
+        self._store = worker.reconnector
         self._publish = BatchRequest(broker, services.publish)
         self._sleeper = sleeper
         self.is_idle = False
@@ -46,7 +46,7 @@ class Relay:
     async def listen(self) -> None:
         """Wake for what producers add in their own transactions."""
         while True:
-            await self._store.wait(self._outbox.added, self._place.store.now)
+            await self._store.wait(self._outbox.added, self._worker.store.now)
             self._sleeper.wake()
 
     async def _send(self, batch: list[Queued]) -> None:
@@ -75,7 +75,7 @@ class Relay:
     def _emit(self, kind: Kind, messages: list[Queued], error: str | None = None) -> None:
         for queued in messages:
             ref = MessageRef("", queued.topic, queued.message_id, queued.refusals + 1)
-            self._place.events.emit(kind, ref, queued if error is None else error)
+            self._worker.events.emit(kind, ref, queued if error is None else error)
 
 
 def _envelope_of(queued: Queued) -> Envelope | None:

@@ -20,7 +20,7 @@ from semel.errors import Unavailable
 from semel.messages import celery
 from semel.messages.identity import batch_key
 from semel.messages.message import Message
-from semel.messages.outcomes import CRASHED, SUSPECT, Waiting
+from semel.messages.outcomes import CRASHED, RUNS_ALONE, Waiting
 from semel.messages.propagation import shared_by
 from semel.runtime.batches import Gatherer, Narrowing, first_parts, has_failed_alone
 from semel.runtime.calling import call
@@ -69,7 +69,7 @@ class Runners:
             self._committer.postpone(job, waiting)
         elif job.claim.crashes >= CRASHED:
             self._give_back(jobs, Crashed())
-        elif job.claim.crashes >= SUSPECT:
+        elif job.claim.crashes >= RUNS_ALONE:
             self._runtime.spawn(self._run_alone(jobs))
         elif self._gatherer and not (self._limiter.stopping or has_failed_alone(job)):
             self._gatherer.add(jobs)
@@ -96,7 +96,7 @@ class Runners:
         """Start runners, until `most` are free."""
         while self._limiter.stopping and self._queue:
             self._give_back(self._queue.popleft(), Released())
-        if self._limiter.suspects:
+        if self._limiter.exclusive_runs:
             return
         wanted = min(most, len(self._queue)) - self._free
         for _ in range(min(wanted, self._handler.concurrency - self._alive)):
@@ -108,7 +108,7 @@ class Runners:
     async def _run(self) -> None:
         queue, limiter = self._queue, self._limiter
         pause_at = time.monotonic() + _SLICE
-        while queue and not (limiter.suspects or limiter.stopping):
+        while queue and not (limiter.exclusive_runs or limiter.stopping):
             jobs = queue.popleft()
             if self._gatherer:
                 self._gatherer.close(jobs)

@@ -84,7 +84,7 @@ class BrokerSource:
 
     def at_rest(self) -> dict[str, int]:
         """As `Stats.paused`. Safe from any thread."""
-        controls = {one.handler.name: one.brake for one in self._controllers}
+        controls = {one.handler.name: one.control for one in self._controllers}
         paused = {name: control.version for name, control in controls.items() if control.paused}
         if not paused or self._is_reading or self._unacknowledged:
             return {}
@@ -238,7 +238,6 @@ class _StoreSource:
         self.held -= 1
         self.window.note_ended(1)
         claim = job.holder or job.claim
-        if self.may_have_more or (
-            claim and claim.ordering_key
-        ):  # the next of its ordering key is due
+        # With an ordering key, the next message of that key is due now.
+        if self.may_have_more or (claim and claim.ordering_key):
             self._runtime.wake_poller()

@@ -1,4 +1,4 @@
-"""What shared and live transactions do alike: send writes, and make records done."""
+"""What shared commits and a handler's transaction do alike: send writes, and make records done."""
 
 from collections.abc import Iterable, Sequence
 from itertools import groupby

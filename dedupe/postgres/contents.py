@@ -22,27 +22,27 @@ class PostgresContents(sql_contents.SqlContents[PostgresTables]):
         rows, sql = sql_contents.discard_rows(records, ttl), self._tables.sql
         if records[0].ordering_key is None:
             return await self._tables.change_each("discard_record", rows)
-        async with self._locked_line(records) as (connection, _):
+        async with self._locked_key(records) as (connection, _):
             discarded = await connection.fetchmany(sql["discard_record"], rows)
-            await connection.execute(sql["close_ranks"], *self._line_of(records))
+            await connection.execute(sql["renumber"], *self._ordering_key_of(records))
         return len(discarded)
 
     async def withdraw(self, records: Sequence[Record]) -> bool:
-        async with self._locked_line(records) as (connection, line):
-            if is_whole := sql_contents.is_whole_line(line, records):
+        async with self._locked_key(records) as (connection, rows):
+            if is_whole := sql_contents.are_all_of_key(rows, records):
                 sql = self._dropping_steps("withdraw_records")
-                await connection.execute(sql, *self._line_of(records))
+                await connection.execute(sql, *self._ordering_key_of(records))
         return is_whole
 
     @asynccontextmanager
-    async def _locked_line(
+    async def _locked_key(
         self, records: Sequence[Record]
     ) -> AsyncIterator[tuple[Connection, list[Fields]]]:
         """A transaction in which no record joins or leaves their ordering key."""
         async with self._db.transaction() as connection:
             await self._ordering.lock_to_append(connection, [records[0].handler])
-            line = await connection.fetch(self._tables.sql["line"], *self._line_of(records))
-            yield connection, [dict(row.items()) for row in line]
+            rows = await connection.fetch(self._tables.sql["records_of_key"], *self._ordering_key_of(records))
+            yield connection, [dict(row.items()) for row in rows]
 
     async def compact(self) -> str:
         async with self._db.borrow("setup") as connection:  # which may take long

@@ -42,7 +42,7 @@ _ROLLBACK_DEADLINE = 5
 _SETTINGS: dict[Use, str] = {
     # At a stricter default, workers' statements would often fail each other.
     "control": "set default_transaction_isolation = 'read committed'",
-    "live": "set default_transaction_read_only = on",
+    "handlers": "set default_transaction_read_only = on",
 }
 
 
@@ -55,7 +55,7 @@ class Database:
         self.behind_pooler = False
         self._address = address_of(self.name, url)
         self.session_name = session_name(options.process)
-        sizes: dict[Use, int] = {"control": 4, "commits": 4, "live": options.pool_size, "setup": 1}
+        sizes: dict[Use, int] = {"control": 4, "commits": 4, "handlers": options.pool_size, "setup": 1}
         self.pools = Pools(self.name, sizes, self._connect_for)
         self._hosts = Hosts(self._address, options.lease)
         self._watchdog = watchdog.Watchdog(
@@ -72,11 +72,11 @@ class Database:
 
     @property
     def read_only(self) -> str:
-        """For a live connection: what a handler writes after its own ROLLBACK must not commit.
+        """For a handler's connection: what it writes after its own ROLLBACK must not commit.
 
         Behind a pooler the setting would reach other clients.
         """
-        return "" if self.behind_pooler else _SETTINGS["live"]
+        return "" if self.behind_pooler else _SETTINGS["handlers"]
 
     def begin(self, connection: Connection) -> str:
         """The SQL that opens one of semel's own transactions."""

@@ -43,7 +43,7 @@ class PostgresEffects:
         self._sql = database.scripts(__file__)
         self._guest_sql = database.scripts(guest.__file__)
         self._committer = Committer(database)
-        self._live = HandlerConnections(database, self._sql["begin_live"])
+        self._connections = HandlerConnections(database, self._sql["begin_for_handler"])
         self._turn = lock_id(f"{database.options.schema} commits {database.app}")
         self._turns_until = 0.0
         self._brief_waits_until = 0.0
@@ -146,7 +146,7 @@ class PostgresEffects:
         """A group's whole transaction, and the place that each message's statement belongs to."""
         commits, now = list(group.values()), time.monotonic()
         is_brief, left_trace = now < self._brief_waits_until, _must_be_alone(commits[0])
-        # Every group shares this lock, so one that takes it outright has the tables to itself.
+        # Every group shares this lock, so one that takes it exclusively has the tables to itself.
         sharing = "_shared" if now > self._turns_until else ""
         turn = f"select pg_advisory_xact_lock{sharing}({self._turn})"
         limits = self._sql["limit_waits"]
@@ -167,11 +167,11 @@ class PostgresEffects:
 
     async def begin(self) -> PostgresTransaction:
         try:
-            connection = await self._live.acquire()
+            connection = await self._connections.acquire()
         except UsageError as error:
             self._db.halt(error)
             raise
-        return PostgresTransaction(self._db, self._committer, self._live, connection)
+        return PostgresTransaction(self._db, self._committer, self._connections, connection)
 
     def guest(self) -> guest.PostgresGuest:
         return guest.PostgresGuest(self._db, self._committer, self._guest_sql)

@@ -34,7 +34,7 @@ select semel.refuse_commit() where ({deferred_checks}) is distinct from $1::text
 -- A locking read, since a commit whose reply was lost may still be on its way.
 select key, token from semel.records where key = any($1::bytea[]) order by key for share
 
--- name: begin_live
+-- name: begin_for_handler
 -- COMMIT runs a holdable cursor's query to its end, and this one raises. Only semel closes it first.
 begin read write;
 declare semel_guard cursor with hold for select semel.refuse_commit()

@@ -1,5 +1,5 @@
 -- name: enter
--- The cursor is that of `begin_live`. By the name, others end the transaction of a dead worker, and
+-- The cursor is that of `begin_for_handler`. By the name, others end the transaction of a dead worker, and
 -- by the lock, this worker ends it after a timeout. Both work behind a pooler.
 declare semel_guard cursor with hold for select semel.refuse_commit();
 set local application_name = '{session_name}';

@@ -1,8 +1,9 @@
-"""Order.
+"""Ordering keys.
 
-Were a record to join a lane while its head leaves, neither would see the other and the lane would
-stick. So each handler has a lock: `enqueue` takes it outright, and those who take heads out share
-it. Both do so before they lock any record.
+If a record joined an ordering key while its first record left, neither transaction would see the
+other, and the key would be blocked for ever. So each handler has a lock: `enqueue` takes it
+exclusively, and a transaction that removes a first record shares it. Both take it before they lock
+any record.
 """
 
 from collections.abc import Iterable, Sequence
@@ -43,22 +44,22 @@ class PostgresOrdering:
             except asyncpg.UniqueViolationError:  # the transaction is aborted
                 if len({each.key for each in requests}) < len(requests):
                     raise
-        return await self.enqueue(requests)  # a claim or a letter has taken one of the keys
+        return await self.enqueue(requests)  # a claim or a dead letter has just taken a key
 
     async def enqueue_in(
         self, connection: Connection, requests: Sequence[ClaimRequest]
     ) -> list[ClaimRefusal | None]:
         await self.lock_to_append(connection, [requests[0].handler])
-        seen = await self._judge(connection, {each.key: each for each in requests})
-        await self.append(connection, [each for each in requests if each.key not in seen])
-        return [seen.get(each.key) for each in requests]
+        refused = await self._judge(connection, {each.key: each for each in requests})
+        await self.append(connection, [each for each in requests if each.key not in refused])
+        return [refused.get(each.key) for each in requests]
 
     async def _judge(
         self, connection: Connection, requests: dict[bytes, ClaimRequest]
     ) -> dict[bytes, ClaimRefusal | None]:
-        """Answer for the arrivals that have a record, and clear the way for the others."""
+        """Answer for the requests that have a record, and clear the way for the others."""
         rows = await connection.fetch(self._sql["judge"], list(requests))
-        seen = {
+        refused = {
             key: refusal(requests[key], state, content, abandoned=False)
             for key, state, content, is_expired in rows
             if not is_expired
@@ -66,10 +67,10 @@ class PostgresOrdering:
         if expired := [row["key"] for row in rows if row["expired"]]:
             await connection.execute(self._sql["delete"], expired)
         if running := [
-            (key, requests[key].envelope) for key in seen if seen[key] is ClaimRefusal.RUNNING
+            (key, requests[key].envelope) for key in refused if refused[key] is ClaimRefusal.RUNNING
         ]:
             await connection.execute(self._sql["hand_over"], *columns(running))
-        return seen
+        return refused
 
     async def append(self, connection: Connection, new: Sequence[ClaimRequest]) -> None:
         rows = (
@@ -98,20 +99,20 @@ class PostgresOrdering:
             return await connection.fetch(self.with_successors(update), *args)
 
     async def lock_to_append(self, connection: Connection, handlers: Iterable[str]) -> None:
-        await self.lock(connection, self._lock_of(handlers, outright=True))
+        await self.lock(connection, self._lock_of(handlers, exclusive=True))
 
     def lock_to_leave(self, leaving: Leaving) -> Write | None:
         """What must run before `with_successors`, or None if none of them is ordered."""
         handlers = {one.handler for one in leaving if one.ordering_key is not None}
-        return self._lock_of(handlers, outright=False) if handlers else None
+        return self._lock_of(handlers, exclusive=False) if handlers else None
 
     def with_successors(self, update: str) -> str:
         return self._sql["leave"].replace("{update}", update)
 
-    def _lock_of(self, handlers: Iterable[str], outright: bool) -> Write:
+    def _lock_of(self, handlers: Iterable[str], exclusive: bool) -> Write:
         options = self._db.options
         ids = sorted(lock_id(f"{options.schema} lanes {options.app} {one}") for one in handlers)
-        return self._sql["lock"], (ids, outright, str(round(options.lease * 1000)))
+        return self._sql["lock"], (ids, exclusive, str(round(options.lease * 1000)))
 
     async def lock(self, connection: Connection, lock: Write) -> None:
         isolation = await connection.fetchval(lock[0], *lock[1])
@@ -123,15 +124,15 @@ class PostgresOrdering:
             )
 
     async def blocked(self, limit: int) -> list[BlockedKey]:
-        return list(map(_hold, await self._db.fetch(self._sql["blocked"], self._db.app, limit)))
+        return list(map(_blocked_key, await self._db.fetch(self._sql["blocked"], self._db.app, limit)))
 
     async def first(self, handler: str, ordering_key: str) -> Record | None:
-        rows = await self._db.fetch(self._sql["head"], self._db.app, handler, ordering_key)
+        rows = await self._db.fetch(self._sql["first"], self._db.app, handler, ordering_key)
         return value_of(Record, rows[0]) if rows else None
 
 
-def _hold(row: asyncpg.Record) -> BlockedKey:
-    def hold(behind: int, **head: Any) -> BlockedKey:
-        return BlockedKey(Record(**head), behind)
+def _blocked_key(row: asyncpg.Record) -> BlockedKey:
+    def blocked(behind: int, **first: Any) -> BlockedKey:
+        return BlockedKey(Record(**first), behind)
 
-    return value_of(hold, row)
+    return value_of(blocked, row)

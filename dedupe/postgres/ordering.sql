@@ -27,16 +27,16 @@ from unnest($1::bytea[], $2::bytea[]) as copy (key, envelope)
 where r.key = copy.key and r.envelope is null
 
 -- name: append
--- An empty lane starts at the clock's microseconds, above the places that it has had before.
-with arrivals as (
+-- An empty ordering key starts at the clock's microseconds, above all its earlier places.
+with requests as (
     select *, row_number() over (partition by lane order by number) as rank, (
         select place from semel.records
-        where app = $1 and handler = $2 and lane = arrival.lane
+        where app = $1 and handler = $2 and lane = request.lane
         order by place desc
         limit 1
     ) as last_place
     from unnest($3::bytea[], $4::bytea[], $5::bytea[], $6::bytea[], $7::text[])
-        with ordinality as arrival (key, message_id, content, envelope, lane, number)
+        with ordinality as request (key, message_id, content, envelope, lane, number)
 ), clock as (
     select (extract(epoch from statement_timestamp()) * 1e6)::bigint as microseconds
 )
@@ -46,7 +46,7 @@ insert into semel.records (
 select key, $1, $2, message_id, content, envelope, microseconds, 'waiting', lane,
     case when lane is not null then coalesce(last_place, microseconds) + rank end,
     case when lane is null or last_place is null and rank = 1 then statement_timestamp() end
-from arrivals, clock
+from requests, clock
 order by key
 
 -- name: behind
@@ -61,12 +61,12 @@ from (
             select app, handler, lane, place from semel.records
             where key = claim.key and token = claim.token
             limit 1
-        ) head,
+        ) first,
         lateral (
             select key, handler, message_id, content, life, envelope, lane, place, state
             from semel.records
-            where app = head.app and handler = head.handler and lane = head.lane
-                and place > head.place
+            where app = first.app and handler = first.handler and lane = first.lane
+                and place > first.place
             order by place
             limit $3
         ) follower
@@ -87,7 +87,8 @@ where r.key = follower.key and r.life = follower.life
     and r.state not in ('running', 'done', 'dead') and r.due_at is null
 
 -- name: leave
--- Around an update that takes heads out of their lanes. The rest sees them as they were before it.
+-- Around an update that takes first records out of their ordering keys. The rest of the statement
+-- sees them as they were before it.
 with gone as (
     {update}
 ), moved_up as (
@@ -96,10 +97,10 @@ with gone as (
     where key = any(array(
         select (
             select key from semel.records
-            where app = head.app and handler = head.handler and lane = head.lane
-                and place = head.place + 1
+            where app = first.app and handler = first.handler and lane = first.lane
+                and place = first.place + 1
         )
-        from semel.records head
+        from semel.records first
         where key = any(array(select key from gone))
         except select key from gone
     ))
@@ -113,7 +114,7 @@ key, handler, message_id, content, life, state, changed_at, attempts, deaths as 
 -- name: blocked
 select {fields}, (
     select max(place) from semel.records
-    where app = $1 and handler = head.handler and lane = head.lane
+    where app = $1 and handler = first.handler and lane = first.lane
 ) - place as behind
 from (
     select * from semel.records where app = $1 and state = 'dead' and place is not null
@@ -121,11 +122,11 @@ from (
     select * from semel.records
     where app = $1 and state = 'waiting' and due_at is not null
         and place is not null and error is not null
-) head
+) first
 order by behind desc, changed_at
 limit $2
 
--- name: head
+-- name: first
 select {fields}
 from semel.records
 where app = $1 and handler = $2 and lane = $3

@@ -18,7 +18,7 @@ from semel.dedupe.postgres.faults import TooManyConnections
 
 log = logging.getLogger("semel")
 
-Use: TypeAlias = Literal["control", "commits", "live", "setup"]
+Use: TypeAlias = Literal["control", "commits", "handlers", "setup"]
 
 _TICK = 1.0
 _SPARE_IDLES = 2.0

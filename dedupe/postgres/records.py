@@ -1,4 +1,4 @@
-"""Claims and parks."""
+"""A message's record: claiming, rescheduling and finding it."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -75,8 +75,8 @@ class PostgresRecords:
         ):
             if is_expired:
                 expired.append(key)
-            elif seen := refusal(requests[key], state, content, *standing):
-                answers[key] = seen
+            elif refused := refusal(requests[key], state, content, *standing):
+                answers[key] = refused
             else:
                 abandoned.append(key)
                 if conflicts(requests[key], content):
@@ -85,7 +85,7 @@ class PostgresRecords:
             await connection.execute(self._sql["set_content"], *columns(rehashed))
         if expired:
             await connection.execute(self._sql["delete"], expired)
-        running = [key for key, seen in answers.items() if seen is ClaimRefusal.RUNNING]
+        running = [key for key, refused in answers.items() if refused is ClaimRefusal.RUNNING]
         if running := [key for key in running if requests[key].envelope]:
             envelopes = [requests[key].envelope for key in running]
             await connection.execute(self._sql["hand_over"], running, envelopes)
@@ -104,49 +104,29 @@ class PostgresRecords:
         rows = await self._db.fetch(self._take, *asker, *wanted)
         return [value_of(Claim, row) for row in rows]
 
-    async def count_crashes(self, claims: Sequence[Claim], exposed: bool) -> None:
+    async def count_crashes(self, claims: Sequence[Claim], counts: bool) -> None:
         if fences := columns(sorted((claim.key, claim.token) for claim in claims)):
-            await self._db.fetch(self._sql["count_crashes"], *fences, exposed)
+            await self._db.fetch(self._sql["count_crashes"], *fences, counts)
 
     async def reschedule(self, reschedules: Sequence[Reschedule]) -> list[bool]:
-        rescheduled = await self._park(
-            [reschedule for reschedule in reschedules if not reschedule.leaves_ordering_key],
-            leaving=False,
-        )
-        rescheduled |= await self._park(
-            [reschedule for reschedule in reschedules if reschedule.leaves_ordering_key],
-            leaving=True,
-        )
-        return [
-            (reschedule.claim.key, reschedule.claim.token) in rescheduled
-            for reschedule in reschedules
-        ]
+        rescheduled: set[tuple[bytes, int]] = set()
+        for leaving in False, True:
+            if some := [one for one in reschedules if one.leaves_ordering_key == leaving]:
+                rescheduled |= await self._reschedule(some, leaving)
+        return [(one.claim.key, one.claim.token) in rescheduled for one in reschedules]
 
-    async def _park(
+    async def _reschedule(
         self, reschedules: Sequence[Reschedule], leaving: bool
     ) -> set[tuple[bytes, int]]:
-        if not reschedules:
-            return set()
         arrays = columns(
             (
-                *(
-                    reschedule.claim.key,
-                    reschedule.claim.token,
-                    storable(reschedule.topic),
-                    reschedule.envelope,
-                ),
-                *(
-                    reschedule.attempts,
-                    reschedule.crashes,
-                    reschedule.history,
-                    storable(reschedule.error),
-                    reschedule.reason,
-                ),
-                *(reschedule.delay, reschedule.deferred, reschedule.cause),
+                *(one.claim.key, one.claim.token, storable(one.topic), one.envelope),
+                *(one.attempts, one.crashes, one.history, storable(one.error), one.reason),
+                *(one.delay, one.deferred, one.cause),
             )
-            for reschedule in sorted(reschedules, key=lambda reschedule: reschedule.claim.key)
+            for one in sorted(reschedules, key=lambda one: one.claim.key)
         )
-        claims = [reschedule.claim for reschedule in reschedules] if leaving else []
+        claims = [one.claim for one in reschedules] if leaving else []
         rows = await self._ordering.leave(claims, self._sql["reschedule"], *arrays, leaving)
         return {(key, token) for key, token in rows}
 

@@ -41,9 +41,9 @@ where key = any($4::bytea[])
 
 -- name: set_content
 update semel.records r
-set content = arrival.content
-from unnest($1::bytea[], $2::bytea[]) as arrival (key, content)
-where r.key = arrival.key
+set content = request.content
+from unnest($1::bytea[], $2::bytea[]) as request (key, content)
+where r.key = request.key
 
 -- name: delete
 delete from semel.records where key = any($1::bytea[])
@@ -107,22 +107,22 @@ where r.key = claim.key and r.token = claim.token
 
 -- name: reschedule
 update semel.records r
-set state = case when park.reason is null then 'waiting' else 'dead' end,
+set state = case when given.reason is null then 'waiting' else 'dead' end,
     owner = null, token = null, changed_at = now(),
-    due_at = case when park.reason is null then now() + park.delay * interval '1 second' end,
-    deferred_at = case when park.deferred then coalesce(r.deferred_at, now()) end,
-    envelope = coalesce(r.envelope, park.envelope),
-    topic = park.topic, attempts = park.attempts, deaths = park.deaths, history = park.history,
-    error = park.error, reason = park.reason, cause = park.cause, cause_at = now(),
+    due_at = case when given.reason is null then now() + given.delay * interval '1 second' end,
+    deferred_at = case when given.deferred then coalesce(r.deferred_at, now()) end,
+    envelope = coalesce(r.envelope, given.envelope),
+    topic = given.topic, attempts = given.attempts, deaths = given.deaths, history = given.history,
+    error = given.error, reason = given.reason, cause = given.cause, cause_at = now(),
     lane = case when not $13 then r.lane end, place = case when not $13 then r.place end
 from unnest(
     $1::bytea[], $2::bigint[], $3::text[], $4::bytea[], $5::integer[], $6::integer[], $7::bytea[],
     $8::text[], $9::text[], $10::double precision[], $11::boolean[], $12::text[]
-) as park (
+) as given (
     key, token, topic, envelope, attempts, deaths, history, error, reason, delay, deferred, cause
 )
-where r.key = park.key and r.token = park.token
-returning r.key, park.token
+where r.key = given.key and r.token = given.token
+returning r.key, given.token
 
 -- name: find
 select key, handler, message_id, content, life, state, changed_at, attempts, deaths as crashes,

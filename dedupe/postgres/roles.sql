@@ -133,7 +133,7 @@ sha256
 -- name: by_running
 -- name: by_handed
 -- name: by_waiting
--- name: by_lane
+-- name: by_ordering_key
 
 -- name: position
 strpos

@@ -1,4 +1,4 @@
-"""A live transaction: one message's own, open while its handler runs."""
+"""A handler's transaction: one message's own, open while its handler runs."""
 
 import re
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -46,11 +46,11 @@ class HandlerConnections:
     @property
     def next_begin(self) -> str:
         """What to send after a COMMIT. A pooler must get its connection back for other clients."""
-        is_awaited = self._db.pools.has_waiters("live") and not self._db.behind_pooler
+        is_awaited = self._db.pools.has_waiters("handlers") and not self._db.behind_pooler
         return self._begin if is_awaited else ""
 
     async def acquire(self) -> Connection:
-        connection = await self._db.acquire("live")
+        connection = await self._db.acquire("handlers")
         if connection.is_in_transaction():
             return connection
         session, begin = session_of(connection), f"{self._begin};{self._db.tag(connection)}"
@@ -70,10 +70,10 @@ class HandlerConnections:
 
     async def release(self, connection: Connection, *, begun: bool = False) -> None:
         """`begun` says that `next_begin` has run on it."""
-        if begun and self._db.pools.has_waiters("live"):
-            self._db.pools.release("live", connection)
+        if begun and self._db.pools.has_waiters("handlers"):
+            self._db.pools.release("handlers", connection)
         else:
-            await self._db.release("live", connection)
+            await self._db.release("handlers", connection)
 
 
 class PostgresTransaction:

@@ -40,8 +40,8 @@ class RedisContents:
         await self._lua.each("keep", map(request_row, requests), ttl=span_of(ttl))
 
     async def withdraw(self, records: Sequence[Record]) -> bool:
-        line = {"handler": records[0].handler, "ordering_key": records[0].ordering_key}
-        return bool(await self._lua.run("withdraw", **line, records=list(map(_as_read, records))))
+        key = {"handler": records[0].handler, "ordering_key": records[0].ordering_key}
+        return bool(await self._lua.run("withdraw", **key, records=list(map(_as_read, records))))
 
     async def compact(self) -> str:
         return (

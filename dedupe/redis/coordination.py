@@ -22,8 +22,8 @@ class RedisWorkers:
     async def join(self, member: Member) -> None:
         await self._lua.run("join", member=row_of(member))
 
-    async def beat(self, worker: str, score: bytes = b"") -> bool:
-        return bool(await self._lua.run("beat", worker=worker, score=score))
+    async def beat(self, worker: str, stats: bytes = b"") -> bool:
+        return bool(await self._lua.run("beat", worker=worker, score=stats))
 
     async def reap(self, contact: float) -> list[Member]:
         return _members(await self._lua.run("reap", contact=contact, gone_for=_GONE_FOR))
@@ -86,9 +86,8 @@ class RedisFlowControls:
 
     async def read(self) -> tuple[dict[str, FlowControl], datetime]:
         rows, now = await self._lua.run("read")
-        return {handler.decode(): FlowControl(**fields_of(row)) for handler, row in rows}, time_of(
-            now
-        )
+        controls = {handler.decode(): FlowControl(**fields_of(row)) for handler, row in rows}
+        return controls, time_of(now)
 
     async def swap(self, handler: str, control: FlowControl) -> bool:
         return bool(await self._lua.run("swap", handler=handler, control=row_of(control)))

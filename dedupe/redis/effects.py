@@ -31,7 +31,7 @@ class RedisEffects:
         self._lua = database.scripts(__file__)
         self._reserved = database.reserved.encode()
         self._server = database.server
-        self._live = database.server.new_client()
+        self._for_handlers = database.server.new_client()
 
     def check(self, write: Write) -> None:
         staged(write, self._reserved)
@@ -59,7 +59,7 @@ class RedisEffects:
         return row
 
     async def begin(self) -> "RedisTransaction":
-        return RedisTransaction(self._server, self._live, self)
+        return RedisTransaction(self._server, self._for_handlers, self)
 
     def guest(self) -> NoReturn:
         raise UsageError("a Redis store shares no transaction with an ORM. Use the ORM's database.")

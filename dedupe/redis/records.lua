@@ -79,9 +79,9 @@ local function enqueue(incoming)
   local record, lingers = load(incoming.key)
   if lingers then call('DEL', body(incoming)) end
   if not record then return append(incoming) end
-  local seen = refusal(incoming, record, false)
-  if seen == 'running' then hand_over(record, incoming.envelope) end
-  return seen
+  local refused = refusal(incoming, record, false)
+  if refused == 'running' then hand_over(record, incoming.envelope) end
+  return refused
 end
 
 -- name: claim
@@ -100,9 +100,10 @@ return each(function(incoming)
     create(incoming)
     return 'new'
   end
-  local seen = refusal(incoming, record, record.owner and is_abandoned(record.owner, record.token))
-  if seen == 'running' then hand_over(record, incoming.envelope) end
-  if seen then return seen end
+  local abandoned = record.owner and is_abandoned(record.owner, record.token)
+  local refused = refusal(incoming, record, abandoned)
+  if refused == 'running' then hand_over(record, incoming.envelope) end
+  if refused then return refused end
   if conflicts(incoming, record) then record.content = incoming.content end
   return own(record)
 end)
@@ -272,8 +273,8 @@ return true
 -- flags: no-writes
 local claims = {}
 for _, first in ipairs(request.firsts) do
-  local head, room = fenced(first), math.min(request.each, request.most - #claims)
-  local queue = head and head.ordering_key and index_of('lane', head.handler, head.ordering_key)
+  local front, room = fenced(first), math.min(request.each, request.most - #claims)
+  local queue = front and front.ordering_key and index_of('lane', front.handler, front.ordering_key)
   for _, key in ipairs(queue and call('LRANGE', queue, 1, room) or {}) do
     local record = load(key)
     if not (record and record.size) then break end -- someone has deleted it by hand

@@ -24,17 +24,17 @@ class SqliteContents(sql_contents.SqlContents[SqliteTables]):
         def discard(main: Connection) -> int:
             rows = sql_contents.discard_rows(records, ttl)
             count = sum(len(self._run(main, "discard_record", *row)) for row in rows)
-            self._run(main, "close_ranks", *self._line_of(records))
+            self._run(main, "renumber", *self._ordering_key_of(records))
             return count
 
         return await self._db.main.write(discard)
 
     async def withdraw(self, records: Sequence[Record]) -> bool:
-        line = self._line_of(records)
+        key = self._ordering_key_of(records)
 
         def withdraw(main: Connection) -> bool:
-            is_whole = sql_contents.is_whole_line(self._run(main, "line", *line), records)
-            return is_whole and bool(self._dropping_steps(main, "withdraw_records", [line]))
+            is_whole = sql_contents.are_all_of_key(self._run(main, "records_of_key", *key), records)
+            return is_whole and bool(self._dropping_steps(main, "withdraw_records", [key]))
 
         return await self._db.main.write(withdraw)
 

@@ -39,11 +39,11 @@ class Database:
         self.main = File(path)
         self._side_path = path.with_name(f"{path.name}-semel")
         self.side = File(self._side_path)
-        self.live = SqliteFile("store", path, GuardedConnection, users=True)
+        self.for_handlers = SqliteFile("store", path, GuardedConnection, users=True)
 
     def forbid_creation(self) -> None:
         # Not of the side file, which is still missing after a team's own migrations.
-        for file in (self.main.reader, self.main.writer, self.live):
+        for file in (self.main.reader, self.main.writer, self.for_handlers):
             file.required_table = f"{self.options.schema}_migrations"
 
     def scripts(self, module_file: str) -> dict[str, str]:
@@ -67,7 +67,7 @@ class Database:
         return await self.main.reader.run(read)
 
     async def close(self) -> None:
-        await self.live.close()
+        await self.for_handlers.close()
         await self.main.close()
         await self.side.close()
 

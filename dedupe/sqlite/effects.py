@@ -95,7 +95,7 @@ class SqliteTransaction:
 
     async def open(self) -> None:
         try:
-            while not await self._db.live.run(self._begin):
+            while not await self._db.for_handlers.run(self._begin):
                 pass
         except BaseException:
             await self._release()
@@ -187,14 +187,14 @@ class SqliteTransaction:
             self._guard.refuse_if_over()  # by then the connection may be another message's
             return work(self._connection)
 
-        return await self._db.live.run(run)
+        return await self._db.for_handlers.run(run)
 
     async def _release(self) -> None:
         if self._guard.over.is_set():
             return
         self._guard.over.set()  # which also stops a statement that is still running
         try:
-            await asyncio.shield(asyncio.wrap_future(self._db.live.submit(self._end)))
+            await asyncio.shield(asyncio.wrap_future(self._db.for_handlers.submit(self._end)))
         finally:
             self._db.main.turns.release()
 
@@ -202,7 +202,7 @@ class SqliteTransaction:
         with self._guard.lock:
             Connection.rollback(connection)
         if self._guard.left_trace:
-            self._db.live.forget()
+            self._db.for_handlers.forget()
         else:
             cast(GuardedConnection, connection).guard = None
             connection.set_progress_handler(None, 0)

@@ -70,12 +70,12 @@ class SqliteRecords:
             connection.execute(self._sql["delete"], args)
             self._create(connection, claimant, request)
             return new_life(claimant, request)
-        seen = refusal(request, state, content, *standing)
-        if seen is ClaimRefusal.RUNNING and request.envelope:
+        refused = refusal(request, state, content, *standing)
+        if refused is ClaimRefusal.RUNNING and request.envelope:
             connection.execute(self._sql["hand_over"], args)
-        elif not seen and conflicts(request, content):
+        elif not refused and conflicts(request, content):
             connection.execute(self._sql["set_content"], (request.content, rowid))
-        return seen or self._own(connection, asker, [rowid])[0]
+        return refused or self._own(connection, asker, [rowid])[0]
 
     async def take(
         self, claimant: Claimant, room: Mapping[str, int], since: float | None = None
@@ -207,10 +207,10 @@ class SqliteOrdering:
         if expired:
             connection.execute(self._sql["delete"], args)
             return self.enqueue_in(connection, request)
-        seen = refusal(request, state, content, abandoned=False)
-        if seen is ClaimRefusal.RUNNING:
+        refused = refusal(request, state, content, abandoned=False)
+        if refused is ClaimRefusal.RUNNING:
             connection.execute(self._sql["hand_over"], args)
-        return seen
+        return refused
 
     def _append(self, connection: Connection, request: ClaimRequest) -> bool:
         at, ordering_key = now(), (self._db.app, request.handler, request.ordering_key)

@@ -119,7 +119,7 @@ indexed by semel_records_handed
 -- name: by_waiting
 indexed by semel_records_waiting
 
--- name: by_lane
+-- name: by_ordering_key
 indexed by semel_records_lanes
 
 -- name: position
