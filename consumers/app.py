@@ -11,6 +11,8 @@ from functools import partial
 from typing import Any, Self, Unpack
 from uuid import uuid4
 
+from msgspec.structs import asdict
+
 from semel.api.definition import Definition
 from semel.api.events import handling
 from semel.api.handler import DEFAULTS, Options, check_name, check_options, is_count
@@ -70,9 +72,10 @@ class App(Registry):
         check_options(defaults, others=App.__init__.__kwdefaults__ or ())
         if not re.fullmatch(r"[a-z_][a-z0-9_]{0,39}", schema):
             raise UsageError(f"schema={schema!r} is not valid. Use a-z, digits and _, up to 40.")
-        if not all(map(is_count, (pool_size, max_body, max_nesting, max_step_result))):
-            raise UsageError("pool_size and the max_ options must be whole numbers above zero.")
         limits = Limits(max_body, max_nesting, max_step_result)
+        for option, value in {"pool_size": pool_size, **asdict(limits)}.items():
+            if not is_count(value):
+                raise UsageError(f"{option}={value!r} is not valid. Give a whole number above zero.")
         self._definition = Definition(
             *(name, broker, store, exchange, _trimming_age(trim), schema, pool_size, limits),
             checked_names(propagate),

@@ -136,7 +136,7 @@ class Topology:
         if kind == "stream":
             raise UsageError(
                 f"{self.name}: queue {name!r} is a stream, where acknowledging neither removes a "
-                "message nor keeps a reader's place. Bind a classic or quorum queue in its stead."
+                "message nor keeps a reader's place. Bind a classic or quorum queue instead."
             )
         if subscription.ordered and not (await queue_settings(connection, name)).get(SINGLE, True):
             raise self._unordered(name, "Have its owner declare it with that, or drop order_by.")

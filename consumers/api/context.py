@@ -292,7 +292,7 @@ class SyncContext(_BaseContext[State]):
 
     def __init__(self, work: UnitOfWork, routers: Routers = ()) -> None:
         super().__init__(work, routers)
-        self._bridge = Bridge("a plain handler's ctx")
+        self._bridge = Bridge("a `def` handler's ctx")
 
     @property
     def db(self) -> SyncDatabase:
@@ -342,7 +342,7 @@ class _OfBatch(_BaseContext[State]):
         if not isinstance(message, Message) or message not in work.messages:
             raise work.mark_failed(
                 UsageError(
-                    f"ctx.reject got a {type(message).__name__} that is no member of this batch. "
+                    f"ctx.reject got a {type(message).__name__} that is not in this batch. "
                     "Pass one of ctx.messages."
                 )
             )
@@ -358,7 +358,7 @@ class _OfBatch(_BaseContext[State]):
         raise self._work.mark_failed(
             UsageError(
                 f"{call} cannot be used in a batch, whose members differ from run to run. "
-                "Publish the batch with ctx.publish, and make the call in a plain handler."
+                "Publish the batch with ctx.publish, and call from a handler without batch=."
             )
         )
 

@@ -98,8 +98,9 @@ class Guards:
         """Free the locks and the connection of a handler that ignores its timeout."""
         self._work.ended = True
         self._log(
-            "it ignores its timeout, so it is rolled back, and its message waits until it ends "
-            "or the worker restarts. Catch Exception, not everything."
+            "the handler ignores its timeout. Its transaction is rolled back, and the message "
+            "waits until the handler ends or the worker restarts. Catch Exception, not "
+            "BaseException."
         )
         self._rollback = asyncio.create_task(self._roll_back_early())
 

@@ -223,7 +223,7 @@ class UnitOfWork:
         if isinstance(self.fault, asyncio.CancelledError):
             raise UsageError(
                 "a statement was cancelled, and may or may not have run, but the handler went on. "
-                "Let the error out."
+                "Let the CancelledError propagate."
             )
         if self.fault:
             raise self.fault

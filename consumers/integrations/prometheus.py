@@ -94,7 +94,7 @@ def exposition(
 
 def _messages(handlers: Mapping[str, HandlerTotals]) -> Metric:
     labels = "handler", "outcome", "reason"
-    family = CounterMetricFamily("semel_messages", "How messages' turns ended.", labels=labels)
+    family = CounterMetricFamily("semel_messages", "Messages, by their outcome.", labels=labels)
     for name, one in handlers.items():
         for outcome, reason in _ENDINGS:
             family.add_metric([name, outcome, reason], one.outcomes.get(reason or outcome, 0))
@@ -147,16 +147,16 @@ def _store_wide(status: Status) -> Iterator[Metric]:
     age = max((status.time - (outbox.oldest or status.time)).total_seconds(), 0)
     yield GaugeMetricFamily("semel_outbox_messages", "Messages in the outbox.", outbox.size)
     yield GaugeMetricFamily(
-        "semel_outbox_refused_messages", "Those that the broker has refused.", outbox.refused
+        "semel_outbox_refused_messages", "Outbox messages that the broker has refused.", outbox.refused
     )
     yield GaugeMetricFamily(
-        "semel_outbox_behind_messages", "Those behind others of their keys.", outbox.behind
+        "semel_outbox_behind_messages", "Outbox messages that wait behind another with their ordering key.", outbox.behind
     )
-    yield GaugeMetricFamily("semel_outbox_timers", "Those that are not yet due.", outbox.timers)
-    yield GaugeMetricFamily("semel_outbox_age_seconds", "The longest wait of a due message.", age)
+    yield GaugeMetricFamily("semel_outbox_timers", "Outbox messages that are not yet due.", outbox.timers)
+    yield GaugeMetricFamily("semel_outbox_age_seconds", "How long the oldest due message has waited.", age)
     lags = {
         one.handler: max((status.time - one.next_tick).total_seconds(), 0)
         for one in status.schedules
         if one.next_tick
     }
-    yield _gauge("schedule_lag_seconds", "How long its next tick is overdue.", "handler", lags)
+    yield _gauge("schedule_lag_seconds", "How long the next tick is overdue.", "handler", lags)

@@ -80,7 +80,7 @@ def for_outbox(
 
 def checked_id(id: MessageId) -> str:
     if (message_id := id_text(id)) is None:
-        raise UsageError(f"id={id!r} is no message id. Give a non-empty string, integer or UUID.")
+        raise UsageError(f"id={id!r} is not a message id. Give a non-empty string, integer or UUID.")
     return message_id
 
 
@@ -101,7 +101,7 @@ def instant(time: object, option: str) -> datetime:
 def _key(order_key: OrderKey) -> str:
     if not (text := id_text(order_key)):
         raise UsageError(
-            f"order_key={one_line(repr(order_key), 80)} is no key. "
+            f"order_key={one_line(repr(order_key), 80)} is not an ordering key. "
             "Give a non-empty string, an integer, a UUID, or a tuple of those."
         )
     return ordering_key_of(text)

@@ -87,7 +87,8 @@ class Aborts:
         for run, (_, jobs) in runtime.limiter.runs.items():
             if not run.is_over and any(id(job.claim) in lost for job in jobs):
                 about = run.ref.handler, run.ref.message_id
-                log.warning("handler %r, message %r: its claim is revoked; interrupting", *about)
+                text = "this worker has lost its claim, as after an abort, and interrupts the run"
+                log.warning("handler %r, message %r: %s", *about, text)
                 run.aborted = True
                 run.deadline.expire_now()
         for claim in lost.values():

@@ -17,6 +17,7 @@ _DOUBT = 2
 """After this many messages in a row have failed alone, the next is picked far from them."""
 _CERTAINTY = 5
 """After this many, the handler is taken to fail for everything."""
+_BEHIND_A_FAILURE = "an earlier message with the same ordering key has failed."
 
 Endings = list[tuple[Job, Attempt]]
 
@@ -156,7 +157,7 @@ class Narrowing:
         ahead: set[str | None] = set()
         for job, key in self._left.items() if self._blamed or blocked else ():
             if key is not None and key in blocked:
-                endings.append((job, Attempt(error=Fenced("an earlier message holds it back."))))
+                endings.append((job, Attempt(error=Fenced(_BEHIND_A_FAILURE))))
             elif job in self._blamed:
                 blocked.add(key)
                 if key is None or key not in ahead:

@@ -184,5 +184,5 @@ def _call(option: str, function: Callable[[Message], Any], message: Message, rea
         ) from None
     except (Exception, SystemExit) as error:
         raise NonRetryable(
-            reason, f"{option}= raised {describe(error)}. Mend it, then replay."
+            reason, f"{option}= raised {describe(error)}. Fix it, then replay."
         ) from error

@@ -19,8 +19,8 @@ Binding = tuple[str, str]
 
 _EFFECTS = {
     "id": "If it gives other ids than before, copies of earlier messages take effect again.",
-    "content": "Copies of earlier messages may become conflicts, and a message that was cut "
-    "short gets other default idempotency keys.",
+    "content": "Copies of earlier messages may become conflicts, and a message whose run was "
+    "interrupted gets other default idempotency keys.",
     "decode": "If it gives other values than before, copies of earlier messages may not be "
     "recognised.",
     "order_by": "New messages may overtake those that already wait in the store.",

@@ -116,8 +116,9 @@ class Drain:
                     raise _Moving
             elif left.behind:
                 stuck.append(
-                    f"handler {name!r} has {counted(left.behind, 'message')} held behind dead "
-                    "letters. See `semel status`, then replay or discard those."
+                    f"handler {name!r} has {counted(left.behind, 'message')} blocked by dead "
+                    "letters with the same ordering key. See `semel status`, then replay or "
+                    "discard the dead letters."
                 )
         return stuck
 

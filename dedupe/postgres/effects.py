@@ -125,7 +125,7 @@ class PostgresEffects:
                 elif kind_of(failure) is Kind.OUTAGE:
                     if is_lost(connection) or not sqlstate(error).startswith(_OF_ONE_WRITE):
                         raise
-                    failure = Unavailable(f"{self._db.name} put off a staged write ({error}).")
+                    failure = Unavailable(f"{self._db.name} deferred a staged write ({error}).")
                 if is_lost(connection):
                     drop(connection)
                 return failure, suspect

@@ -119,7 +119,7 @@ class PostgresOrdering:
         if isolation in ("repeatable read", "serializable"):
             raise UsageError(
                 f"{self._db.name}: ctx.db runs at {isolation}, which would hide the next message "
-                "of an order key. Set default_transaction_isolation = 'read committed' for "
+                "of an ordering key. Set default_transaction_isolation = 'read committed' for "
                 "semel's user, or write with ctx.stage."
             )
 

@@ -24,7 +24,7 @@ QUOTED = re.compile(
 )
 ABORTED = (
     "a statement failed and the handler went on, so PostgreSQL aborted the transaction. "
-    "Let the error out, or run that statement in a savepoint."
+    "Let the error propagate, or run that statement in a savepoint."
 )
 _BEGIN_DEADLINE = 60
 

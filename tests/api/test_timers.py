@@ -82,8 +82,8 @@ async def test_timer_that_is_due_and_not_yet_sent_can_still_be_cancelled(app):
         ({"at": NOON, "delay": 5}, "one of the two"),
         ({"order_key": "a", "delay": 5}, "cannot go with"),
         ({"order_key": "a", "at": NOON}, "cannot go with"),
-        ({"order_key": ""}, "is no key"),
-        ({"order_key": 1.5}, "is no key"),
+        ({"order_key": ""}, "is not an ordering key"),
+        ({"order_key": 1.5}, "is not an ordering key"),
     ],
 )
 async def test_wrong_time_or_key_is_refused(app, arguments, remedy):

@@ -208,7 +208,7 @@ async def _has_stored(one, count):
 async def test_a_dead_letter_that_blocks_its_key_must_be_replayed_first(make):
     one = make(order_by="key")
     one.errors = {"b": Reject("no")}
-    with pytest.raises(SemelError, match="held behind"):
+    with pytest.raises(SemelError, match="blocked by dead letters"):
         await one.handled(*"abc")
     with pytest.raises(SemelError, match="'b' of key 'k' is a dead letter"):
         await one.rewind()

@@ -336,8 +336,8 @@ async def test_outgoing_ids_derive_from_all_members_in_any_order():
 @pytest.mark.parametrize(
     ("misuse", "remedy"),
     [
-        (lambda ctx: ctx.step("upload", print), "make the call in a plain handler"),
-        (lambda ctx: ctx.key("upload"), "make the call in a plain handler"),
+        (lambda ctx: ctx.step("upload", print), "a handler without batch="),
+        (lambda ctx: ctx.key("upload"), "a handler without batch="),
         (lambda ctx: ctx.message, "Use ctx.messages"),
         (lambda ctx: ctx.reject({"n": 1}, "why"), "Pass one of ctx.messages"),
     ],

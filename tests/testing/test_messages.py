@@ -32,7 +32,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, layout):
         (b'{"topic": "orders"', "truncated"),
         (b'{"topic": "orders"}', "missing required field `payload`"),
         (b'{"topic": "orders", "payload": 1, "ID": 1}', "unknown field `ID`"),
-        (b'{"topic": "orders", "payload": 1, "id": ""}', "no message id"),
+        (b'{"topic": "orders", "payload": 1, "id": ""}', "not a message id"),
         (b'{"topic": "", "payload": 1}', "not a topic"),
         (b'{"topic": "orders", "payload": "\xe9"}', "UTF-8"),
     ],
