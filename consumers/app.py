@@ -45,11 +45,12 @@ _LIMITS = Limits()
 
 
 class App(Registry):
-    """A set of handlers, with their broker and store. With no handlers, it is a producer.
+    """A set of handlers, with their broker and store. An app with no handlers is a producer.
 
-    The URLs default to SEMEL_BROKER and SEMEL_STORE; with neither, both are embedded in `./.semel`.
-    `propagate` names headers that go from a message to all that its handler publishes and logs.
-    Other keywords are defaults for every handler's options.
+    `broker` and `store` are URLs, and default to SEMEL_BROKER and SEMEL_STORE. If neither is set,
+    both are SQLite files in `./.semel`. `propagate` names the headers that are copied from a
+    message to everything that its handler publishes and logs. Any handler option given here is the
+    default for all handlers.
     """
 
     def __init__(
@@ -86,23 +87,24 @@ class App(Registry):
 
     @property
     def name(self) -> str:
+        """The app's name, which is part of its queue names and dedupe keys."""
         return self._definition.name
 
     @property
     def dead_letters(self) -> DeadLetters:
-        """What `semel dlq` does, in Python."""
+        """List, edit, replay and discard dead letters, as `semel dlq` does."""
         return DeadLetters(self._services)
 
     @property
     def messages(self) -> Messages:
-        """What `semel list`, `inspect`, `retry` and `abort` do, in Python."""
+        """List, inspect, retry and abort messages, as the commands of those names do."""
         return Messages(self._services)
 
     def _register(self, registration: Registration) -> None:
         registration(Place(self, self._definition, self._defaults))
 
     async def execute(self, sql: str, *args: Any) -> None:
-        """Run a statement on the store, one worker at a time. For creating tables."""
+        """Run a statement on the store, one worker at a time. Use it to create your tables."""
         _refuse_in_handler("app.execute", "ctx.stage or ctx.db")
         async with self._services() as services:
             await services.store.effects.execute(sql, args)
@@ -121,10 +123,12 @@ class App(Registry):
         at: datetime | None = None,
         order_key: OrderKey | None = None,
     ) -> str:
-        """Send a message, and return its id once the broker has it.
+        """Send a message, and return its id once the broker has confirmed it.
 
-        Give an `id` that names the event: only then is sending it twice harmless. With `tx`, your
-        own connection or session, the message goes to the outbox within your transaction.
+        Give an `id` that names the event, since only then is sending it twice harmless. If you pass
+        your own connection or session as `tx`, the message is written to the outbox in your
+        transaction, and a worker sends it after you commit. `delay`, `at` and `order_key` need
+        `tx`. Inside a handler, use `ctx.publish`.
         """
         _refuse_in_handler("app.publish", "ctx.publish")
         envelope = self._envelope(topic, payload, id, headers, content_type, if_unrouted)
@@ -150,7 +154,7 @@ class App(Registry):
         at: datetime | None = None,
         order_key: OrderKey | None = None,
     ) -> str:
-        """`publish`, for code that cannot await. All threads share its connections."""
+        """The blocking form of `publish`. It is thread-safe, and keeps its connections open."""
         _refuse_in_handler("app.publish_sync", "ctx.publish")
         envelope = self._envelope(topic, payload, id, headers, content_type, if_unrouted)
         with publishing(self._definition, envelope.raw, direct=tx is None):
@@ -161,7 +165,7 @@ class App(Registry):
         return envelope.raw.message_id or ""
 
     async def cancel(self, id: MessageId, *, tx: Any = None) -> None:
-        """Remove this app's timers with this id: within your transaction `tx`, or else at once."""
+        """Cancel the app's delayed messages with this id: in your transaction `tx`, or at once."""
         _refuse_in_handler("app.cancel", "ctx.cancel")
         if tx is not None:
             await self._outbox_change(Cancel(checked_id(id))).run(tx)
@@ -170,7 +174,7 @@ class App(Registry):
             await _cancel(checked_id(id), services)
 
     def cancel_sync(self, id: MessageId, *, tx: Any = None) -> None:
-        """`cancel`, for code that cannot await."""
+        """The blocking form of `cancel`."""
         _refuse_in_handler("app.cancel_sync", "ctx.cancel")
         if tx is not None:
             self._outbox_change(Cancel(checked_id(id))).run_blocking(tx)
@@ -178,7 +182,7 @@ class App(Registry):
             background.run(self._definition, partial(_cancel, checked_id(id)))
 
     async def rewind(self, handler: str, *, to: Moment, dry_run: bool = False) -> Rewind:
-        """Have a handler take effect again for its streams, from a time or the "beginning"."""
+        """Have a handler process its streams again, from a time or from the "beginning"."""
         _refuse_in_handler("app.rewind", "it outside of handlers")
         async with self._services() as services:
             return await rewind(services, handler, to, dry_run=dry_run)
@@ -186,7 +190,10 @@ class App(Registry):
     async def erase(
         self, containing: str, *, discard: bool = False, dry_run: bool = False
     ) -> Erasure:
-        """Remove from the store what holds this text. Unfinished messages go only by `discard`."""
+        """Remove from the store the data of every message that contains this text.
+
+        A message that is not yet done is removed only if you pass `discard=True`.
+        """
         _refuse_in_handler("app.erase", "it outside of handlers")
         async with self._services() as services:
             return await erase(services, containing, discard=discard, dry_run=dry_run)
@@ -226,7 +233,7 @@ class App(Registry):
     async def running(
         self, *, lease: Duration = DEFAULT_LEASE, grace: Duration = RunOptions.grace
     ) -> AsyncIterator[Self]:
-        """Run a worker beside the body of the `async with`, and stop it gracefully after."""
+        """Run a worker during an `async with` block, and stop it gracefully when the block ends."""
         options = RunOptions(
             lease=seconds(lease, "lease"), grace=seconds(grace, "grace", zero=True)
         )

@@ -23,7 +23,7 @@ Reason: TypeAlias = Literal[
     "step-changed",
 ]
 Mismatch: TypeAlias = Literal["input", "result"]
-"""What of a logged step does not fit: its input is another, or its result is no `returns=`."""
+"""Why a logged step does not fit: its input differs, or its result does not fit `returns=`."""
 
 _CENTURY = 100 * 365 * 86400
 
@@ -37,7 +37,7 @@ class UsageError(SemelError):
 
 
 class Unavailable(SemelError):
-    """The broker or the store cannot serve a request now. The request may have been applied."""
+    """The broker or the store cannot be used right now. The request may have been applied."""
 
 
 class UnknownError(Unavailable):
@@ -52,7 +52,7 @@ class PublishError(SemelError):
 
 
 class StaleVersion(SemelError):
-    """A dead letter is no longer as it was seen, so a change to it was refused."""
+    """A change to a dead letter was refused, since the dead letter changed after it was read."""
 
     def __init__(self, id: str) -> None:
         super().__init__(
@@ -95,7 +95,8 @@ class RetryLater(Exception):
 class NotApplied(Exception):
     """Raise in a step's `act` or `reconcile` to say that the external call had no effect.
 
-    `retry_after` may be a Retry-After header: seconds or a date. Other text is shown as the reason.
+    `retry_after` is a duration, or the text of a Retry-After header. Any other text is shown as the
+    reason.
     """
 
     retry_after: float | None = None

@@ -54,7 +54,7 @@ def _must_be_awaited(owner: str) -> Callable[[Method], Method]:
 
 
 class Database:
-    """This message's own transaction, opened on first use. semel commits it with the record."""
+    """The handler's transaction, opened on first use. semel commits it with the dedupe record."""
 
     __slots__ = ("_work",)
 
@@ -72,6 +72,7 @@ class Database:
 
     @_must_be_awaited("ctx.db")
     async def executemany(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
+        """Run a statement once for each row of arguments."""
         async with self._work.statement("ctx.db.executemany", sql) as transaction:
             await transaction.executemany(sql, list(map(snapshot, rows)))
             self._ran(None)
@@ -88,18 +89,18 @@ class Database:
 
     @_must_be_awaited("ctx.db")
     async def fetch(self, sql: str, *args: Any) -> list[Any]:
-        """The rows, each to be read by position or by name."""
+        """Run a query, and return its rows. Read a column by position or by name."""
         async with self._work.statement("ctx.db.fetch", sql) as transaction:
             return self._ran(await transaction.fetch(sql, args))
 
     @_must_be_awaited("ctx.db")
     async def fetchrow(self, sql: str, *args: Any) -> Any:
-        """The first row, or None."""
+        """Run a query, and return its first row, or None."""
         return next(iter(await self.fetch(sql, *args)), None)
 
     @_must_be_awaited("ctx.db")
     async def fetchval(self, sql: str, *args: Any) -> Any:
-        """The first value of the first row, or None."""
+        """Run a query, and return the first value of its first row, or None."""
         async with self._work.statement("ctx.db.fetchval", sql) as transaction:
             return self._ran(await transaction.fetchval(sql, args))
 
@@ -144,16 +145,17 @@ class _BaseContext(Generic[State]):
 
     @property
     def message(self) -> Message:
+        """The message that is being handled."""
         return self._work.messages[0]
 
     @property
     def messages(self) -> Sequence[Message]:
-        """All that this run handles: a batch's members in the order of its list, or else one."""
+        """The messages of this run: a batch in the order of its list, or else the one message."""
         return self._work.messages
 
     @property
     def attempt(self) -> int:
-        """1 on the first run. For a batch, the highest among its members."""
+        """The number of this attempt, from 1. For a batch, the highest among its messages."""
         return self._work.ref.attempt
 
     @property
@@ -162,7 +164,10 @@ class _BaseContext(Generic[State]):
         return cast(State, self._work.worker.states.within(self._routers))
 
     def stage(self, sql: str, *args: Any) -> None:
-        """Queue a write for the commit. On a Redis store: a command and its arguments."""
+        """Queue a SQL statement, to be committed with the message's dedupe record.
+
+        On a Redis store, give a command and its arguments.
+        """
         self._work.stage(sql, args)
 
     def publish(
@@ -178,7 +183,10 @@ class _BaseContext(Generic[State]):
         at: datetime | None = None,
         order_key: OrderKey | None = None,
     ) -> str:
-        """Send a message if and when this one commits. Returns its id, the same on every run."""
+        """Send a message through the outbox, if and when the handler commits.
+
+        Returns the new message's id, which is the same on every attempt.
+        """
         work = self._work
         work.add_effect("ctx.publish")
         ordinal = next(work.ordinals)
@@ -197,23 +205,24 @@ class _BaseContext(Generic[State]):
         return outgoing.message_id
 
     def cancel(self, id: MessageId) -> None:
-        """Remove this app's timers with this id, if and when this message commits."""
+        """Cancel the app's delayed messages with this id, if and when the handler commits."""
         self._work.add_effect("ctx.cancel")
         self._work.outgoing.append(Cancel(checked_id(id)))
 
     def key(self, step: str, input: Any = None) -> str:
-        """An idempotency key for an external call: the same on every run with the same input."""
+        """An idempotency key for an external call. The same input gives it on every attempt."""
         self._work.check_open()
         return idempotency_key(self._work.claim.key, step, hash_of_input(self._work, step, input))
 
 
 class Context(_BaseContext[State]):
-    """An async handler's second parameter. It refuses all use once its attempt has ended."""
+    """The `ctx` of an async handler. It cannot be used after the attempt has ended."""
 
     __slots__ = ()
 
     @property
     def db(self) -> Database:
+        """The handler's transaction, for reading and for writes whose results you need."""
         return Database(self._work)
 
     @overload
@@ -235,7 +244,11 @@ class Context(_BaseContext[State]):
     async def step(
         self, name: str, act: Callable[[str], Any], **options: Unpack[StepOptions]
     ) -> Any:
-        """Call `act(key)` unless the step log shows that it was, and return the logged result."""
+        """Make an external call once, and return its result on every attempt.
+
+        `act` is called with an idempotency key, unless the step log shows that an earlier attempt
+        has made the call. Its result is logged as JSON.
+        """
         await self._work.guards.pause_if_over()
         call = StepCall(self._work, name, act, **options)
         return await _run(
@@ -286,7 +299,7 @@ class SyncDatabase:
 
 
 class SyncContext(_BaseContext[State]):
-    """A plain `def` handler's second parameter: `Context`, with nothing to await."""
+    """The `ctx` of a `def` handler: a `Context` whose methods block."""
 
     __slots__ = ("_bridge",)
 
@@ -296,6 +309,7 @@ class SyncContext(_BaseContext[State]):
 
     @property
     def db(self) -> SyncDatabase:
+        """The handler's transaction, for reading and for writes whose results you need."""
         return SyncDatabase(self._work, self._wait)
 
     @overload
@@ -312,6 +326,7 @@ class SyncContext(_BaseContext[State]):
     def step(self, name: str, act: Callable[[str], Any], **options: Unpack[StepOptions]) -> Any: ...
 
     def step(self, name: str, act: Callable[[str], Any], **options: Unpack[StepOptions]) -> Any:
+        """The blocking form of `Context.step`."""
         call = StepCall(self._work, name, act, **options)
         work, by_handler = self._work, handling.get() is not None
         return self._wait(
@@ -333,10 +348,11 @@ class _OfBatch(_BaseContext[State]):
 
     @property
     def message(self) -> NoReturn:
+        """Raises, since a batch has several messages. Use `messages`."""
         raise UsageError("a batch has several messages, so no ctx.message. Use ctx.messages.")
 
     def reject(self, message: Message, why: str) -> None:
-        """Make one member a dead letter. This run is rolled back, and the others run again."""
+        """Make one message a dead letter. This run is rolled back, and the others run again."""
         work = self._work
         work.check_open()
         if not isinstance(message, Message) or message not in work.messages:
@@ -349,9 +365,11 @@ class _OfBatch(_BaseContext[State]):
         work.blamed.setdefault(work.messages.index(message), work.mark_failed(Reject(why)))
 
     def step(self, name: str, act: Callable[[str], Any], **options: Any) -> NoReturn:
+        """Raises, since a batch holds different messages on each attempt."""
         self._refuse("ctx.step")
 
     def key(self, step: str, input: Any = None) -> NoReturn:
+        """Raises, since a batch holds different messages on each attempt."""
         self._refuse("ctx.key")
 
     def _refuse(self, call: str) -> NoReturn:
@@ -364,12 +382,12 @@ class _OfBatch(_BaseContext[State]):
 
 
 class BatchContext(_OfBatch[State], Context[State]):
-    """An async batch handler's second parameter."""
+    """The `ctx` of an async batch handler."""
 
     __slots__ = ()
 
 
 class SyncBatchContext(_OfBatch[State], SyncContext[State]):
-    """A `def` batch handler's second parameter: `BatchContext`, with nothing to await."""
+    """The `ctx` of a `def` batch handler: a `BatchContext` whose methods block."""
 
     __slots__ = ()

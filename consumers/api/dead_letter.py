@@ -18,7 +18,7 @@ class _JustDied:
 
     @property
     def message(self) -> Message:
-        """Its `payload` raises if the body cannot be decoded."""
+        """In `on_dead`: the message. Its `payload` raises if the body cannot be decoded."""
         if not hasattr(self, "_message"):
             raise AttributeError(
                 "only a dead letter given to on_dead has .message. For a stored one, use "
@@ -34,8 +34,10 @@ class _JustDied:
 
 @dataclass(frozen=True, slots=True)
 class DeadLetter(_JustDied):
+    """A message that has failed for good, and is kept in the store until an operator acts."""
+
     id: str
-    """Of the dead letter, not of its message."""
+    """The dead letter's own id, which differs from `message_id`."""
     message_id: str | None
     handler: str
     topic: str
@@ -56,56 +58,60 @@ class LoggedStep:
 
     name: str
     state: Literal["done", "begun", "unknown", "unstorable", "changed"]
-    """The last three need an operator. `begun` is `unknown` while a worker may yet settle it."""
+    """`begun` has no result yet, but a worker may still get one. The last three need an operator."""
     key: str
     """The idempotency key, by which the external service can be asked."""
     began_at: datetime
     result: Any
     mismatch: Mismatch | None = field(default=None, kw_only=True)
-    """Why a step is `changed`: its input is another, or its result does not fit `returns=`."""
+    """Why a step is `changed`: its input differs, or its result does not fit `returns=`."""
 
 
 @dataclass(frozen=True, slots=True)
 class MessageStep(LoggedStep):
+    """A logged step, with the message that it belongs to."""
+
     id: str
-    """Of the dead letter."""
+    """The dead letter's id."""
     message_id: str | None
     handler: str
     version: str | None
-    """Of the dead letter. None if the message is not dead."""
+    """The dead letter's version. None if the message is not dead."""
 
 
 @dataclass(frozen=True, slots=True)
 class DeadLetterDetail(DeadLetter):
+    """A dead letter with its body, its headers, its failed attempts and its steps."""
+
     body: bytes
-    """As the broker delivered it, unless it has been edited."""
+    """The body as the broker delivered it, unless it has been edited."""
     payload: Any
-    """The body inflated and decoded; bytes if it cannot be decoded."""
+    """The body decompressed and decoded; bytes if it cannot be decoded."""
     content_type: str | None
     content_encoding: str | None
     headers: Mapping[str, Any]
     history: Sequence[Failure]
     steps: Sequence[LoggedStep]
     version: str = ""
-    """For `if_version=`. It changes with every edit, resolved step and replay."""
+    """Pass it as `if_version=`. It changes with every edit, resolved step and replay."""
 
 
 @dataclass(frozen=True, slots=True)
 class DeadLetterGroup:
     """Dead letters that share a handler, a reason, an exception type and the line that raised it.
 
-    Those with no traceback share their error, apart from the ids and numbers in it.
+    Dead letters with no traceback are grouped by their error text, without its ids and numbers.
     """
 
     handler: str
     reason: str
     error: str
-    """That of one of them."""
+    """The error of one dead letter, as an example."""
     count: int
     first: datetime
     last: datetime
     id: str = ""
-    """For the filter `group`."""
+    """The group's id, to pass as the filter `group`."""
     exception: str | None = None
     location: str | None = None
     """Such as `billing.py:42 in book`."""
@@ -117,4 +123,4 @@ class Tally:
 
     count: int
     skipped: Mapping[str, int]
-    """How many were passed over, by a sentence that says why."""
+    """How many were skipped, by the reason in words."""

@@ -36,9 +36,11 @@ _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 @dataclass(frozen=True, init=False)
 class Retry:
-    """Run up to `attempts` times in all. The pause starts at `first` and doubles up to `cap`.
+    """A retry policy with exponential backoff.
 
-    `give_up_after` bounds how long a message may go on raising `RetryLater`.
+    A message runs up to `attempts` times in all. The pause between attempts starts at `first` and
+    doubles up to `cap`, and jitter takes off up to half. `give_up_after` limits how long a message
+    may be deferred without spending an attempt, as by `RetryLater`.
     """
 
     attempts: int
@@ -140,7 +142,7 @@ def behind_breaker(failure: Waiting | Dead, claim: Claim, policy: Retry) -> Wait
 
 @dataclass(frozen=True, init=False)
 class Batch:
-    """Give a handler up to `size` messages at once, gathered for at most `wait`."""
+    """Give a handler a list of up to `size` messages, gathered for at most `wait` seconds."""
 
     size: int
     wait: float
@@ -156,7 +158,11 @@ class Batch:
 
 @dataclass(frozen=True, init=False)
 class Breaker:
-    """Pause a handler after `failures` in a row, and after each `cooldown` let one message try."""
+    """A circuit breaker, shared by all workers.
+
+    It pauses the handler after `failures` failed runs in a row. After each `cooldown` it lets one
+    message try, and resumes the handler if that message succeeds.
+    """
 
     failures: int
     cooldown: float

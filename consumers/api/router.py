@@ -52,7 +52,7 @@ class Registry(ABC):
     def handler(
         self, topic: str, *more_topics: str, name: str | None = None, **options: Unpack[Options]
     ) -> Callable[[F], F]:
-        """Have the decorated function take effect once for each message on these topics."""
+        """Register a function that takes effect once for each message on these topics."""
         if callable(topic):
             raise UsageError('@app.handler needs a topic. Write @app.handler("orders.paid").')
         topics = (topic, *more_topics)
@@ -81,7 +81,10 @@ class Registry(ABC):
         name: str | None = None,
         **options: Unpack[ScheduleOptions],
     ) -> Callable[[F], F]:
-        """Have the decorated function take effect once for each tick, on any number of workers."""
+        """Register a function that takes effect once for each tick of a schedule.
+
+        Give a cron expression or `every`. Each tick runs once, however many workers there are.
+        """
         if callable(cron):
             raise UsageError('@app.schedule needs a time. Write @app.schedule("0 3 * * *").')
 
@@ -103,7 +106,7 @@ class Registry(ABC):
         name: str | None = None,
         **options: Unpack[TaskOptions],
     ) -> Callable[[F], F]:
-        """Have the decorated function take effect once for each call of this Celery task."""
+        """Register a function that takes effect once for each call of this Celery task."""
         if callable(task):
             raise UsageError(
                 '@app.celery_task needs the task\'s name. Write @app.celery_task("shop.tasks.pay").'
@@ -137,7 +140,10 @@ class Registry(ABC):
         return register
 
     def lifespan(self, function: Lifespan) -> Lifespan:
-        """Run an async generator of the app around each worker. It yields `ctx.state`."""
+        """Register an async generator that runs around each worker.
+
+        It is given the app. What it yields becomes `ctx.state`.
+        """
         _check_hook("lifespan", function, inspect.isasyncgenfunction, "(app): ... yield", 1)
 
         def add(place: Place) -> None:
@@ -148,19 +154,25 @@ class Registry(ABC):
         return function
 
     def middleware(self, function: Middleware) -> Middleware:
-        """Wrap every run of a handler. The first one registered is the outermost."""
+        """Register an `async def f(ctx, call_next)` that wraps every run of a handler.
+
+        The first middleware registered is the outermost.
+        """
         _check_hook("middleware", function, inspect.iscoroutinefunction, "(ctx, call_next)", 2)
         self._register(lambda at: at.definition.middleware.append(Hook(function, at.routers)))
         return function
 
     def on_dead(self, function: OnDead) -> OnDead:
-        """Tell a function of each new dead letter. A crash just then can skip the call."""
+        """Register a function that is called with each new dead letter.
+
+        The dead letter is stored first, so a crash at that moment can skip the call.
+        """
         _check_hook("on_dead", function, callable, "(dead_letter)", 1)
         self._register(lambda at: at.definition.on_dead.append(Hook(function, at.routers)))
         return function
 
     def include(self, router: "Router") -> None:
-        """Take on all that is registered on the router, now or later. No name changes."""
+        """Add a router's handlers and hooks, also those registered later. Their names stay."""
         if not isinstance(router, Router):
             raise UsageError(f"include got a {type(router).__name__}. Pass a semel Router.")
         if self._is_within(router):
@@ -184,9 +196,10 @@ class Registry(ABC):
 
 
 class Router(Registry):
-    """A part of an app, such as one module's handlers. Keywords are defaults for their options.
+    """A group of handlers, such as those of one module, for an app to `include`.
 
-    Its middleware, `on_dead` hooks and state apply to its own handlers only.
+    Any handler option given here is the default for the router's handlers. Its middleware,
+    `on_dead` hooks and lifespan state apply only to them.
     """
 
     def __init__(self, **defaults: Unpack[Options]) -> None:

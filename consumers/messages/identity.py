@@ -31,7 +31,7 @@ _encode = msgspec.msgpack.Encoder().encode
 
 
 def by_content(message: Message) -> str:
-    """For `id=`: messages with the same topic and payload are one message."""
+    """Pass it as `id=` to treat messages with the same topic and payload as duplicates."""
     check_identifying(message.payload)
     return content_hash(message.topic, message.payload).hex()
 

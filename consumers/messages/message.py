@@ -5,10 +5,10 @@ from typing import Any
 
 
 class Message:
-    """One message. `body` is its bytes, inflated, and `payload` what they decode to.
+    """One message. `body` is its bytes, decompressed, and `payload` is the decoded body.
 
-    In `decode`, `when` and `id`, which run before the message is identified, `id` is the
-    producer's, or empty.
+    The options `decode`, `when` and `id` run before the message is identified. There, `id` is the
+    id that the producer set, or empty.
     """
 
     __slots__ = ("_decode", "_payload", "body", "content_type", "headers", "id", "topic")
@@ -32,6 +32,7 @@ class Message:
     @property
     def payload(self) -> Any:
         # On demand, so that `when` and `decode` can deal with a body that semel could not parse.
+        """The decoded body. Reading it raises if the body cannot be decoded."""
         if self._decode:
             self._payload = self._decode()
             self._decode = None
