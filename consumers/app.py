@@ -76,7 +76,9 @@ class App(Registry):
         limits = Limits(max_body, max_nesting, max_step_result)
         for option, value in {"pool_size": pool_size, **asdict(limits)}.items():
             if not is_count(value):
-                raise UsageError(f"{option}={value!r} is not valid. Give a whole number above zero.")
+                raise UsageError(
+                    f"{option}={value!r} is not valid. Give a whole number above zero."
+                )
         self._definition = Definition(
             *(name, broker, store, exchange, _trimming_age(trim), schema, pool_size, limits),
             checked_names(propagate),

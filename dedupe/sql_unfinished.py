@@ -9,7 +9,6 @@ from semel.dedupe.model import Claim, Filter, Record
 from semel.dedupe.sql_roles import BEGINNING, Fields, Role, T
 
 
-
 class SqlUnfinished(Role[T]):
     async def running(self, where: Filter) -> list[Record]:
         rows = await self._tables.read_by_index("running", *self._matching(where))

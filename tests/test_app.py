@@ -96,6 +96,12 @@ def test_wrong_hook_is_refused(hook):
         getattr(App("shop"), hook)(no_parameter)
 
 
+@pytest.mark.parametrize("option", ["pool_size", "max_body", "max_nesting", "max_step_result"])
+def test_wrong_size_is_refused_by_its_name(option):
+    with pytest.raises(UsageError, match=f"{option}=0 is not valid"):
+        App("shop", **{option: 0})
+
+
 def test_unknown_app_option_is_refused_with_all_that_an_app_takes():
     with pytest.raises(UsageError, match=r"no option 'broker_url'. Choose from broker, .* ttl,"):
         App("shop", broker_url="redis://localhost")

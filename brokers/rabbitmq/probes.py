@@ -22,9 +22,7 @@ async def queue_type(connection: AmqpConnection, queue: str) -> str:
     This takes no message, and needs only the right to read. The channel must have no prefetch:
     a stream refuses a consumer that has none, and every other queue refuses an offset.
     """
-    consume = connection.channel.basic_consume(
-        queue, ignore, arguments={"x-stream-offset": "next"}
-    )
+    consume = connection.channel.basic_consume(queue, ignore, arguments={"x-stream-offset": "next"})
     if refusal := await _refusal(connection, consume):
         if named := _TYPE.search(refusal):
             return named[1]

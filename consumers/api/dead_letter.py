@@ -58,7 +58,7 @@ class LoggedStep:
 
     name: str
     state: Literal["done", "begun", "unknown", "unstorable", "changed"]
-    """`begun` has no result yet, but a worker may still get one. The last three need an operator."""
+    """`begun` has no result yet, but may still get one. The last three need an operator."""
     key: str
     """The idempotency key, by which the external service can be asked."""
     began_at: datetime

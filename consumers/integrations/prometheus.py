@@ -147,13 +147,21 @@ def _store_wide(status: Status) -> Iterator[Metric]:
     age = max((status.time - (outbox.oldest or status.time)).total_seconds(), 0)
     yield GaugeMetricFamily("semel_outbox_messages", "Messages in the outbox.", outbox.size)
     yield GaugeMetricFamily(
-        "semel_outbox_refused_messages", "Outbox messages that the broker has refused.", outbox.refused
+        "semel_outbox_refused_messages",
+        "Outbox messages that the broker has refused.",
+        outbox.refused,
     )
     yield GaugeMetricFamily(
-        "semel_outbox_behind_messages", "Outbox messages that wait behind another with their ordering key.", outbox.behind
+        "semel_outbox_behind_messages",
+        "Outbox messages that wait behind another with their ordering key.",
+        outbox.behind,
     )
-    yield GaugeMetricFamily("semel_outbox_timers", "Outbox messages that are not yet due.", outbox.timers)
-    yield GaugeMetricFamily("semel_outbox_age_seconds", "How long the oldest due message has waited.", age)
+    yield GaugeMetricFamily(
+        "semel_outbox_timers", "Outbox messages that are not yet due.", outbox.timers
+    )
+    yield GaugeMetricFamily(
+        "semel_outbox_age_seconds", "How long the oldest due message has waited.", age
+    )
     lags = {
         one.handler: max((status.time - one.next_tick).total_seconds(), 0)
         for one in status.schedules

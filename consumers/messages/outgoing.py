@@ -80,7 +80,9 @@ def for_outbox(
 
 def checked_id(id: MessageId) -> str:
     if (message_id := id_text(id)) is None:
-        raise UsageError(f"id={id!r} is not a message id. Give a non-empty string, integer or UUID.")
+        raise UsageError(
+            f"id={id!r} is not a message id. Give a non-empty string, integer or UUID."
+        )
     return message_id
 
 

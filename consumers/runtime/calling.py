@@ -8,9 +8,9 @@ from typing import Any
 
 from semel.api import threads
 from semel.api.context import BatchContext, Context, SyncBatchContext, SyncContext
-from semel.api.reruns import Reruns, reruns
 from semel.api.handler import Handler
 from semel.api.hooks import Hook
+from semel.api.reruns import Reruns, reruns
 from semel.api.unit_of_work import UnitOfWork
 from semel.errors import UsageError
 

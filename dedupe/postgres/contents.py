@@ -41,7 +41,9 @@ class PostgresContents(sql_contents.SqlContents[PostgresTables]):
         """A transaction in which no record joins or leaves their ordering key."""
         async with self._db.transaction() as connection:
             await self._ordering.lock_to_append(connection, [records[0].handler])
-            rows = await connection.fetch(self._tables.sql["records_of_key"], *self._ordering_key_of(records))
+            rows = await connection.fetch(
+                self._tables.sql["records_of_key"], *self._ordering_key_of(records)
+            )
             yield connection, [dict(row.items()) for row in rows]
 
     async def compact(self) -> str:

@@ -55,7 +55,12 @@ class Database:
         self.behind_pooler = False
         self._address = address_of(self.name, url)
         self.session_name = session_name(options.process)
-        sizes: dict[Use, int] = {"control": 4, "commits": 4, "handlers": options.pool_size, "setup": 1}
+        sizes: dict[Use, int] = {
+            "control": 4,
+            "commits": 4,
+            "handlers": options.pool_size,
+            "setup": 1,
+        }
         self.pools = Pools(self.name, sizes, self._connect_for)
         self._hosts = Hosts(self._address, options.lease)
         self._watchdog = watchdog.Watchdog(

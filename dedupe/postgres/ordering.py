@@ -124,7 +124,9 @@ class PostgresOrdering:
             )
 
     async def blocked(self, limit: int) -> list[BlockedKey]:
-        return list(map(_blocked_key, await self._db.fetch(self._sql["blocked"], self._db.app, limit)))
+        return list(
+            map(_blocked_key, await self._db.fetch(self._sql["blocked"], self._db.app, limit))
+        )
 
     async def first(self, handler: str, ordering_key: str) -> Record | None:
         rows = await self._db.fetch(self._sql["first"], self._db.app, handler, ordering_key)

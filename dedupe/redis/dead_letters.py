@@ -10,7 +10,6 @@ from semel.dedupe.redis.database import Database
 from semel.dedupe.redis.rows import LAST_KEY, as_read, record_of, request_row, row_of
 
 
-
 class RedisDeadLetters:
     def __init__(self, database: Database) -> None:
         self._lua = database.scripts(__file__)

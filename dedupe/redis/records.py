@@ -54,9 +54,7 @@ class RedisRecords:
         taken: list[tuple[int, Claim]] = []
         more = True
         while more:
-            rows, more = await self._lua.run(
-                "take", claimant=_claimant(claimant), room=left
-            )
+            rows, more = await self._lua.run("take", claimant=_claimant(claimant), room=left)
             for due_since, row in rows:
                 claim = claim_of(row)
                 left[claim.handler] -= 1

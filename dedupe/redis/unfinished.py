@@ -10,7 +10,6 @@ from semel.dedupe.redis.database import Database
 from semel.dedupe.redis.rows import LAST_KEY, fence, record_of, row_of
 
 
-
 class RedisUnfinished:
     def __init__(self, database: Database) -> None:
         self._lua = database.scripts(__file__)

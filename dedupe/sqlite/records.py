@@ -82,9 +82,7 @@ class SqliteRecords:
     ) -> list[Claim]:
         def any_to_take(connection: Connection) -> bool:
             one_each = {handler: min(size, 1) for handler, size in room.items()}
-            return bool(
-                self._choose(connection, self._asker(claimant), one_each)
-            )
+            return bool(self._choose(connection, self._asker(claimant), one_each))
 
         def take(connection: Connection) -> list[Claim]:
             asker = self._asker_under_lock(connection, claimant)

@@ -14,8 +14,8 @@ from sqlalchemy import event, inspect
 from sqlalchemy.orm import ORMExecuteState, Session, SessionTransaction
 
 from semel.api import threads
-from semel.api.reruns import same
 from semel.api.orm.dialects import Wait, engine_for
+from semel.api.reruns import same
 from semel.api.unit_of_work import UnitOfWork
 from semel.dedupe.model import Write
 from semel.errors import UsageError
