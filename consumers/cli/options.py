@@ -21,8 +21,6 @@ from semel.runtime.services import Services
 ROWS = 50
 """How many rows a table has, unless more are asked for."""
 
-_WHEN = "an ISO time, or an age such as 15m, 2h or 7d"
-
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")]
 DryRunOption = Annotated[
@@ -47,11 +45,15 @@ ErrorOption = Annotated[
 ]
 SinceOption = Annotated[
     str | None,
-    typer.Option(metavar="WHEN", help=f"Only if it entered its state after this: {_WHEN}."),
+    typer.Option(
+        metavar="WHEN", help="Only if it entered its state after this ISO time or age, such as 2h."
+    ),
 ]
 UntilOption = Annotated[
     str | None,
-    typer.Option(metavar="WHEN", help=f"Only if it entered its state before this: {_WHEN}."),
+    typer.Option(
+        metavar="WHEN", help="Only if it entered its state before this ISO time or age, such as 7d."
+    ),
 ]
 TOPIC_OF_ID = "The message's topic. Needed for a handler with both id= and a wildcard topic."
 TopicsOption = Annotated[
