@@ -41,10 +41,11 @@ class Body:
     def payload(self, *, exact: bool = False) -> Any:
         """Decoded if it can be, else its text, else its bytes.
 
-        `exact` is for printing: JSON's decimals are then `msgspec.Raw`, not floats.
+        `exact` is for printing: JSON's decimals are then `msgspec.Raw`, not floats. JSON that
+        only a lenient parser takes, as with NaN, is then its text.
         """
         data = self._inflated()
-        with suppress(NonRetryable):
+        with suppress(NonRetryable, msgspec.DecodeError):
             if self.is_structured:
                 # At the default nesting, which is as deep as JSON can be written.
                 payload = codecs.parse(data, self._syntax, Limits())
@@ -71,9 +72,10 @@ class Body:
             return self.with_bytes(document)
         payload = _read_json(document, self._limits)
         if self._syntax == "json":  # as written, so that a decimal never passes through a float
-            return self.with_bytes(
-                msgspec.json.format(codecs.text_of(document), indent=-1).encode()
-            )
+            text = codecs.text_of(document).strip()
+            with suppress(msgspec.DecodeError):  # NaN, or a cut emoji, which workers do take
+                text = msgspec.json.format(text, indent=-1)
+            return self.with_bytes(text.encode())
         try:
             packed = msgpack.packb(_as_fields(document) if self._raw.flat else payload)
         except (OverflowError, ValueError) as error:

@@ -174,9 +174,10 @@ def _checked_result(result: bytes, limits: Limits) -> bytes:
         )
     try:
         codecs.parse(result, "json", limits)
-    except NonRetryable as non_retryable:
+        msgspec.json.decode(codecs.text_of(result))  # as a worker will, which takes no NaN here
+    except (NonRetryable, msgspec.DecodeError) as error:
         raise UsageError(
-            f"the result is not usable JSON ({non_retryable.__context__ or non_retryable}). "
+            f"the result is not usable JSON ({error.__context__ or error}). "
             """A string needs its quotes, as in '"ch_1"'."""
         ) from None
     return codecs.text_of(result).encode()

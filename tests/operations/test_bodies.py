@@ -55,6 +55,15 @@ async def test_number_in_a_stream_field_stays_as_it_is_written(local_shop):
     assert msgpack.unpackb(edited.raw.body) == fields
 
 
+@pytest.mark.parametrize("odd", ["NaN", "-Infinity", r'"\ud83d"'])
+async def test_json_that_only_a_lenient_parser_takes_is_shown_and_edited(local_shop, odd):
+    text = f'{{"odd": {odd}, "amount": 10.10}}'
+    body = body_of(local_shop, text.encode())
+    assert body.payload(exact=True) == text
+    edited = body.with_document(body.document().replace(b"10.10", b"20.20") + b"\n")
+    assert edited.raw.body.decode() == text.replace("10.10", "20.20")
+
+
 async def test_text_is_edited_as_it_is(local_shop):
     body = body_of(local_shop, "grüß".encode(), content_type="text/plain")
     assert body.document() == "grüß".encode()

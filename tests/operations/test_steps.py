@@ -97,6 +97,8 @@ async def test_wrong_verdict_changes_nothing(make_trial):
     before = await till.trial.dead_letters()
     for step, verdict, text in [
         ("charge", Applied(b"ch_1"), "not usable JSON"),
+        ("charge", Applied(b"NaN"), "not usable JSON"),
+        ("charge", Applied(rb'"\ud83d"'), "not usable JSON"),
         ("charge", Applied(b"1" * 21), "max_step_result"),
         ("charge", Keep(), "no result to keep"),
         ("quote", NeverApplied(), "not in doubt"),
