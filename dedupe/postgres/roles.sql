@@ -184,10 +184,12 @@ select dead.*, (
     select count(pg_terminate_backend(backend.pid))
     from pg_stat_activity backend
     where backend.application_name = dead.session and backend.state <> 'idle'
-        and backend.usename = current_user and backend.datname = current_database()
+        and backend.usename = session_user and backend.datname = current_database()
         and backend.pid <> pg_backend_pid()
 ) as sessions_ended
 from dead
+-- A role that the login has taken may neither see nor end the login's sessions.
+where set_config('role', 'none', true) is not null
 
 -- name: forget
 with flow_control as (delete from semel.brakes where app = $1 and handler = $2)

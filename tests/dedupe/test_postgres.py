@@ -220,6 +220,24 @@ async def test_reaped_workers_open_transaction_blocks_no_more(connect, worker, l
     assert await ledger.balances() == {"a": 1}
 
 
+@direct
+async def test_login_that_has_taken_a_role_ends_a_reaped_workers_transaction(
+    store, store_url, connect, admin
+):
+    await admin.execute("""
+        grant usage on schema semel to pg_read_all_settings;
+        grant all on all tables in schema semel to pg_read_all_settings""")
+    url = f"{store_url}?role=pg_read_all_settings"
+    stopped = await Worker(connect(url, process="stopped"), "stopped", lease=0.05).join()
+    transaction = await stopped.store.effects.begin()
+    await transaction.execute("select pg_advisory_xact_lock(1)", ())
+    reaper = connect(url)
+    await eventually(lambda: reaper.workers.reap(1))
+    await eventually(lambda: admin.fetchval("select pg_try_advisory_xact_lock(1)"))
+    with suppress(Unavailable):
+        await transaction.rollback()
+
+
 async def test_worker_stalled_within_its_shared_commit_loses_its_locks_after_a_lease(
     connect, store, commit, ledger, monkeypatch
 ):
