@@ -5,6 +5,12 @@ from functools import lru_cache
 
 from semel.dedupe.model import TransactionEnded
 
+# Comments, strings, quoted names and function bodies: a semicolon in these ends no statement.
+QUOTED = re.compile(
+    r"""--[^\n]*|/\*.*?\*/|\be'(?:[^'\\]|\\.|'')*+'|'[^']*'|"[^"]*\""""
+    r"|(?<![\w$])(\$(?!\d)\w*\$).*?\1|\bbegin\s+atomic\b.*?;\s*end\b",
+    re.DOTALL | re.IGNORECASE,
+)
 _FIRST_WORD = re.compile(r"(?:[\s;(\ufeff]|--[^\n]*|/\*.*?\*/)*+(\w*)", re.DOTALL)
 _ENDINGS = frozenset({"abort", "begin", "commit", "end", "rollback", "start"})
 _CONTROL = _ENDINGS | {"prepare", "release", "savepoint"}
@@ -18,6 +24,11 @@ def verb(statement: str) -> str:
     """The first word of a statement, in lower case."""
     match = _FIRST_WORD.match(statement)
     return match[1].lower() if match else ""
+
+
+def statements_in(text: str) -> list[str]:
+    """Each without its comments, and with "" for its strings and quoted names."""
+    return QUOTED.sub(lambda found: " " if found[0][0] in "-/" else '""', text).split(";")
 
 
 def ends_transaction(statement: str) -> bool:

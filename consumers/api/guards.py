@@ -16,7 +16,7 @@ import orjson
 from semel.api.events import handling
 from semel.dedupe.contract import Transaction
 from semel.dedupe.model import Step
-from semel.dedupe.statements import verb
+from semel.dedupe.statements import statements_in, verb
 from semel.errors import NonRetryable, SemelError, UsageError
 from semel.messages.envelope import failures_in
 
@@ -34,7 +34,6 @@ _MISUSE = " (write inside)"
 """Ends the name of the step log's entry which says that a step's `act` wrote."""
 
 _COMMENT = re.compile(r"--[^\n]*|/\*.*?\*/", re.DOTALL)
-_TEXT = re.compile(r"'[^']*'")
 _SAVEPOINT = re.compile(
     r"(?:^|;)\s*(savepoint|release|rollback)\b(?:\s+(?:work|transaction|to|savepoint)\b)*"
     r"""\s*(?:["'`[]([^"'`\]]+)|([\w$]+))""",
@@ -239,6 +238,7 @@ def _savepoint_commands(sql: str) -> list[tuple[str, str]]:
 @lru_cache(maxsize=1024)
 def is_write(sql: str) -> bool:
     """As far as its text shows. It does not show what a function in a SELECT does."""
-    if verb(sql) == "with":
-        return bool(_WRITE.search(_TEXT.sub("", _COMMENT.sub(" ", sql))))
-    return verb(sql) not in _READS
+    return any(
+        _WRITE.search(one) if verb(one) == "with" else verb(one) not in _READS
+        for one in statements_in(sql)
+    )

@@ -2,16 +2,23 @@
 
 import inspect
 import logging
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, partial, wraps
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
+from django.db import Error, connections
+
+from semel.api import threads
+from semel.api.guards import is_in_step
 from semel.api.orm.django_writes import Execute, changes_data, text_of, watch_connections
 from semel.api.unit_of_work import UnitOfWork
+from semel.django.statements import run_as_read, with_locks_until_commit
 from semel.errors import NonRetryable, Unavailable, UsageError
 
 if TYPE_CHECKING:
@@ -44,8 +51,6 @@ class allow_repeated_writes:
     """
 
     def __init__(self, *aliases: str) -> None:
-        from django.db import connections
-
         for alias in aliases or [None]:
             if not (isinstance(alias, str) and alias in connections):
                 raise UsageError(
@@ -77,22 +82,26 @@ def watch_orm() -> None:
 
 
 def _watch(execute: Execute, sql: Any, params: Any, many: bool, context: dict[str, Any]) -> Any:
-    if not (run := running.get()):
+    if not threads.around.get() and not running.get():  # a view, say, and not a worker's hook
         return execute(sql, params, many, context)
     connection, call = context["connection"], partial(execute, sql, params, many, context)
-    text = text_of(sql, connection)
-    if run.transaction and run.transaction.django is connection:
+    run, text = running.get(), text_of(sql, connection)
+    if run and run.transaction and run.transaction.django is connection:
+        if locking := with_locks_until_commit(text):
+            text, call = locking, partial(execute, locking, params, many, context)
         return run.transaction.watch(text, call)
-    if changes_data(text) and connection.alias not in _allowed.get():
-        raise _refusal(run, connection.alias)
     try:
-        return call()
-    except Exception as error:
+        if not run or connection.alias in _allowed.get():
+            return call()
+        refuse = partial(_refuse, run, connection.alias)
+        return refuse() if changes_data(text) else run_as_read(connection, text, call, refuse)
+    except Error as error:
         # No request ends here, so nothing else would ever replace this thread's connection.
         may_be_lost = connection.errors_occurred and not connection.in_atomic_block
         if may_be_lost and not connection.is_usable():
             connection.close()
-            raise _lost(connection.alias, error) from error
+            if run:
+                raise _lost(connection.alias, error) from error
         raise
 
 
@@ -101,7 +110,7 @@ def _lost(alias: str, error: Exception) -> Unavailable:
     return Unavailable(f"database {alias!r} is unavailable ({words}). Check that it is running.")
 
 
-def _refusal(run: Run, alias: str) -> NonRetryable:
+def _refuse(run: Run, alias: str) -> NoReturn:
     if alias != run.alias:
         place, remedy = f"to database {alias!r}", f"Write to {run.alias!r}"
     elif run.transaction:
@@ -114,7 +123,29 @@ def _refusal(run: Run, alias: str) -> NonRetryable:
     )
     if run.work.ended:  # too late to fail the attempt
         log.error("handler %r, message %r: %s", run.work.ref.handler, run.work.ref.message_id, text)
-    return run.work.mark_failed(NonRetryable("failed", text))
+    raise run.work.mark_failed(NonRetryable("failed", text))
+
+
+def warn_of_celery_calls() -> None:
+    """A former task often calls another, which no transaction of ours can take back."""
+    if "celery" in sys.modules:
+        import_module("celery.signals").before_task_publish.connect(_notice_call, weak=False)
+
+
+def _notice_call(sender: str, **details: Any) -> None:
+    if (run := running.get()) and not is_in_step():
+        _warn_of_call(run.work.ref.handler, sender)
+
+
+@cache
+def _warn_of_call(handler: str, task: str) -> None:
+    log.warning(
+        "handler %r sends Celery task %r before its transaction commits, so the task may not see "
+        "its writes, and a retry or a crash CAN SEND IT AGAIN. Use app.publish_sync and a handler, "
+        "or send it in a ctx.step.",
+        handler,
+        task,
+    )
 
 
 @cache

@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 from asgiref.sync import sync_to_async
+from django.apps import apps
 from django.db import connections
 
 from semel.api.context import Context
@@ -23,7 +24,7 @@ from semel.dedupe.guests import Guest
 from semel.dedupe.model import Cancel, Outgoing, StoreOptions
 from semel.django.guards import running
 from semel.django.provider import DjangoProvider
-from semel.errors import Duration, UsageError
+from semel.errors import Duration, NonRetryable, UsageError
 from semel.integrations.transactions import OutboxChange
 from semel.messages.outgoing import MessageId, OrderKey
 
@@ -63,6 +64,11 @@ class DjangoDefinition(Definition):
 
     def connection(self) -> Any:
         """This thread's connection to the store's database."""
+        if not apps.apps_ready:  # so no handlers have been found, and none would run
+            raise UsageError(
+                "Django is not set up. Use `manage.py semel`, name the app as "
+                "semel.django.worker:app, or call django.setup() first."
+            )
         if self.refusal:
             raise UsageError(self.refusal)
         return connections[self.alias]
@@ -132,7 +138,19 @@ class DjangoApp(App):
         """That of the running handler, unless the caller has named another transaction."""
         run = running.get()
         is_ours = tx is None or getattr(tx, "alias", None) == self._definition.alias
-        return Context(run.work) if run and is_ours else None
+        if not (run and is_ours):
+            return None
+        connection = connections[run.alias]
+        if connection.in_atomic_block and not (
+            run.transaction and run.transaction.django is connection
+        ):
+            text = (
+                "the app was used to publish or cancel in an atomic() block whose rollback could "
+                "not undo that, since it is outside the message's transaction. Make the call in a "
+                "plain `def` handler's own thread, or after the block."
+            )
+            raise run.work.mark_failed(NonRetryable("failed", text))
+        return Context(run.work)
 
     def _outbox_tx(
         self,
@@ -152,17 +170,21 @@ class DjangoApp(App):
 
     def _is_in_transaction(self) -> bool:
         """Raises if only another database is, since nothing could be undone with that one."""
-        aliases = [
-            one.alias
-            for one in connections.all(initialized_only=True)
-            if one.in_atomic_block or (one.connection and not one.autocommit)
-        ]
-        if aliases and (own := self._definition.alias) not in aliases:
+        own = self._definition.connection()
+        # With AUTOCOMMIT off, the transaction that the caller will commit may be yet to begin.
+        if _has_transaction(own) or not (own.connection or own.settings_dict["AUTOCOMMIT"]):
+            return True
+        for other in filter(_has_transaction, connections.all(initialized_only=True)):
             raise UsageError(
-                f"this transaction is on database {aliases[0]!r}, and the outbox is in {own!r}, so "
-                "a rollback would not undo the call. Make it in transaction.on_commit."
+                f"this transaction is on database {other.alias!r}, and the outbox is in "
+                f"{own.alias!r}, so a rollback would not undo the call. "
+                "Make it in transaction.on_commit."
             )
-        return bool(aliases)
+        return False
+
+
+def _has_transaction(connection: Any) -> bool:
+    return bool(connection.in_atomic_block or (connection.connection and not connection.autocommit))
 
 
 def definition_in(app: App) -> DjangoDefinition:

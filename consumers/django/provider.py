@@ -1,6 +1,8 @@
 """A worker's Django connections, each lent to one `def` handler at a time."""
 
 import asyncio
+import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
@@ -13,7 +15,7 @@ from semel.api.definition import Definition
 from semel.api.handler import Handler
 from semel.api.unit_of_work import UnitOfWork
 from semel.dedupe.contract import Store
-from semel.django.guards import Run, follow_threads, running
+from semel.django.guards import Run, follow_threads, running, warn_of_celery_calls, watch_orm
 from semel.django.transactions import DjangoTransaction, close, close_obsolete
 from semel.drivers.urls import redacted
 from semel.errors import Unavailable, UsageError
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _CONNECT_TIMEOUT = 10
+_JITTER = 0.05
+"""Seconds by which a rate-limited run may be late without delaying the next."""
 
 
 class DjangoProvider:
@@ -35,16 +39,23 @@ class DjangoProvider:
         self._room = asyncio.Semaphore(1 if store.effects.dialect == "sqlite" else app.pool_size)
         self._idle: list[Any] = []
         self._is_closed = False
+        self._in_line: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._next_start: defaultdict[str, float] = defaultdict(float)
+        """Both by the name of a rate-limited handler."""
+        watch_orm()  # even if INSTALLED_APPS lacks this app
         follow_threads()
+        warn_of_celery_calls()
 
     @classmethod
     @asynccontextmanager
     async def open(cls, app: Definition, store: Store) -> AsyncIterator[Self]:
         provider = cls(app, store)  # type: ignore[arg-type]
         await provider._check_database()
+        before = threads.around.set(partial(_in_thread, None))  # for on_dead hooks
         try:
             yield provider
         finally:
+            threads.around.reset(before)
             provider._is_closed = True
             for connection in provider._idle:
                 await threads.call_bare(close, connection)
@@ -55,7 +66,7 @@ class DjangoProvider:
         run = Run(work, self._app.alias)
         if not handler.signature.is_async:
             with work.deadline.paused():  # waiting for a connection is no fault of the handler's
-                work.transaction = run.transaction = await self.begin(work)
+                work.transaction = run.transaction = await self._begin_at_rate(handler, work)
         before = running.set(run), threads.around.set(partial(_in_thread, run.transaction))
         try:
             await call()
@@ -66,6 +77,17 @@ class DjangoProvider:
         finally:
             running.reset(before[0])
             threads.around.reset(before[1])
+
+    async def _begin_at_rate(self, handler: Handler, work: UnitOfWork) -> DjangoTransaction:
+        """Runs whose turns came while no connection was free must not all start at once."""
+        if not handler.interval:
+            return await self.begin(work)
+        async with self._in_line[handler.name]:
+            due = self._next_start[handler.name]
+            await asyncio.sleep(due - time.monotonic() - _JITTER)
+            transaction = await self.begin(work)
+            self._next_start[handler.name] = max(due, time.monotonic()) + handler.interval
+            return transaction
 
     async def begin(self, work: UnitOfWork) -> DjangoTransaction:
         guest = self._store.effects.guest()

@@ -17,11 +17,13 @@ from msgspec.structs import replace
 
 from semel.api import threads
 from semel.api.events import handling
-from semel.api.orm.django_writes import changes_data
+from semel.api.guards import is_in_step
+from semel.api.orm.django_writes import Execute, changes_data, text_of
 from semel.api.unit_of_work import UnitOfWork
 from semel.dedupe.guests import Guest
 from semel.dedupe.model import Commit, Reply, Row, TransactionEnded, Write
 from semel.dedupe.statements import ends_transaction, quoted, verb
+from semel.django.statements import outlasts_transaction, run_as_read
 from semel.errors import SemelError, Unavailable, UsageError
 
 T = TypeVar("T")
@@ -53,6 +55,8 @@ class DjangoTransaction:
         self._users = 0
         """How many threads have the connection."""
         self._is_committing = self._is_over = self._is_given_up = False
+        self._has_left_trace = False
+        """If so, the connection is closed afterwards, as Django closes a request's."""
 
     # In a thread
 
@@ -114,26 +118,35 @@ class DjangoTransaction:
         """Run a statement of the ORM, after the writes that were staged before it."""
         if not (self._block or self._is_over):  # SQLite's BEGIN
             return execute()
-        work, command = self._work, verb(sql)
-        if is_write := changes_data(sql):
-            work.add_effect("the ORM")
+        if changes_data(sql):
+            return self._write(sql, execute)
+        self._prepare_for(sql)
+        if is_in_step():
+            write = partial(self._write, sql, execute)
+            execute = partial(run_as_read, self.django, sql, execute, write)
+        result = self._judged(execute)
+        if verb(sql) in ("savepoint", "release", "rollback"):
+            self._work.guards.follow_savepoints(sql, has_run=True)
+        return result
+
+    def _write(self, sql: str, execute: Callable[[], T]) -> T:
+        self._work.add_effect("the ORM")
+        self._prepare_for(sql)
+        result = self._judged(execute)
+        self._work.worker.events.emit("wrote", self._work.ref)
+        return result
+
+    def _prepare_for(self, sql: str) -> None:
+        work = self._work
         self._check(sql)
-        if (
-            work.sent < len(work.writes)
-            and command != "rollback"
-            and not self.django.needs_rollback
-        ):
+        self._has_left_trace |= outlasts_transaction(sql)
+        is_undoing = verb(sql) == "rollback" or self.django.needs_rollback
+        if work.sent < len(work.writes) and not is_undoing:
             writes, work.sent = work.writes[work.sent :], len(work.writes)
             try:
                 self._apply(writes)
             except Exception as error:
                 raise work.mark_failed(error) from error.__cause__
-        result = self._judged(execute)
-        if is_write:
-            work.worker.events.emit("wrote", work.ref)
-        elif command in ("savepoint", "release", "rollback"):
-            work.guards.follow_savepoints(sql, has_run=True)
-        return result
 
     def _check(self, sql: str = "") -> None:
         if self._fault:
@@ -185,6 +198,7 @@ class DjangoTransaction:
             return max(cursor.rowcount, 0), rows
 
         self._check(statement)
+        self._has_left_trace |= outlasts_transaction(statement)
         self.django.validate_no_broken_transaction()
         return self._judged(execute)
 
@@ -237,11 +251,16 @@ class DjangoTransaction:
         self._leave()
 
     def _after_commit(self, callbacks: list[Callable[[], Any]]) -> None:
+        def notice(execute: Execute, sql: Any, *more: Any) -> Any:
+            self._has_left_trace |= outlasts_transaction(text_of(sql, self.django))
+            return execute(sql, *more)
+
         ref = self._work.ref
         handling.set(None)  # so that they may publish
         for callback in callbacks:
             try:
-                callback()
+                with self.django.execute_wrapper(notice):
+                    callback()
             except Exception:
                 text = "handler %r, message %r: an on_commit callback failed; the message is done"
                 log.exception(text, ref.handler, ref.message_id)
@@ -293,6 +312,8 @@ class DjangoTransaction:
         try:
             if callbacks:
                 await threads.call_bare(self._lend, partial(self._after_commit, callbacks))
+            if self._has_left_trace:
+                await self._give_up()
         except (asyncio.CancelledError, Exception):
             text = "handler %r, message %r: on_commit was cut short; the message is done"
             log.exception(text, self._work.ref.handler, self._work.ref.message_id)
@@ -301,7 +322,7 @@ class DjangoTransaction:
 
     async def rollback(self) -> None:
         try:
-            if self._give_back and not (await self._has_rolled_back()):
+            if self._give_back and (not await self._has_rolled_back() or self._has_left_trace):
                 await self._give_up()
         finally:
             self._release()

@@ -196,7 +196,7 @@ class Runners:
                 message, argument = self._read(jobs[0], claim)
                 work.messages = (message,)
             if provider := runtime.provider:
-                layers = partial(call, handler, self._middleware, work, argument)
+                layers = partial(self._call_after_wait, self._controller.flow, work, argument)
                 work.call = provider.run(handler, work, layers)
             else:
                 work.call = call(handler, self._middleware, work, argument)
@@ -220,6 +220,12 @@ class Runners:
             deadline.stop()
             del self._limiter.runs[work]
             handling.reset(inside)
+
+    async def _call_after_wait(self, flow: Flow, work: UnitOfWork, argument: Any) -> None:
+        """A pause or a stop may have come while the provider waited for a connection."""
+        if self._limiter.stopping or (flow is Flow.FULL and self._controller.flow is not flow):
+            raise Released
+        await call(self._handler, self._middleware, work, argument)
 
     def _read(self, job: Job, claim: Claim) -> tuple[Message, Any]:
         """The message, and what the handler is given for it."""

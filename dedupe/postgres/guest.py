@@ -7,6 +7,7 @@ import secrets
 import socket
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from decimal import Decimal
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,9 @@ from semel.dedupe.postgres.commits import Committer
 from semel.dedupe.postgres.database import PROMPTLY, Database, ddl_lock
 from semel.dedupe.postgres.driver import Backend
 from semel.dedupe.postgres.faults import COMMIT_REFUSED, FENCED, Kind, exceeded, kind_of, sqlstate
-from semel.dedupe.postgres.transaction import ABORTED, QUOTED
+from semel.dedupe.postgres.transaction import ABORTED
 from semel.dedupe.sql_outbox import ordered, outgoing_in
+from semel.dedupe.statements import QUOTED
 from semel.drivers.scripts import sql_beside
 from semel.errors import SemelError, UsageError
 
@@ -72,6 +74,9 @@ class PostgresGuest:
                 f"the statement takes {count} arguments, and {len(args)} were given. "
                 "Write its parameters as $1, $2 and so on."
             )
+        for number, one in enumerate(args, 1):
+            if isinstance(one, Decimal):  # written in as 10, it would make `$1 / 4` a whole number
+                text = text.replace(f"(%({number})s)", f"(%({number})s::numeric)")
         cursor = connection.cursor()
         if args:
             arrays = (list(one) if type(one) is tuple else one for one in args)
@@ -96,7 +101,7 @@ class PostgresGuest:
             self.execute(connection, *write)
         if args:
             self.execute(connection, fence, args)
-        last = f"{'' if args else fence} close semel_guard"
+        last = f"{'' if args else fence} {self._sql['leave']}"
         with self._waiting_for_standby(connection):
             if hasattr(connection, "pgconn"):  # psycopg 3 notices a COMMIT in the text
                 connection.cursor().execute(f"{last}; commit")

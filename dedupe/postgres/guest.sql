@@ -5,6 +5,11 @@ declare semel_guard cursor with hold for select semel.refuse_commit();
 set local application_name = '{session_name}';
 select pg_advisory_xact_lock_shared({tag})
 
+-- name: leave
+-- Only a warning tells that the commit's wait for a standby was cancelled.
+set local client_min_messages = warning;
+close semel_guard
+
 -- name: whereabouts
 select extract(epoch from pg_postmaster_start_time()) || ' ' || current_database()
 

@@ -1,6 +1,5 @@
 """A handler's transaction: one message's own, open while its handler runs."""
 
-import re
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
@@ -13,15 +12,9 @@ from semel.dedupe.postgres.commits import Committer
 from semel.dedupe.postgres.database import Connection, Database, cause_of
 from semel.dedupe.postgres.driver import drop, is_lost, nest_transactions, session_of
 from semel.dedupe.postgres.faults import COMMIT_REFUSED, FENCED, Kind, exceeded, kind_of, sqlstate
-from semel.dedupe.statements import ends_transaction, leaves_trace, quoted, verb
+from semel.dedupe.statements import ends_transaction, leaves_trace, quoted, statements_in, verb
 from semel.errors import SemelError, Unavailable, UsageError
 
-# Comments, strings, quoted names and function bodies: a semicolon in these ends no statement.
-QUOTED = re.compile(
-    r"""--[^\n]*|/\*.*?\*/|\be'(?:[^'\\]|\\.|'')*+'|'[^']*'|"[^"]*\""""
-    r"|(?<![\w$])(\$(?!\d)\w*\$).*?\1|\bbegin\s+atomic\b.*?;\s*end\b",
-    re.DOTALL | re.IGNORECASE,
-)
 ABORTED = (
     "a statement failed and the handler went on, so PostgreSQL aborted the transaction. "
     "Let the error propagate, or run that statement in a savepoint."
@@ -273,5 +266,5 @@ class PostgresTransaction:
 @lru_cache(maxsize=1024)
 def _commits_or_rolls_back(text: str) -> bool:
     """Whether any statement does, of the several that a text without arguments may hold."""
-    statements = QUOTED.sub(" ", text).split(";") if ";" in text else [text]
+    statements = statements_in(text) if ";" in text else [text]
     return any(ends_transaction(one) and verb(one) not in ("begin", "start") for one in statements)

@@ -7,10 +7,12 @@ import os
 import resource
 import socket
 import time
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from urllib.parse import urlsplit
 
 import asyncpg
+import psycopg
+import psycopg2
 import pytest
 from sqlalchemy import text
 from sqlalchemy.ext.asyncio import AsyncSession
@@ -311,6 +313,26 @@ async def test_nothing_is_confirmed_that_the_synchronous_standby_lacks(ending, c
             await waiting(0)
     await asyncio.to_thread(cluster.heal)
     assert await worker.claim("m") is ClaimRefusal.DUPLICATE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("driver", [psycopg, psycopg2], ids=["psycopg", "psycopg2"])
+async def test_guest_does_not_count_a_commit_that_the_standby_lacks(driver, cluster, connect):
+    store = connect(cluster.url)
+    await store.migrate()
+    worker, guest = await Worker(store).join(), store.effects.guest()
+    commit = Commit(await worker.claim("m"), HOUR)
+    await asyncio.to_thread(cluster.lag)
+    quiet = "-c client_min_messages=error"
+    with closing(driver.connect(cluster.primary.shop_url, options=quiet)) as own:
+        guest.enter(own)
+        committing = asyncio.create_task(asyncio.to_thread(guest.finish, own, commit))
+        async with connected(cluster.primary.shop_url) as admin:
+            await eventually(
+                lambda: admin.fetchval(f"select pg_cancel_backend(pid) {WAITING_FOR_STANDBY}")
+            )
+        with pytest.raises(Unavailable):
+            await committing
 
 
 async def test_doctor_says_what_a_failover_could_lose(cluster, connect):

@@ -82,7 +82,7 @@ class Project:
 
 @contextmanager
 def project_on(kind, request, folder, broker=None):
-    """`kind` is sqlite, psycopg, psycopg2, pool or pgbouncer."""
+    """`kind` is sqlite, psycopg, psycopg2, pool, binding or pgbouncer."""
     name = "pgbouncer" if kind == "pgbouncer" else "postgres"
     server = kind != "sqlite" and request.getfixturevalue(name)
     url = server.fresh_url() if server else f"sqlite:///{folder}/shop.db"

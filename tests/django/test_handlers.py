@@ -7,13 +7,20 @@ import pytest
 from tests.django.conftest import project_on
 from tests.waiting import eventually
 
-SLOW = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("psycopg2", "pool", "pgbouncer")]
+OTHERS = "psycopg2", "pool", "binding", "pgbouncer"
+SLOW = [pytest.param(kind, marks=pytest.mark.slow) for kind in OTHERS]
+BOOK = """
+create function book(tag text) returns integer language sql
+as $$ insert into shop_entry (tag, note) values (tag, 'function') returning 1 $$
+"""
 
 
 @pytest.fixture(scope="module", params=["sqlite", "psycopg", *SLOW])
 def running(request, tmp_path_factory):
     with project_on(request.param, request, tmp_path_factory.mktemp("shop")) as project:
         asyncio.run(project.start())
+        if not project.is_sqlite:
+            project.query(BOOK)
         yield project
 
 
@@ -27,7 +34,7 @@ def shop(running):
 @pytest.fixture
 def on_postgres(shop):
     if shop.is_sqlite:
-        pytest.skip("SQLite has no connection to lose")
+        pytest.skip("it needs a server")
     return shop
 
 
@@ -77,6 +84,8 @@ async def test_on_commit_runs_after_the_commit_and_cannot_fail_the_message(shop)
         ("write_in_pool", "from another thread was refused"),
         ("write_in_step", "the ORM was used inside step 'call'"),
         ("await write_async", "from an async handler was refused"),
+        ("await write_after_a_read", "from an async handler was refused"),
+        ("await publish_in_own_atomic", "whose rollback could not undo that"),
         ("retried -", "a wrapper ran the handler again"),
     ],
 )
@@ -102,6 +111,97 @@ async def test_failed_attempt_leaves_nothing_and_names_its_cause(shop, case, err
 async def test_reads_and_allowed_writes_pass(shop, case, notes):
     tag, outcome = await shop.run(*reversed(case.split()))
     assert (outcome, await shop.settled(tag, len(notes))) == ("done", notes)
+
+
+@pytest.mark.parametrize(
+    ("case", "error"),
+    [
+        ("await write_by_function", "from an async handler was refused"),
+        ("await write_by_function_in_atomic", "from an async handler was refused"),
+        ("await write_by_callproc", "from an async handler was refused"),
+        ("await write_by_copy", "from an async handler was refused"),
+        ("write_by_function_in_step", "the ORM was used inside step 'call'"),
+    ],
+)
+async def test_write_that_no_statement_shows_is_refused_too(on_postgres, case, error):
+    tag, outcome = await on_postgres.run(*reversed(case.split()))
+    assert error in outcome and on_postgres.notes(tag) == []
+
+
+async def test_functions_copy_and_decimals_work_in_the_transaction(on_postgres):
+    tag, outcome = await on_postgres.run("call_functions")
+    assert (outcome, on_postgres.notes(tag)) == ("done", ["readread", "function", "copied", "2.5"])
+
+
+async def test_celery_task_sent_outside_a_step_is_warned_of_once(shop):
+    assert (await shop.run("send_task"))[1] == "done"
+    await shop.worker.logged("handler 'run' sends Celery task 'shop.mail'")
+    assert shop.worker.log.count("sends Celery task") == 1
+
+
+@pytest.fixture
+def unpooled(on_postgres):
+    if on_postgres.variables["DRIVER"] in ("pool", "pgbouncer"):
+        pytest.skip("a pool keeps its sessions")
+    return on_postgres
+
+
+async def session_ended(shop, tag):
+    [backend] = await shop.settled(tag, 1)
+    await eventually(
+        lambda: not shop.query(f"select 1 from pg_stat_activity where pid = {backend}")
+    )
+
+
+async def test_settings_and_locks_of_a_session_reach_no_other_message(unpooled):
+    for case in ("set_tenant", "set_tenant_on_commit"):
+        await session_ended(unpooled, await unpooled.send(case))
+    assert "ValueError" in (await unpooled.run("fail_with_lock"))[1]
+    await eventually(lambda: unpooled.query("select pg_try_advisory_xact_lock(7)") == [(True,)])
+
+
+async def test_advisory_lock_around_an_atomic_block_is_held_until_the_commit(on_postgres):
+    shop, is_free = on_postgres, "select pg_try_advisory_xact_lock(8)"
+    await shop.reached(tag := await shop.send("lock_around_atomic"))
+    before = shop.query(is_free)
+    shop.release(tag)
+    assert (await shop.outcome(tag), before) == ("done", [(False,)])
+    await eventually(lambda: shop.query(is_free) == [(True,)])
+    assert shop.notes(tag) == ["orm", "function"]
+
+
+async def test_connection_of_an_on_dead_hook_is_closed(unpooled):
+    await unpooled.producer.publish("run", {"case": "set_rollback", "tag": "none"}, id="hook")
+    await session_ended(unpooled, "hook")
+
+
+async def test_broken_connection_of_an_async_hook_is_replaced(on_postgres):
+    shop, failing = on_postgres, {"case": "set_rollback", "tag": "none"}
+    await shop.producer.publish("run", failing, id="cut")
+    await shop.worker.logged("an on_dead hook failed")
+    await shop.producer.publish("run", failing, id="after the cut")
+    assert await shop.settled("async hook", 1) == ["orm"]
+
+
+@pytest.mark.slow
+async def test_runs_that_waited_for_a_connection_heed_the_rate_and_a_pause(on_postgres):
+    shop, claimed = on_postgres, "select count(*) from semel_records where message_id = any(?)"
+    async with shop.producer:
+        hogs = [await shop.send("hang_once") for _ in range(3)]
+        for tag in hogs:
+            await shop.reached(tag)
+        ids = [await shop.send("", "paced", "paced") for _ in range(6)]
+        ids.append(held := await shop.send("plain"))
+        await eventually(lambda: shop.query(claimed, [id.encode() for id in ids]) == [(7,)])
+        assert await shop.manage("semel", "pause", "run").exited() == 0
+        await shop.worker.logged("handler 'run' is paused")
+        for tag in hogs:
+            shop.release(tag)
+        times = sorted(map(float, await shop.settled("paced", 6)))
+        ran_while_paused = shop.notes(held)
+        assert await shop.manage("semel", "resume", "run").exited() == 0
+    assert (ran_while_paused, await shop.outcome(held)) == ([], "done")
+    assert times[-1] - times[0] > 0.25
 
 
 async def test_ordered_batch_commits_all_but_its_bad_member(shop):

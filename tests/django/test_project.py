@@ -67,8 +67,33 @@ async def test_worker_refuses_wrong_settings_and_another_store(project):
     assert "is not the database of DATABASES['default']" in elsewhere.log
 
 
+async def test_app_is_refused_where_django_is_not_set_up(project):
+    worker = script(project, "from semel.cli import main; main()", "run", "semel.django:app")
+    assert await worker.exited() == 2
+    assert "Django is not set up" in worker.log and "Traceback" not in worker.log
+
+
+UNINSTALLED = """
+import django
+django.setup()
+from django.core.management import call_command
+from semel.cli import main
+import shop.handlers
+
+call_command("migrate", run_syncdb=True, verbosity=0)
+main(["run", "semel.django:app"])
+"""
+
+
+@pytest.mark.slow
+async def test_writes_are_watched_even_if_installed_apps_lacks_semel(project):
+    worker = script(project, UNINSTALLED, OVERRIDE="INSTALLED_APPS.remove('semel.django')")
+    await worker.logged("app shop is running")
+    assert "was refused" in (await project.run("write_async", "await"))[1]
+
+
 TESTS = """
-import django, sys
+import django, sys, threading
 django.setup()
 from django.core.management import call_command
 from django.db import connection, transaction
@@ -110,6 +135,20 @@ class Flushed(TransactionTestCase):
 
     test_two = test_one
 
+    def test_without_autocommit_the_first_statement_may_be_a_publish(self):
+        def view():
+            connection.settings_dict = connection.settings_dict | {"AUTOCOMMIT": False}
+            app.publish_sync("echo", {}, id="first")
+            seen.extend(outbox())
+            transaction.rollback()
+            connection.close()
+
+        seen, thread = [], threading.Thread(target=view)
+        thread.start()
+        thread.join()
+        if connection.vendor != "sqlite":  # there Django leaves AUTOCOMMIT off no transaction
+            self.assertEqual((seen, outbox()), (["first"], []))
+
 call_command("test", "__main__", interactive=False)
 """
 
@@ -118,7 +157,7 @@ call_command("test", "__main__", interactive=False)
 async def test_test_database_has_an_outbox_that_follows_atomic_and_flush(project):
     tests = script(project, TESTS)
     assert await tests.exited() == 0
-    assert "Ran 4 tests" in tests.log
+    assert "Ran 5 tests" in tests.log
 
 
 PLAIN = """

@@ -10,6 +10,10 @@ FOLDER = os.environ["FOLDER"]
 _url = urlsplit(os.environ["DATABASE"])
 if os.environ.get("DRIVER") == "psycopg2":
     sys.modules["psycopg"] = None
+_OPTIONS = {
+    "pool": {"pool": True},
+    "binding": {"server_side_binding": True, "prepare_threshold": 1},
+}
 
 SECRET_KEY = "test"
 INSTALLED_APPS = ["shop", "semel.django"]
@@ -22,7 +26,7 @@ DATABASES = {
         "PASSWORD": _url.password or "",
         "HOST": _url.hostname or "",
         "PORT": _url.port or "",
-        "OPTIONS": {"pool": True} if os.environ.get("DRIVER") == "pool" else {},
+        "OPTIONS": _OPTIONS.get(os.environ.get("DRIVER"), {}),
     },
     "other": {"ENGINE": "django.db.backends.sqlite3", "NAME": f"{FOLDER}/other.db"},
 }

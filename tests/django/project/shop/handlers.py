@@ -1,6 +1,7 @@
 """A message's payload names one of these cases, and carries a tag for the rows that it writes."""
 
 import functools
+import io
 import os
 import threading
 import time
@@ -9,7 +10,8 @@ from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
 
-from asgiref.sync import async_to_sync
+from asgiref.sync import async_to_sync, sync_to_async
+from celery import Celery
 from django.conf import settings
 from django.db import IntegrityError, close_old_connections, connection, transaction
 from django.db.models import F
@@ -24,6 +26,12 @@ POOL = ThreadPoolExecutor(1)
 
 def write(tag, note="orm", using="default"):
     Entry.objects.using(using).create(tag=tag, note=note)
+
+
+def sql(statement, *args):
+    with connection.cursor() as cursor:
+        cursor.execute(statement, args or None)
+        return cursor.fetchone()[0] if cursor.description else None
 
 
 def signal_file(name):
@@ -50,6 +58,25 @@ def run(payload, ctx: SyncContext):
 @app.handler("hurry", timeout=1)
 def hurry(payload, ctx: SyncContext):
     globals()[payload["case"]](payload["tag"], ctx)
+
+
+@app.handler("paced", rate="10/s")
+def paced(payload):
+    write(payload["tag"], time.monotonic())
+
+
+@app.on_dead
+def note_death(dead_letter):
+    if dead_letter.message_id == "hook":
+        write("hook", sql("select pg_backend_pid()"))
+
+
+@app.on_dead
+async def note_death_async(dead_letter):
+    if dead_letter.message_id == "cut":
+        await sync_to_async(sql)("select pg_terminate_backend(pg_backend_pid())")
+    elif dead_letter.message_id == "after the cut":
+        await sync_to_async(write)("async hook")
 
 
 @app.handler("await")
@@ -265,6 +292,91 @@ async def read_async(tag):
 @allow_repeated_writes("default")
 async def allowed_async(tag):
     await Entry.objects.acreate(tag=tag, note="async")
+
+
+async def write_after_a_read(tag):
+    await sync_to_async(sql)(
+        f"select '--'; insert into shop_entry (tag, note) values ('{tag}', '')"
+    )
+
+
+async def write_by_function(tag):
+    await sync_to_async(sql)("select book(%s)", tag)
+
+
+async def write_by_function_in_atomic(tag):
+    await sync_to_async(transaction.atomic(sql))("select * from book (%s)", tag)
+
+
+async def write_by_callproc(tag):
+    await sync_to_async(lambda: connection.cursor().callproc("book", [tag]))()
+
+
+def copy_in(tag):
+    statement, row = "copy shop_entry (tag, note) from stdin", f"{tag}\tcopied\n"
+    with connection.cursor() as cursor:
+        if hasattr(cursor, "copy_expert"):
+            cursor.copy_expert(statement, io.StringIO(row))
+        else:
+            with cursor.copy(statement) as copy:
+                copy.write(row)
+
+
+async def write_by_copy(tag):
+    await sync_to_async(copy_in)(tag)
+
+
+def write_by_function_in_step(tag, ctx):
+    ctx.step("call", lambda key: sql("select book(%s)", tag))
+
+
+def call_functions(tag, ctx):
+    """Reading ones anywhere, and writing ones in the transaction."""
+    read = functools.partial(sql, "select lower('READ')")
+    write(
+        tag, ctx.step("call", lambda key: read()) + POOL.submit(transaction.atomic(read)).result()
+    )
+    connection.cursor().callproc("book", [tag])
+    copy_in(tag)
+    write(tag, float(ctx.db.fetchval("select $1 / 4", Decimal(10))))
+
+
+async def publish_in_own_atomic(tag):
+    def service():
+        with suppress(Exception), transaction.atomic():
+            app.publish_sync("echo", {"tag": tag, "note": "undone"})
+            raise KeyError
+
+    await sync_to_async(service)()
+
+
+def send_task(tag, ctx):
+    with Celery(broker="memory://") as celery:
+        ctx.step("call", lambda key: celery.send_task("shop.in_step").id)
+        celery.send_task("shop.mail")
+        celery.send_task("shop.mail")
+
+
+def set_tenant(tag, ctx):
+    sql("set app.tenant = 'acme'")
+    write(tag, sql("select pg_backend_pid()"))
+
+
+def set_tenant_on_commit(tag, ctx):
+    transaction.on_commit(lambda: set_tenant(tag, ctx))
+
+
+def fail_with_lock(tag, ctx):
+    connection.cursor().callproc("pg_advisory_lock", [7])
+    raise ValueError
+
+
+def lock_around_atomic(tag, ctx):
+    sql("select pg_advisory_lock(%s)", 8)
+    with transaction.atomic():
+        write(tag)
+    assert sql("SELECT pg_advisory_unlock(%s) and book(%s) = 1", 8, tag)
+    wait_for_test(tag)
 
 
 def hang(tag, ctx):
