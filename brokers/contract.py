@@ -81,6 +81,11 @@ class Backlog(Struct, frozen=True):
     unacknowledged: int | None
     """Delivered and not acknowledged; None where the broker does not tell."""
 
+    @property
+    def total(self) -> int:
+        """Of those that the broker tells of."""
+        return (self.ready or 0) + (self.unacknowledged or 0)
+
 
 class Entry(Struct, frozen=True, gc=False):
     raw: RawMessage

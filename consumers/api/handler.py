@@ -54,9 +54,11 @@ class Options(TypedDict, total=False):
     batch: Batch | None
 
 
+DEFAULT_TTL = 7 * 86400.0
+"""Seconds. It also applies to the records of a handler that nobody knows any more."""
 DEFAULTS: Options = {
     "id": None,
-    "ttl": timedelta(days=7),
+    "ttl": timedelta(seconds=DEFAULT_TTL),
     "retry": Retry(),
     "timeout": timedelta(minutes=5),
     "concurrency": 32,

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from semel.cli.options import ROWS, DryRunOption, HandlerArgument, JsonOption, YesOption, connected
-from semel.cli.output import confirm, note, paragraph, print_json, say, table
+from semel.cli.output import confirm, note, paragraph, print_json, progress, say, table
 from semel.drivers.text import counted
 from semel.errors import SemelError, UsageError
 from semel.messages.search import SHORTEST
@@ -45,7 +45,7 @@ async def rewind(
         confirm("Let these messages take effect again?")
 
     done = await rewind_handler(
-        services, handler, to, dry_run=dry_run, confirm=None if yes else ask
+        services, handler, to, dry_run=dry_run, confirm=None if yes else ask, phases=progress
     )
     if json:
         print_json(done)
@@ -92,7 +92,12 @@ async def erase(
 
     text = _text_of(containing)
     done = await erase_text(
-        services, text, discard=discard, dry_run=dry_run, confirm=None if yes else ask
+        services,
+        text,
+        discard=discard,
+        dry_run=dry_run,
+        confirm=None if yes else ask,
+        phases=progress,
     )
     if json:
         print_json(done)

@@ -28,19 +28,15 @@ from semel.operations.rewind_progress import describe_unfinished
 from semel.operations.status import (
     BLOCKED_KEYS,
     GONE_WORKERS,
-    INTERVAL,
     BlockedKeyStatus,
     HandlerStatus,
     Holder,
-    Rates,
     ScheduleStatus,
-    Sighting,
     Status,
-    Throughput,
-    Watch,
     WorkerStatus,
 )
 from semel.operations.status import status as status_of
+from semel.operations.watch import INTERVAL, Rates, Sighting, Throughput, Watch
 from semel.processes.program import cancel_on_sigterm
 from semel.runtime.drain import describe_orphans
 from semel.runtime.services import Services

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from semel.brokers.contract import Subscription
 from semel.errors import SemelError
-from semel.operations.status import INTERVAL, HandlerStatus, Rates, Sighting, Watch, promptly
+from semel.operations.status import HandlerStatus, promptly
+from semel.operations.watch import INTERVAL, Rates, Sighting, Watch
 from semel.runtime.services import Services
 from semel.runtime.tasks import Sleeper
 

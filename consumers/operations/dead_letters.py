@@ -12,9 +12,9 @@ from msgspec import structs
 
 from semel.api.dead_letter import DeadLetter, DeadLetterDetail, DeadLetterGroup, MessageStep, Tally
 from semel.api.definition import Definition
-from semel.api.handler import DEFAULTS
+from semel.api.handler import DEFAULT_TTL
 from semel.dedupe.model import Record
-from semel.errors import StaleVersion, UsageError, seconds
+from semel.errors import StaleVersion, UsageError
 from semel.messages import codecs
 from semel.messages.envelope import Envelope, decode_envelope, encode_envelope, failures_in
 from semel.operations import queue_import, replay, transfer
@@ -102,13 +102,12 @@ async def discard(services: Services, selection: Selection, progress: Progress =
     store = await services.migrated_store()
     await check_ids(store, selection)
     ttls = {name: handler.ttl for name, handler in (await registrations(services)).items()}
-    usual = seconds(DEFAULTS["ttl"] or 0, "ttl")
     discarded = 0
     async for page in pages(store, selection):
         by_ttl = defaultdict[float | None, list[Record]](list)
         for dead_letter in page:
-            is_unkeyed = dead_letter.content is None
-            by_ttl[0 if is_unkeyed else ttls.get(dead_letter.handler, usual)].append(dead_letter)
+            ttl = 0 if dead_letter.content is None else ttls.get(dead_letter.handler, DEFAULT_TTL)
+            by_ttl[ttl].append(dead_letter)
         for ttl, dead_letters in by_ttl.items():
             discarded += await store.dead_letters.discard(dead_letters, ttl)
         progress(len(page))

@@ -7,28 +7,28 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 
 import msgspec
 from msgspec.structs import replace
 
 from semel.api.definition import Definition
-from semel.api.handler import DEFAULTS
-from semel.brokers.contract import Backlog
+from semel.api.handler import DEFAULT_TTL
+from semel.brokers.contract import History
 from semel.dedupe.model import MOVED, Record
 from semel.drivers.text import counted
-from semel.errors import NonRetryable, SemelError, seconds
+from semel.errors import NonRetryable, SemelError
 from semel.messages import celery, codecs
 from semel.messages.envelope import Envelope, decode_envelope, encode_envelope
 from semel.messages.producers import CLOUD_EVENT, unwrap_cloud_event
 from semel.messages.search import Search
 from semel.operations.inspection import OUTBOX
-from semel.operations.selection import CHUNK_BYTES, PAGE
+from semel.operations.selection import PAGE, Phases, Progress, by_size, unwatched_phases
 from semel.operations.status import promptly, registrations, subscription_of
 from semel.runtime.aliases import aliases_in, as_replayed
 from semel.runtime.services import Services
 
 _UNSENT_AT_ONCE = 100
-_USUAL_TTL = seconds(DEFAULTS["ttl"] or 0, "ttl")
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,7 @@ async def erase(
     discard: bool = False,
     dry_run: bool = False,
     confirm: Callable[[Erasure], None] | None = None,
+    phases: Phases = unwatched_phases,
 ) -> Erasure:
     """Each message changes in steps that leave it findable, so this may be killed and repeated.
 
@@ -73,19 +74,27 @@ async def erase(
     finder = _Finder(services.definition, Search(text))
     store = await services.migrated_store()
     if confirm and not dry_run:
-        confirm(await _Eraser(services, finder, discard, dry_run=True).run())
-    done = await _Eraser(services, finder, discard, dry_run).run()
-    elsewhere = list(done.elsewhere)
+        preview = _Eraser(services, finder, discard, dry_run=True)
+        with phases("Searching the store") as progress:
+            await preview.erase_records(progress)
+            await preview.erase_unsent()
+        confirm(preview.report())
+    # Messages go round meanwhile: from the outbox to the broker, to a record, and to the outbox.
+    # Searching in that order, and then on to the broker again, lets none slip behind the search.
+    eraser, broker = _Eraser(services, finder, discard, dry_run), _BrokerSearch(services, finder)
+    with phases("Searching the store and the broker") as progress:
+        await eraser.erase_unsent()
+        await broker.search(progress)
+        await eraser.erase_records(progress)
+        await eraser.erase_unsent()
+        await broker.search(progress)
+    elsewhere = []
     if not dry_run:
-        while await store.records.purge(PAGE):  # an expired record is hidden, but still there
-            pass
-        elsewhere.append(await store.contents.compact())
-    in_streams: list[str] = []
-    try:
-        elsewhere += await _search_broker(services, finder, in_streams)
-    except SemelError as error:
-        elsewhere.append(f"The broker could not be searched: {error}")
-    return Erasure(done.erased, done.discarded, done.left, in_streams, elsewhere)
+        with phases("Removing what is left of old data") as progress:
+            while purged := await store.records.purge(PAGE):  # expired, but still there
+                progress(purged)
+            elsewhere.append(await store.contents.compact())
+    return eraser.report(list(broker.found), [*elsewhere, *broker.remarks()])
 
 
 class _Finder:
@@ -154,43 +163,61 @@ class _Finder:
 
 
 class _Eraser:
-    """One pass over the store."""
+    """Erases from the store, and keeps count."""
 
     def __init__(self, services: Services, finder: _Finder, discard: bool, dry_run: bool) -> None:
         self._services, self._store = services, services.store
         self._finder = finder
         self._discards, self._dry_run = discard, dry_run
-        self._met: set[bytes] = set()
+        self._met: set[bytes | int] = set()
+        """The matches so far: keys of records, and numbers in the outbox."""
         self._erased = self._discarded = self._interrupted = 0
         self._left: list[Unerased] = []
 
-    async def run(self) -> Erasure:
+    async def erase_records(self, progress: Progress) -> None:
         async for records in self._records():
             new = [one for one in records if one.key not in self._met]
             await self._erase([one for one in new if self._finder.in_record(one)])
-        await self._erase_unsent()  # last, as a run that has just committed may have added some
-        elsewhere = [
-            f"{counted(self._interrupted, 'message')} had been claimed. An external call that was "
-            "under way may yet log its result, so erase again once it has ended."
-        ]
-        return Erasure(
-            self._erased, self._discarded, self._left, [], elsewhere if self._interrupted else []
-        )
+            progress(len(records))
+
+    async def erase_unsent(self) -> None:
+        finder, after = self._finder, 0
+        while page := await self._store.outbox.page(after, _UNSENT_AT_ONCE):
+            new = [one for one in page if one.id not in self._met]
+            envelopes = await self._store.contents.unsent([one.id for one in new])
+            matches = {
+                one.id: finder.unless_it_matches(one.message_id)
+                for one in new
+                if finder.is_in(one.message_id, one.topic, one.order_key, one.error)
+                or finder.in_envelope(envelopes.get(one.id))
+            }
+            self._met.update(matches)
+            if not self._discards:
+                self._left += [Unerased(str(n), OUTBOX, "unsent", id) for n, id in matches.items()]
+            elif self._dry_run:
+                self._discarded += len(matches)
+            else:
+                self._discarded += await self._store.outbox.remove(list(matches))
+            if len(page) < _UNSENT_AT_ONCE:
+                return
+            after = page[-1].id
+
+    def report(self, in_streams: Sequence[str] = (), elsewhere: Sequence[str] = ()) -> Erasure:
+        if self._interrupted:
+            elsewhere = [
+                f"{counted(self._interrupted, 'message')} had been claimed. An external call that "
+                "was under way may yet log its result, so erase again once it has ended.",
+                *elsewhere,
+            ]
+        return Erasure(self._erased, self._discarded, self._left, in_streams, elsewhere)
 
     async def _records(self) -> AsyncIterator[list[Record]]:
         """All of them, whole, a few megabytes at a time."""
         cursor = None
         while cursor != b"":
             sizes, cursor = await self._store.contents.sizes(cursor or b"")
-            keys: list[bytes] = []
-            weight = 0
-            for key, size in sizes.items():
-                if keys and weight + size > CHUNK_BYTES:
-                    yield await self._store.records.find(keys)
-                    keys, weight = [], 0
-                keys.append(key)
-                weight += size
-            yield await self._store.records.find(keys)
+            for keys in by_size(sizes, sizes.__getitem__):
+                yield await self._store.records.find(keys)
 
     async def _erase(self, matches: list[Record]) -> None:
         self._met.update(one.key for one in matches)
@@ -213,14 +240,14 @@ class _Eraser:
 
     async def _discard(self, records: list[Record]) -> int:
         """Unlike `dlq discard`, this keeps an unkeyed dead letter's key: no copy must return."""
-        known, lines = await registrations(self._services), defaultdict(list)
+        known, by_key = await registrations(self._services), defaultdict(list)
         for record in records:
-            lines[record.handler, record.ordering_key].append(record)
+            by_key[record.handler, record.ordering_key].append(record)
             self._interrupted += record.state == "running"
         discarded = 0
-        for (name, _), line in lines.items():
-            ttl = known[name].ttl if name in known else _USUAL_TTL
-            discarded += await self._store.contents.discard(line, ttl)
+        for (name, _), of_key in by_key.items():
+            ttl = known[name].ttl if name in known else DEFAULT_TTL
+            discarded += await self._store.contents.discard(of_key, ttl)
         return discarded
 
     def _leave(self, records: list[Record]) -> None:
@@ -230,53 +257,66 @@ class _Eraser:
             for one in records
         ]
 
-    async def _erase_unsent(self) -> None:
-        finder, after = self._finder, 0
-        while page := await self._store.outbox.page(after, _UNSENT_AT_ONCE):
-            envelopes = await self._store.contents.unsent([one.id for one in page])
-            matches = [
-                one
-                for one in page
-                if finder.is_in(one.message_id, one.topic, one.order_key, one.error)
-                or finder.in_envelope(envelopes.get(one.id))
-            ]
-            if not self._discards:
-                self._left += [
-                    Unerased(
-                        str(one.id), OUTBOX, "unsent", finder.unless_it_matches(one.message_id)
-                    )
-                    for one in matches
-                ]
-            elif self._dry_run:
-                self._discarded += len(matches)
-            else:
-                self._discarded += await self._store.outbox.remove([one.id for one in matches])
-            if len(page) < _UNSENT_AT_ONCE:
-                return
-            after = page[-1].id
 
+class _BrokerSearch:
+    """Reads the handlers' streams, and counts what is in the queues that cannot be read."""
 
-async def _search_broker(services: Services, finder: _Finder, found: list[str]) -> list[str]:
-    """Adds the matching stream entries to `found`, and says what else the broker may hold."""
-    broker, app, unsearched = services.broker, services.definition, {}
-    for name, handler in (await registrations(services)).items():
-        if name in app.handlers and app.handlers[name].schedule:
-            continue
-        for topic in handler.topics:
-            if not (history := broker.history(topic, handler.queue)):
-                backlog = await promptly("broker", broker.backlog(subscription_of(handler)))
-                unsearched[handler.queue] = backlog or Backlog(0, 0)
-                break
-            async for entries in history.entries():
-                raws = (entry.raw for entry in entries)
-                found += [
-                    raw.position or "" for raw in raws if finder.in_message(Envelope(raw), name)
-                ]
-    found[:] = dict.fromkeys(found)
-    if not unsearched:
-        return ["The broker's other streams were not searched, nor were its files."]
-    queued = sum((one.ready or 0) + (one.unacknowledged or 0) for one in unsearched.values())
-    return [
-        f"The broker cannot be searched. This app's queues hold at least "
-        f"{counted(queued, 'message')}, and its files may keep those that it has delivered."
-    ]
+    def __init__(self, services: Services, finder: _Finder) -> None:
+        self._services = services
+        self._finder = finder
+        self.found: dict[str, bool] = {}
+        """The matching entries, and whether each had been acknowledged when it was first seen."""
+        self._searched_until: dict[tuple[str, str], datetime] = {}
+        self._backlogs: dict[str, int] = {}
+        """The most that each queue has held."""
+        self._error: SemelError | None = None
+
+    async def search(self, progress: Progress) -> None:
+        """Each call goes on from the last."""
+        app, broker = self._services.definition, self._services.broker
+        known = await registrations(self._services)
+        try:
+            for name, handler in known.items():
+                if self._error or (name in app.handlers and app.handlers[name].schedule):
+                    continue
+                for topic in handler.topics:
+                    if history := broker.history(topic, handler.queue):
+                        await self._search_stream(name, topic, history, progress)
+                        continue
+                    backlog = await promptly("broker", broker.backlog(subscription_of(handler)))
+                    before = self._backlogs.get(handler.queue, 0)
+                    self._backlogs[handler.queue] = max(before, backlog.total if backlog else 0)
+                    break
+        except SemelError as error:
+            self._error = error
+
+    def remarks(self) -> Iterator[str]:
+        if unhandled := sum(not is_acknowledged for is_acknowledged in self.found.values()):
+            yield (
+                f"The streams had the text in {counted(unhandled, 'message')} that had yet to be "
+                "handled. Erase again once the backlog has been."
+            )
+        if self._error:
+            yield f"The broker could not be searched: {self._error}"
+        elif self._backlogs:
+            queued = sum(self._backlogs.values())
+            yield (
+                "The broker cannot be searched, and its files may keep what it has delivered. "
+                f"This app's queues held at least {counted(queued, 'message')} meanwhile."
+                + " Erase again once that backlog has been handled."
+                * bool(queued)
+            )
+        else:
+            yield "The broker's other streams were not searched, nor were its files."
+
+    async def _search_stream(
+        self, handler: str, topic: str, history: History, progress: Progress
+    ) -> None:
+        since = self._searched_until.get((handler, topic))
+        self._searched_until[handler, topic] = (await history.extent()).now
+        async for entries in history.entries(since):
+            for entry in entries:
+                if self._finder.in_message(Envelope(entry.raw), handler):
+                    at = entry.raw.position or ""
+                    self.found[at] = entry.is_acknowledged and self.found.get(at, True)
+            progress(len(entries))

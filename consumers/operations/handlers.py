@@ -10,7 +10,7 @@ from operator import itemgetter
 from msgspec.structs import replace
 
 from semel.api.handler import unread_name
-from semel.brokers.contract import Backlog, Subscription
+from semel.brokers.contract import Subscription
 from semel.dedupe.contract import Store
 from semel.dedupe.model import ABORTED, Bookmark, Claim, Claimant, Counts, FlowControl, Reschedule
 from semel.drivers.text import counted, one_line
@@ -118,20 +118,20 @@ async def retire(services: Services, name: str, *, force: bool = False) -> Retir
         raise UsageError(
             f"the store knows no handler {name!r}. Those that have gone: {gone or 'none'}."
         )
-    team = [worker for worker in await workers(services) if name in worker.handlers]
-    if live := next((worker for worker in team if worker.live), None):
+    its_workers = [worker for worker in await workers(services) if name in worker.handlers]
+    if live := next((worker for worker in its_workers if worker.live), None):
         raise SemelError(
             f"handler {name!r} still runs in pid {live.pid} on {live.host}. Stop that worker first."
         )
     is_own = not handler.foreign and all(one.queue != handler.queue for one in others.values())
     names = [name, handler.queue, unread_name(handler.queue)] if is_own else [name]
     subscription = subscription_of(handler)
-    backlog = (is_own and await services.broker.backlog(subscription)) or Backlog(0, 0)
-    in_queue = (backlog.ready or 0) + (backlog.unacknowledged or 0)
+    backlog = await services.broker.backlog(subscription) if is_own else None
+    in_queue = backlog.total if backlog else 0
     if not force:
         in_queue += await _left_in(services, details_of(handler).stale)
         _refuse_leftovers(name, in_queue, await _counts(store, names))
-    for worker in team:  # silent for their lease: deregistering them frees what they were running
+    for worker in its_workers:  # silent for their lease: this frees what they were running
         await store.workers.deregister(worker.process)
     await _make_dead(services, names)
     await store.orphans.dismiss(await store.orphans.of(name))  # nothing will deliver those
@@ -177,8 +177,8 @@ async def _left_in(services: Services, stale: list[Binding]) -> int:
     for subscription, in_use in _subscriptions(services, stale):
         # A queue that exists apart from its topics keeps what it has.
         if not (in_use and await broker.backlog(replace(subscription, topics=()))):
-            backlog = await broker.backlog(subscription) or Backlog(0, 0)
-            left += (backlog.ready or 0) + (backlog.unacknowledged or 0)
+            backlog = await broker.backlog(subscription)
+            left += backlog.total if backlog else 0
     return left
 
 
@@ -213,13 +213,13 @@ async def _counts(store: Store, names: list[str]) -> Counts:
 
 async def _make_dead(services: Services, names: list[str]) -> None:
     """Claims as a worker would, but with no heartbeat: if killed, its claims are free at once."""
-    asker, tokens = f"retire-{secrets.token_hex(8)}", count(secrets.randbits(52))
+    name, tokens = f"retire-{secrets.token_hex(8)}", count(secrets.randbits(52))
     store, room = services.store, dict.fromkeys(names, _AT_ONCE)
     while True:
-        holds = [one.first for one in await store.ordering.blocked(_ALL)]
+        firsts = [one.first for one in await store.ordering.blocked(_ALL)]
         # Replayed to get at those behind them.
-        await store.dead_letters.replay([one for one in holds if one.handler in names])
-        while claims := await store.records.take(Claimant(asker, next(tokens)), room, _FOR_EVER):
+        await store.dead_letters.replay([one for one in firsts if one.handler in names])
+        while claims := await store.records.take(Claimant(name, next(tokens)), room, _FOR_EVER):
             await store.records.reschedule([_as_dead(claim) for claim in claims])
         if not await finish_aborts(store, services.definition):  # which may block keys anew
             return

@@ -64,9 +64,9 @@ async def replay(
     store = await services.migrated_store()
     await check_ids(store, selection)
     runnable = {name for queue in services.definition.all_queues() for name in queue.names_in_store}
-    team = await workers(services)
-    runnable |= {name for worker in team for name in worker.handlers}
-    run = _Replay(services, runnable, {one.id for one in team if one.live}, force, dry_run)
+    listed = await workers(services)
+    runnable |= {name for worker in listed for name in worker.handlers}
+    run = _Replay(services, runnable, {one.id for one in listed if one.live}, force, dry_run)
     if as_id is not None:
         if not (new_id := id_text(as_id) or "").strip():
             raise UsageError("--as-id is empty. Give the id that the message should have had.")
@@ -188,11 +188,10 @@ class _Replay:
         )
 
     def _conflicts(self, request: ClaimRequest, record: Record) -> bool:
-        abandoned = (
-            record.owner not in self._live and not request.ordering_key
-        )  # only a claim takes over
-        seen = refusal(request, record.state, record.content, abandoned, bool(record.size))
-        return seen is ClaimRefusal.CONFLICT
+        # Only a claim takes a record over, and an ordered message is stored without one.
+        abandoned = record.owner not in self._live and not request.ordering_key
+        answer = refusal(request, record.state, record.content, abandoned, bool(record.size))
+        return answer is ClaimRefusal.CONFLICT
 
     async def under_id(self, dead_letter: Record, id: str) -> None:
         self._count(self._obstacle(dead_letter) or await self._under_id(dead_letter, id))

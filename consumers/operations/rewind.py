@@ -5,8 +5,9 @@ it will need. Then its records are forgotten, and it resumes. Each step is safe 
 """
 
 import asyncio
+import secrets
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -16,13 +17,21 @@ from msgspec.structs import replace
 
 from semel.api.handler import Handler, unread_name
 from semel.brokers.contract import History
-from semel.dedupe.model import Bookmark, Counts, FlowControl
+from semel.dedupe.model import (
+    ABORTED,
+    Bookmark,
+    Claimant,
+    ClaimRequest,
+    Counts,
+    Filter,
+    FlowControl,
+)
 from semel.drivers.text import counted
 from semel.errors import SemelError, UsageError
 from semel.operations import handlers
 from semel.operations.rewind_progress import RewindProgress, describe_unfinished, progress_in
-from semel.operations.rewind_survey import Survey
-from semel.operations.selection import Moment, time_of_moment
+from semel.operations.rewind_survey import Page, Survey
+from semel.operations.selection import Moment, Phases, time_of_moment, unwatched_phases
 from semel.operations.status import WorkerStatus, registrations, subscription_of, workers
 from semel.runtime.deploys import Deploy
 from semel.runtime.services import Services
@@ -32,6 +41,8 @@ BEGINNING = "beginning"
 _POLL = 0.1
 _TO_REST = 60.0
 """Seconds that workers get to come to rest, beyond the handler's timeout."""
+_ANY_LEASE = 1e9
+_GONE_WORKERS = 1000
 
 
 @dataclass(frozen=True)
@@ -65,9 +76,10 @@ async def rewind(
     *,
     dry_run: bool = False,
     confirm: Callable[[Rewind], None] | None = None,
+    phases: Phases = unwatched_phases,
 ) -> Rewind:
     """`confirm` is shown what will happen, and may raise to prevent it."""
-    rewinder = _Rewinder(services, services.definition.handler(name))
+    rewinder = _Rewinder(services, services.definition.handler(name), phases)
     await rewinder.prepare(to)
     if dry_run or confirm:
         plan = await rewinder.plan()
@@ -81,8 +93,9 @@ class _Rewinder:
     _progress: RewindProgress
     _earlier: RewindProgress | None
 
-    def __init__(self, services: Services, handler: Handler) -> None:
+    def __init__(self, services: Services, handler: Handler, phases: Phases) -> None:
         self._services = services
+        self._phases = phases
         self._handler = handler
         self._name = handler.name
         self._histories = _histories_of(services, handler)
@@ -93,7 +106,7 @@ class _Rewinder:
         """Refuse what cannot be done, and take up an unfinished rewind if there is one."""
         store = await self._services.migrated_store()
         await self._check_setup()
-        await self._team()
+        await self._workers()
         since = await self._time_of(to)
         given = to if isinstance(to, str) else _spelled(since)
         bookmark = (await store.schedules.read())[0].get(self._name, Bookmark())
@@ -108,17 +121,19 @@ class _Rewinder:
 
     async def plan(self) -> Rewind:
         survey = self._survey()
-        async for _ in survey.pages():
+        async for _ in self._pages(survey, "Reading the streams"):
             pass
-        survey.lines_to_withdraw()  # which refuses a blocked key
-        return self._report(survey)
+        survey.to_withdraw()  # which refuses a blocked key
+        return await self._report(survey)
 
     async def run(self) -> Rewind:
         # Asked again, since the handler may have been paused while the question stood.
         await self._save(replace(self._progress, resumes=await self._resumes(self._earlier)))
         try:
             await handlers.pause(self._services, self._name)
-            await self._until_at_rest()
+            with self._phases("Waiting for the workers"):
+                await self._until_at_rest()
+            await self._fence_dead_workers()
             before = await self._protect_duplicates()
         except BaseException:
             if not self._continues:
@@ -131,22 +146,14 @@ class _Rewinder:
         await self._forget()
         await self._move_back()  # again, in case a worker that had been given up has read since
         await self._end()
-        return self._report(before)
+        return await self._report(before)
 
     # The steps, in order
 
     async def _until_at_rest(self) -> None:
-        """Every live worker must say that it has seen this pause, and holds no message."""
         version = (await self._control()).version
         give_up = time.monotonic() + self._handler.timeout + _TO_REST
-        while (
-            busy := [
-                one
-                for one in await self._team()
-                if (one.score.paused or {}).get(self._name, 0) < version
-            ]
-            or await self._readers_of_unread()
-        ):
+        while busy := await self._busy_workers(version) or await self._readers_of_unread():
             if not (await self._control()).paused:
                 raise SemelError(f"someone has resumed handler {self._name!r}. Rewind it again.")
             if time.monotonic() > give_up:
@@ -156,12 +163,27 @@ class _Rewinder:
                 )
             await asyncio.sleep(_POLL)
 
+    async def _fence_dead_workers(self) -> None:
+        """One that is only frozen could commit when it wakes, into tables that are then cleared.
+
+        So their claims are taken over. This claimant is no worker, which leaves them free again.
+        """
+        store = self._services.store
+        requests = [
+            ClaimRequest(one.key, one.handler, one.message_id or "", one.content, b"")
+            for one in await store.unfinished.running(Filter(self._name))
+            if one.content and one.owner != ABORTED
+        ]
+        if requests:
+            claimant = Claimant(f"rewind-{secrets.token_hex(8)}", secrets.randbits(52))
+            await store.records.claim(claimant, requests)
+
     async def _protect_duplicates(self) -> Survey:
         """Now, since the group's place is what shows that an expired message was handled."""
         survey = self._survey()
-        async for page in survey.pages():
+        async for page in self._pages(survey, "Checking the messages"):
             await self._services.store.contents.keep(page.keep, self._handler.ttl)
-        survey.lines_to_withdraw()
+        survey.to_withdraw()
         return survey
 
     async def _move_back(self) -> None:
@@ -171,12 +193,12 @@ class _Rewinder:
 
     async def _forget(self) -> None:
         survey, contents = self._survey(), self._services.store.contents
-        async for page in survey.pages():
+        async for page in self._pages(survey, "Forgetting the messages"):
             await contents.forget(page.forget)
-        for line in survey.lines_to_withdraw():
-            if not await contents.withdraw(line):
+        for key, waiting in survey.to_withdraw().items():
+            if not await contents.withdraw(waiting):
                 raise SemelError(
-                    f"key {line[0].ordering_key!r} of handler {self._name!r} has a waiting message "
+                    f"key {key!r} of handler {self._name!r} has a waiting message "
                     "that the stream lacks. Abort and discard that one, then rewind again."
                 )
 
@@ -204,15 +226,35 @@ class _Rewinder:
         times = self._progress.since, self._progress.cutoff
         return Survey(self._services, self._handler, self._histories, *times)
 
-    def _report(self, survey: Survey) -> Rewind:
+    async def _pages(self, survey: Survey, phase: str) -> AsyncIterator[Page]:
+        with self._phases(phase) as progress:
+            async for page in survey.pages(progress):
+                yield page
+
+    async def _report(self, survey: Survey) -> Rewind:
         return Rewind(
             *(self._name, _spelled(self._progress.since), survey.done, survey.unrecorded),
             *(dict(survey.steps), dict(survey.skipped)),
             consequences=list(_consequences(survey, self._continues)),
-            warnings=survey.warnings,
+            warnings=[*survey.warnings(), *await self._warn_of_silent_workers()],
             continued=self._continues,
             paused=not self._progress.resumes,
         )
+
+    async def _warn_of_silent_workers(self) -> list[str]:
+        """Storing an ordered message needs no claim, so no fence stops a worker that wakes."""
+        if not self._handler.order_by:
+            return []
+        gone = await self._services.store.workers.gone(_GONE_WORKERS)
+        listed = await self._workers()
+        silent = {(one.pid, one.host) for one in gone if self._name in one.handlers}
+        silent |= {(one.pid, one.host) for one in listed if not one.live}
+        silent -= {(one.pid, one.host) for one in listed if one.live}
+        return [
+            f"the worker with pid {pid} on {host} has gone silent. If it is only frozen, kill it: "
+            "on waking, it could put a message ahead of the earlier ones of its key."
+            for pid, host in sorted(silent)
+        ]
 
     async def _control(self) -> FlowControl:
         controls, _ = await self._services.store.flow_control.read()
@@ -246,17 +288,23 @@ class _Rewinder:
                 f"handler {self._name!r} has never run on this broker and store. Check their URLs."
             )
 
-    async def _team(self) -> list[WorkerStatus]:
-        """The live workers that run the handler."""
-        team = [w for w in await workers(self._services) if w.live and self._name in w.handlers]
-        for worker in team:
-            if worker.score.paused is None:
+    async def _workers(self) -> list[WorkerStatus]:
+        """Those that run the handler, and have not been declared dead."""
+        listed = [one for one in await workers(self._services) if self._name in one.handlers]
+        for worker in listed:
+            if worker.live and worker.score.paused is None:
                 raise SemelError(
                     f"handler {self._name!r} runs on semel 0.1.0 in pid {worker.pid} on "
                     f"{worker.host}, which cannot tell when it has come to rest. "
                     "Upgrade or stop that worker."
                 )
-        return team
+        return listed
+
+    async def _busy_workers(self, version: int) -> list[WorkerStatus]:
+        """Each must say that it has seen this pause and holds no message, or be declared dead."""
+        await self._services.store.workers.reap(_ANY_LEASE)
+        listed = await self._workers()
+        return [one for one in listed if (one.score.paused or {}).get(self._name, 0) < version]
 
     async def _readers_of_unread(self) -> list[WorkerStatus]:
         """Redelivered messages join their ordering keys by way of the store, even in a pause."""
@@ -264,8 +312,8 @@ class _Rewinder:
         unread = counts.get(unread_name(self._handler.queue), Counts())
         if not (left := unread.running + unread.waiting):
             return []
-        if team := await self._team():
-            return team
+        if listed := await self._workers():
+            return listed
         raise SemelError(
             f"handler {self._name!r} has {counted(left, 'redelivered message')} that no worker "
             "has put in order yet. Start a worker, and rewind again."
@@ -292,6 +340,7 @@ def _consequences(survey: Survey, continues: bool) -> Iterator[str]:
     yield f"The handler runs again for {counted(survey.done, 'done message')}."
     if survey.unrecorded:
         yield f"It also runs for {counted(survey.unrecorded, 'message')} of which it has no record."
+    yield "It reads each as the stream has it, without any edit that was made to a dead letter."
     yield "It repeats their writes. semel clears none of your tables."
     yield "It publishes again whatever it publishes for them. Default ids stay the same."
     for step, count in survey.steps.items():

@@ -3,9 +3,10 @@
 import hashlib
 import re
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
-from typing import Self, TypeAlias, TypedDict, get_args
+from typing import Self, TypeAlias, TypedDict, TypeVar, get_args
 
 from msgspec import structs
 
@@ -18,11 +19,15 @@ from semel.messages.causes import GROUP_ID, cause_of
 from semel.messages.envelope import encode_envelope
 from semel.messages.producers import id_text
 
+T = TypeVar("T")
+
 Moment: TypeAlias = datetime | timedelta | str
 """A time, an age, or either as text: `2025-01-31T09:00`, `2h`. A time with no zone is local."""
 
 Progress: TypeAlias = Callable[[int], None]
-"""Is told of each number of dead letters that an operation has been through."""
+"""Is told of each number of messages that an operation has been through."""
+Phases: TypeAlias = Callable[[str], AbstractContextManager[Progress]]
+"""Is entered for each part of a long operation, with that part's name."""
 
 PAGE = 500
 CHUNK_BYTES = 8 * 2**20
@@ -35,6 +40,10 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
 def unwatched(amount: int) -> None:
     """The progress that nobody follows."""
+
+
+def unwatched_phases(name: str) -> AbstractContextManager[Progress]:
+    return nullcontext(unwatched)
 
 
 class Filters(TypedDict, total=False):
@@ -150,7 +159,7 @@ async def count(store: Store, selection: Selection) -> int:
 
 async def whole(store: Store, dead_letters: Iterable[Record]) -> AsyncIterator[list[Record]]:
     """Those that are still dead, with all they hold, a few megabytes at a time."""
-    for chunk in _by_size(dead_letters):
+    for chunk in by_size(dead_letters, lambda one: one.size):
         # One that has been read whole stays as it was read.
         found = await store.records.find([one.key for one in chunk if one.envelope is None])
         found += [one for one in chunk if one.envelope is not None]
@@ -240,15 +249,16 @@ def _matches(dead_letter: Record, where: Filter) -> bool:
     )
 
 
-def _by_size(dead_letters: Iterable[Record]) -> Iterator[list[Record]]:
-    chunk: list[Record] = []
+def by_size(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    """In chunks of up to CHUNK_BYTES. A larger item makes a chunk of its own."""
+    chunk: list[T] = []
     size = 0
-    for dead_letter in dead_letters:
-        if chunk and size + dead_letter.size > CHUNK_BYTES:
+    for item in items:
+        if chunk and size + size_of(item) > CHUNK_BYTES:
             yield chunk
             chunk, size = [], 0
-        chunk.append(dead_letter)
-        size += dead_letter.size
+        chunk.append(item)
+        size += size_of(item)
     if chunk:
         yield chunk
 

@@ -2,10 +2,9 @@
 
 import asyncio
 from collections.abc import Awaitable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import Literal, TypeAlias, TypeVar
+from typing import Literal, TypeVar
 
 from semel.api.definition import Definition
 from semel.api.policies import Batch, Flow, flow_of
@@ -21,10 +20,10 @@ from semel.dedupe.model import (
     Registration,
 )
 from semel.errors import SemelError, Unavailable, UsageError
-from semel.monitoring.counters import OUTCOMES, Stats, stats_in
+from semel.monitoring.counters import Stats, stats_in
 from semel.operations.claims import ClaimCounts, Heartbeats, silence_of
 from semel.operations.rewind_progress import progress_in
-from semel.runtime.heartbeat import LONGEST_INTERVAL, interval_for
+from semel.runtime.heartbeat import interval_for
 from semel.runtime.scheduler import position_in
 from semel.runtime.services import Services
 
@@ -33,15 +32,6 @@ T = TypeVar("T")
 PATIENCE = 10.0
 BLOCKED_KEYS = 20
 GONE_WORKERS = 20
-
-Rates: TypeAlias = Mapping[str, float]
-"""Messages a second, by outcome."""
-Throughput: TypeAlias = Mapping[str, Rates | None]
-"""By handler; None until each of its workers has been heard from twice."""
-
-INTERVAL = LONGEST_INTERVAL
-"""Seconds between looks. Stats are no fresher than heartbeats."""
-_SILENT = 2 * LONGEST_INTERVAL
 _IN_TRANSIT = 0.5
 
 
@@ -176,7 +166,8 @@ async def _look(services: Services) -> Status:
     claims, members = await store.unfinished.claims(), await store.workers.members()
     controls, now = await store.flow_control.read()
     bookmarks, _ = await store.schedules.read()
-    team, claim_counts = _team(members, claims, now), Heartbeats(members, now).counts(claims)
+    worker_rows = _worker_rows(members, claims, now)
+    claim_counts = Heartbeats(members, now).counts(claims)
 
     def row(name: str) -> HandlerStatus:
         one, backlog, count = known.get(name), backlogs.get(name), counts.get(name, Counts())
@@ -191,7 +182,7 @@ async def _look(services: Services) -> Status:
             running=count.running,
             waiting=count.waiting,
             dead=count.dead,
-            workers=sum(worker.live and name in worker.handlers for worker in team),
+            workers=sum(worker.live and name in worker.handlers for worker in worker_rows),
             behind=count.behind,
             paused=control.paused,
             rate=handler.rate if handler else None,
@@ -212,14 +203,16 @@ async def _look(services: Services) -> Status:
     others = sorted(name for name in left if name not in known)
     rows = [row(name) for name in (*known, *others)]
     outbox = await store.outbox.counts()
-    held = [
+    blocked = [
         BlockedKeyStatus(
-            hold.first.handler, hold.first.ordering_key, hold.behind, holder_of(hold.first)
+            one.first.handler, one.first.ordering_key, one.behind, holder_of(one.first)
         )
-        for hold in await store.ordering.blocked(BLOCKED_KEYS)
+        for one in await store.ordering.blocked(BLOCKED_KEYS)
     ]
     more = _schedules(services, bookmarks), await store.workers.gone(GONE_WORKERS)
-    return Status(services.definition.name, now, rows, held, outbox, team, broker_error, *more)
+    return Status(
+        services.definition.name, now, rows, blocked, outbox, worker_rows, broker_error, *more
+    )
 
 
 def _stopped_by(
@@ -252,7 +245,7 @@ def _schedules(services: Services, bookmarks: Mapping[str, Bookmark]) -> list[Sc
 def _orphaned(claims: int, backlog: Backlog | None, broker_error: str | None) -> int | None:
     if claims and (broker_error or (backlog and backlog.ready is None)):
         return None
-    to_come = (backlog.ready or 0) + (backlog.unacknowledged or 0) if backlog else 0
+    to_come = backlog.total if backlog else 0
     return claims if claims > to_come else 0
 
 
@@ -286,8 +279,8 @@ async def check_handler(services: Services, name: str | None) -> None:
 
 
 async def workers(services: Services) -> list[WorkerStatus]:
-    """Without what they hold."""
-    return _team(await services.store.workers.members(), {}, await services.store.now())
+    """Without what they one."""
+    return _worker_rows(await services.store.workers.members(), {}, await services.store.now())
 
 
 def subscription_of(handler: Registration) -> Subscription:
@@ -315,7 +308,7 @@ async def _backlogs(
     }
 
 
-def _team(
+def _worker_rows(
     members: Sequence[Member], claims: Mapping[tuple[str, str], int], now: datetime
 ) -> list[WorkerStatus]:
     def row(member: Member) -> WorkerStatus:
@@ -332,73 +325,3 @@ def _team(
         )
 
     return [row(member) for member in sorted(members, key=lambda one: (one.host, one.pid))]
-
-
-@dataclass(frozen=True)
-class Sighting:
-    status: Status | None
-    throughput: Throughput
-    store_error: str | None
-    """Why there is no status, if there is none."""
-
-
-class Watch:
-    def __init__(self, services: Services) -> None:
-        self._services = services
-        self._rate_tracker = RateTracker()
-
-    async def check(self) -> None:
-        """Raise for a wrong URL or password, which no amount of watching will fix."""
-        with suppress(Unavailable):
-            await promptly("store", self._services.migrated_store())
-
-    async def look(self) -> Sighting:
-        try:
-            # Longer than a silent broker is given, so that the store is not blamed for it.
-            report = await promptly("store", status(self._services), 2 * PATIENCE)
-        except SemelError as error:
-            return Sighting(None, {}, str(error))
-        self._rate_tracker.note(report.time, report.workers)
-        rates = {one.name: self._rate_tracker.rates(one.name) for one in report.handlers}
-        return Sighting(report, rates, None)
-
-
-class RateTracker:
-    """Rates from the stats of workers that come and go. No I/O.
-
-    Each worker is compared only with itself: a sum of stats would fall when one left.
-    """
-
-    def __init__(self) -> None:
-        self._noted_at: datetime | None = None
-        self._spans: dict[str, tuple[Stats | None, Stats]] = {}
-        """By worker, the last two stats that were seen."""
-        self._beating: list[WorkerStatus] = []
-
-    def note(self, now: datetime, workers: Sequence[WorkerStatus]) -> None:
-        gap = (now - (self._noted_at or now)).total_seconds()
-        self._spans = {worker.id: self._span(worker, gap) for worker in workers}
-        self._beating = [one for one in workers if one.live and one.heartbeat_age < _SILENT]
-        self._noted_at = now
-
-    def rates(self, handler: str) -> Rates | None:
-        rates = dict.fromkeys(OUTCOMES, 0.0)
-        for worker in self._beating:
-            before, after = self._spans[worker.id]
-            if handler not in after.outcomes:
-                continue
-            if not before:
-                return None
-            earlier, later = before.outcomes.get(handler, {}), after.outcomes[handler]
-            for outcome in rates:
-                gained = later.get(outcome, 0) - earlier.get(outcome, 0)
-                rates[outcome] += gained / (after.seconds - before.seconds)
-        return rates
-
-    def _span(self, worker: WorkerStatus, gap: float) -> tuple[Stats | None, Stats]:
-        stats = worker.score
-        if span := self._spans.get(worker.id):
-            return (span[1], stats) if stats.seconds > span[1].seconds else span
-        # A worker that started since the last look began at zero. An older one needs two looks.
-        is_new = 0 < stats.seconds <= gap
-        return (Stats() if is_new else None), stats

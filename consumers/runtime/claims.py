@@ -28,6 +28,9 @@ class Claims:
         self._records = records
         self._reconnector = reconnector
         self._heartbeat = heartbeat
+        self.on_rejoin: list[Callable[[], Awaitable[None]]] = []
+        """Awaited before the first claim after this worker was declared dead. Each is one try."""
+        self._rejoins = 0
         self._tokens = count(secrets.randbits(52))
         self._asking: set[int] = set()
         self._held: dict[int, tuple[Claim, str]] = {}
@@ -110,6 +113,10 @@ class Claims:
 
     async def _ask(self, request: Callable[[Claimant], Awaitable[Answers]]) -> Answers:
         worker = await self._heartbeat.identity()
+        if (rejoins := self._heartbeat.rejoins) != self._rejoins:
+            for catch_up in self.on_rejoin:
+                await catch_up()
+            self._rejoins = rejoins
         claimant = self._claimant(worker)
         # If the reply is lost, the token ends up not held, which frees what it was granted.
         self._asking.add(claimant.token)

@@ -8,12 +8,12 @@ from functools import partial
 from semel.api import threads
 from semel.api.dead_letter import DeadLetter, add_cause
 from semel.api.events import MessageRef
-from semel.api.handler import DEFAULTS
+from semel.api.handler import DEFAULT_TTL
 from semel.api.hooks import around
 from semel.dedupe.model import Claim, Commit, Record
 from semel.drivers.reconnect import BatchRequest
 from semel.drivers.text import one_line
-from semel.errors import UnknownError, seconds
+from semel.errors import UnknownError
 from semel.messages.causes import cause_of
 from semel.messages.envelope import Envelope, decode_envelope, encode_envelope, with_failure
 from semel.messages.identity import unkeyed_key
@@ -60,7 +60,7 @@ class DeadLetterWriter:
         ttl: float | None = 0
         if envelope.assigned_id or envelope.original is not None:
             handler = self._runtime.app.handlers.get(holder.handler)
-            ttl = handler.ttl if handler else seconds(DEFAULTS["ttl"] or 0, "ttl")
+            ttl = handler.ttl if handler else DEFAULT_TTL
         await self._removals.submit(Commit(holder, ttl))
         self._runtime.claims.let_go(holder)
 

@@ -101,12 +101,18 @@ class FlowController:
 
 
 async def read_flow_controls(runtime: Runtime, controllers: Iterable[FlowController]) -> None:
-    stored, now = await runtime.reconnector.call(runtime.store.flow_control.read)
+    await runtime.reconnector.call(partial(_read_once, runtime, controllers))
+
+
+async def _read_once(runtime: Runtime, controllers: Iterable[FlowController]) -> None:
+    stored, now = await runtime.store.flow_control.read()
     for controller in controllers:
         controller.learn(stored.get(controller.handler.name, FlowControl()), now)
 
 
 async def follow_flow_controls(runtime: Runtime, controllers: Iterable[FlowController]) -> None:
+    # A rewind does not wait for a dead worker, so one that returns must first learn of the pause.
+    runtime.claims.on_rejoin.append(partial(_read_once, runtime, controllers))
     while True:
         await asyncio.sleep(_POLL)
         await read_flow_controls(runtime, controllers)

@@ -42,6 +42,8 @@ class Heartbeat:
         self._ids = (f"{services.process}-{life}" for life in count(1))
         self._proof = "", 0.0
         """A worker id, and until when nobody can have declared it dead. Replaced as one value."""
+        self.rejoins = 0
+        """How often it has found that it was declared dead."""
         self._contact_since = 0.0
         self._stop: Future[None] = Future()
         self._stopped: Future[None] = Future()
@@ -101,6 +103,7 @@ class Heartbeat:
         if not worker or not await workers.beat(worker, stats):
             if worker:
                 log.warning("this worker was silent for over its lease, and lost its claims")
+                self.rejoins += 1
             worker = next(self._ids)
             await workers.join(self._member(worker, stats))
         self._proof = worker, sent + self._lease

@@ -326,4 +326,30 @@ async def test_the_report_says_what_the_broker_may_still_hold(make_trial, broker
         with redis.Redis.from_url(broker_url) as client:
             assert done.in_streams == [f"orders/{client.xrange('orders')[0][0].decode()}"]
     else:
-        assert "queues hold at least 2 messages" in done.elsewhere[-1]
+        assert "queues held at least 2 messages" in done.elsewhere[-1]
+
+
+@pytest.mark.parametrize("begins_in", ["broker", "outbox"])
+async def test_a_message_that_dies_behind_the_search_is_not_passed_over_in_silence(
+    make_trial, broker_url, begins_in, monkeypatch
+):
+    shop = Shop(trial := make_trial(broker_url))
+    if begins_in == "broker":
+        await shop.send(order("a", die=ANN))
+    else:
+        await shop.handle(order("a", remind=ANN))
+    sizes = trial.store.contents.sizes
+
+    async def then_handle_it(cursor):
+        answer = await sizes(cursor)
+        await trial.store.advance(3600)
+        await trial.drain()
+        return answer
+
+    monkeypatch.setattr(trial.store.contents, "sizes", then_handle_it)
+    done = await erase(trial.services, ANN)
+    if begins_in == "broker":
+        assert ANN in (await shop.app.dead_letters.show("a")).error
+        assert any("Erase again once" in sentence for sentence in done.elsewhere)
+    else:
+        assert [one.state for one in done.left] == ["unsent"]

@@ -1,10 +1,12 @@
-"""Listing does not slow down with the number of waiting messages."""
+"""Listing does not slow down with the number of waiting messages or dead letters."""
 
 import time
 
 import pytest
 
+from semel.operations.steps import unresolved
 from tests.dedupe.cast import HOUR, Worker, request, reschedule
+from tests.operations.test_steps import Till
 
 
 @pytest.mark.slow
@@ -34,3 +36,23 @@ async def test_listing_takes_under_a_second_with_a_million_waiting(trial, ordere
         assert len(await trial.app.messages.list(*ids, limit=50, **filters)) == count
         print(f"{ids} {filters}: {(took := time.monotonic() - began):.3f} s")
         assert took < 1
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+async def test_steps_in_doubt_are_listed_as_fast_among_many_dead_letters(trial):
+    await Till(trial).order()
+    worker, took = await Worker(trial.store).join(), []
+    for batches in 1, 49:
+        for batch in range(batches):
+            claims = await worker.claim_many(2000, f"m{batches}-{batch}-")
+            await trial.store.records.reschedule([reschedule(c, reason="failed") for c in claims])
+        took.append(min([await _time_of_steps_list(trial) for _ in range(5)]))
+    print(f"among 2,000 dead letters: {took[0]:.4f} s, among 100,000: {took[1]:.4f} s")
+    assert took[1] < 2 * took[0] + 0.02
+
+
+async def _time_of_steps_list(trial):
+    began = time.monotonic()
+    assert len([one async for one in unresolved(trial.services)]) == 1
+    return time.monotonic() - began

@@ -3,18 +3,21 @@
 import asyncio
 import itertools
 import json
+import threading
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
 import pytest
 import redis
 
-from semel import Batch, Context, Message, Reject, RetryLater, SemelError, UsageError
+from semel import Batch, Context, Message, Reject, Retry, RetryLater, SemelError, UsageError
 from semel.dedupe.model import Member
 from semel.messages.identity import record_key
 from semel.operations import handlers
 from semel.operations.rewind import rewind
 from semel.operations.rewind_survey import DISCARDED, EARLIER, UNFINISHED, UNUSABLE
 from semel.operations.status import status
+from semel.runtime.heartbeat import Heartbeat
 from tests.waiting import eventually
 
 DAY = 86400
@@ -89,7 +92,7 @@ async def test_only_done_messages_run_again_and_each_once(make, store_url):
     await one.app.dead_letters.discard("x")
 
     plan = await one.rewind(dry_run=True)
-    assert (plan.messages, plan.steps, plan.warnings) == (3, {"mail": 1}, [])
+    assert (plan.messages, plan.steps, len(plan.warnings)) == (3, {"mail": 1}, 1)
     assert plan.skipped == {UNFINISHED: 2, DISCARDED: 1, UNUSABLE: 2}
     assert not (await one.status()).backlog
     assert await one.rewind() == plan
@@ -170,6 +173,86 @@ async def test_a_run_under_way_is_waited_for_and_then_repeated(make):
         assert await one.trial.ledger() == ["a", "b"]
         await handlers.resume(one.trial.services, "project")
     assert await one.rebuilt() == "aabb"
+
+
+@pytest.mark.parametrize("order_by", [None, pytest.param("key", marks=pytest.mark.slow)])
+async def test_a_frozen_worker_that_wakes_commits_nothing_until_the_handler_resumes(
+    make, store_url, order_by, monkeypatch
+):
+    is_frozen, beat = threading.Event(), Heartbeat._beat
+
+    async def beat_unless_frozen(*args):
+        if not is_frozen.is_set():
+            await beat(*args)
+
+    monkeypatch.setattr(Heartbeat, "_beat", beat_unless_frozen)
+    monkeypatch.setattr("semel.runtime.flow_control._POLL", 600)  # it must not learn by luck
+    monkeypatch.setattr("semel.runtime.aborts._POLL", 600)
+    one = make(store_url, order_by=order_by)
+    await one.handled("a")
+    one.gate.clear()
+    one.add("b")
+    async with one.trial.running(lease=0.6):
+        await eventually(lambda: "b" in one.ran)
+        is_frozen.set()
+        await handlers.pause(one.trial.services, "project")
+        await one.rewind()
+
+        async def has_stopped():
+            return (await one.status()).waiting or await one.trial.ledger() != ["a"]
+
+        is_frozen.clear()
+        one.gate.set()
+        await eventually(has_stopped)
+    assert await one.trial.ledger() == ["a"]  # the operator may clear it now
+    await handlers.resume(one.trial.services, "project")
+    assert await one.rebuilt() == "aab"
+
+
+async def test_a_silent_worker_that_could_break_the_order_is_named(make):
+    one = make(order_by="key")
+    await one.handled("a")
+    await one.trial.store.workers.join(Member("w", "w", "host", 7, ("project",), 0.001))
+    await asyncio.sleep(0.01)
+    for dry_run in True, False:
+        [warning] = (await one.rewind(dry_run=dry_run)).warnings
+        assert "pid 7 on host has gone silent" in warning
+
+
+async def test_replays_that_are_not_repeated_as_they_ran_are_named(make):
+    one = make(retry=Retry(first=600))
+    one.errors = {"e": Reject("no"), "r": LookupError("once"), "w": RetryLater(600)}
+    one.add("a", "e", "r", "w")
+    one.add("a", body='{"other": "content"}')
+    await one.trial.drain(due_only=True)
+    one.errors.clear()
+    await one.app.dead_letters.edit("e", {"fixed": True})
+    await one.app.dead_letters.replay("e")
+    await one.app.dead_letters.replay(reason="conflict", as_id="n")
+    await one.app.messages.retry(handler="project")
+    assert await one.rebuilt() == "aenrw"
+
+    new_id, edited = (await one.rewind()).warnings
+    assert new_id.endswith(f": events/{one.client.xrevrange('events')[0][0].decode()}.")
+    assert edited.endswith(": 'e'.")
+    assert await one.rebuilt() == "aaeenrrww"
+
+
+async def test_each_phase_shows_its_progress_and_none_is_open_at_the_question(make):
+    one, shown = make(), []
+    await one.handled("a", age=7200)
+    await one.handled("b", "c")
+
+    @contextmanager
+    def phase(name):
+        amounts = []
+        yield amounts.append
+        shown.append(sum(amounts))
+
+    await rewind(
+        one.trial.services, "project", "1h", confirm=lambda _: shown.append("?"), phases=phase
+    )
+    assert shown == [3, "?", 0, 3, 3]
 
 
 async def _heartbeats(one, count):

@@ -3,7 +3,8 @@
 from datetime import UTC, datetime, timedelta
 
 from semel.monitoring.counters import Stats
-from semel.operations.status import RateTracker, WorkerStatus, workers
+from semel.operations.status import WorkerStatus, workers
+from semel.operations.watch import RateTracker
 from tests.waiting import eventually
 
 
