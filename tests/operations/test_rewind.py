@@ -192,18 +192,14 @@ async def test_a_frozen_worker_that_wakes_commits_nothing_until_the_handler_resu
     await one.handled("a")
     one.gate.clear()
     one.add("b")
-    async with one.trial.running(lease=0.6):
+    async with one.trial.running(lease=0.6) as worker:
         await eventually(lambda: "b" in one.ran)
         is_frozen.set()
         await handlers.pause(one.trial.services, "project")
         await one.rewind()
-
-        async def has_stopped():
-            return (await one.status()).waiting or await one.trial.ledger() != ["a"]
-
         is_frozen.clear()
         one.gate.set()
-        await eventually(has_stopped)
+        await eventually(lambda: not worker.is_busy)
     assert await one.trial.ledger() == ["a"]  # the operator may clear it now
     await handlers.resume(one.trial.services, "project")
     assert await one.rebuilt() == "aab"
