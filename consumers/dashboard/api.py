@@ -41,13 +41,11 @@ class Request(Struct, forbid_unknown_fields=True, kw_only=True):
 
 
 class Filtered(Request, kw_only=True):
-    """A question about the dead letters that match these."""
+    """About the messages that match these."""
 
     handler: str | None = None
     topic: str | None = None
-    reason: str | None = None
     error: str | None = None
-    group: str | None = None
     since: str | None = None
     until: str | None = None
 
@@ -56,7 +54,15 @@ class Filtered(Request, kw_only=True):
         return Selection(**filters, any_case=True)
 
 
-class Chosen(Filtered, kw_only=True):
+class FilteredDeadLetters(Filtered, kw_only=True):
+    reason: str | None = None
+    group: str | None = None
+
+    def selection(self) -> Selection:
+        return replace(super().selection(), reason=self.reason, group=self.group)
+
+
+class Chosen(FilteredDeadLetters, kw_only=True):
     """A change to dead letters, which must say outright if it means all of them."""
 
     ids: Sequence[str] = ()
@@ -77,7 +83,7 @@ class GetOverview(Request):
         return monitor.overview(self.after)
 
 
-class ListGroups(Filtered):
+class ListGroups(FilteredDeadLetters):
     """Its `since` and `until` pin the selection, so that a bulk action takes nothing unseen."""
 
     async def answer(self, services: Services, monitor: Monitor) -> Any:
@@ -96,7 +102,7 @@ class ListGroups(Filtered):
         }
 
 
-class ListDeadLetters(Filtered):
+class ListDeadLetters(FilteredDeadLetters):
     after_time: Annotated[datetime, Meta(tz=True)] | None = None
     after_id: Annotated[str, Meta(pattern=r"^([0-9a-f]{32})?\Z")] = ""
     skip: Annotated[int, Meta(ge=0)] = 0
@@ -142,51 +148,34 @@ class InspectMessage(Request):
 
     async def answer(self, services: Services, monitor: Monitor) -> Any:
         topics = [self.topic.strip()] if self.topic else ()
-        message_statuses = await inspection.inspect(services, self.id, topics, stack=True)
-        if not message_statuses and self.id != self.id.strip():  # as from a copy and paste
-            message_statuses = await inspection.inspect(
-                services, self.id.strip(), topics, stack=True
-            )
+        for id in dict.fromkeys([self.id, self.id.strip()]):  # as from a copy and paste
+            if found := await inspection.inspect(services, id, topics, stack=True):
+                break
         return {
-            "fates": [
-                replace(one, steps=list(map(_with_text, one.steps))) for one in message_statuses
-            ],
+            "fates": [replace(one, steps=list(map(_with_text, one.steps))) for one in found],
             "need_topic": inspection.unsearchable(services),
         }
 
 
-class FilteredMessages(Request, kw_only=True):
-    """About the unfinished messages that match these."""
-
-    handler: str | None = None
-    topic: str | None = None
-    error: str | None = None
-
-    def selection(self, **more: Any) -> Selection:
-        filters = {name: getattr(self, name) for name in FilteredMessages.__struct_fields__}
-        return Selection(**filters, any_case=True, **more)
-
-
-class ListMessages(FilteredMessages):
-    """Its `until` pins the selection, so that a bulk retry takes nothing unseen."""
+class ListMessages(Filtered):
+    """Its `since` and `until` pin the selection, so that a bulk retry takes nothing unseen."""
 
     state: str | None = None
     limit: Annotated[int, Meta(ge=1, le=500)] = ROWS
 
     async def answer(self, services: Services, monitor: Monitor) -> Any:
-        now = await services.store.now()
-        selection = self.selection(limit=self.limit + 1)
+        selection = replace(self.selection(), limit=self.limit + 1)
+        pinned = selection.pinned(await services.store.now())
         found = [one async for one in listing(services, selection, self.state)]
-        return {"items": found[: self.limit], "more": len(found) > self.limit, "until": now}
+        return {**_page(found, self.limit), "since": pinned.since, "until": pinned.until}
 
 
-class RetryMessages(FilteredMessages):
+class RetryMessages(Filtered):
     ids: Sequence[str] = ()
-    until: str | None = None
     dry_run: bool = False
 
     async def answer(self, services: Services, monitor: Monitor) -> Any:
-        selection = self.selection(ids=self.ids, until=self.until)
+        selection = replace(self.selection(), ids=self.ids)
         if selection.is_everything:
             raise UsageError("nothing is chosen. Give ids or a filter.")
         return await steering.retry(services, selection, dry_run=self.dry_run)
@@ -312,8 +301,8 @@ async def _first(items: AsyncIterator[T]) -> list[T]:
     return found
 
 
-def _page(found: Sequence[Any]) -> dict[str, Any]:
-    return {"items": found[:ROWS], "more": len(found) > ROWS}
+def _page(found: Sequence[Any], size: int = ROWS) -> dict[str, Any]:
+    return {"items": found[:size], "more": len(found) > size}
 
 
 def _with_text(step: S) -> S:

@@ -41,4 +41,7 @@ async def test_an_operator_rewinds_and_erases_after_seeing_what_will_happen(
     assert len(await shop.dead()) == 1
     await confirm(page, "Erase")
     assert await shop.dead() == []
+    await button(page, "Preview erasure").click()
+    await confirm(page, "Erase")
+    await expect(page.locator(".toast.warn").last).to_contain_text("from 0 done records.")
     assert [url for url in [*urls, page.url] if "onerror" in url] == []

@@ -43,6 +43,9 @@ async def test_change_to_a_dead_letter_that_another_has_edited_is_refused(page, 
         await expect(page.locator("main")).to_contain_text(f'"before": "{verb}"')
         await cancel(page)
     assert (await shop.dead_letters.show("m")).payload == {"before": "Discard"}
+    await shop.dead_letters.edit("m", {"last": 1})
+    await button(page, "Refresh").click()
+    await expect(page.get_by_label("Payload")).to_contain_text('"last": 1')
 
 
 async def test_step_that_another_has_resolved_is_not_called_a_third_time(page, make_trial, serve):
@@ -74,11 +77,14 @@ async def test_result_that_does_not_fit_is_refused_with_the_reason(page, make_tr
     await page.goto((await serve(trial)).url + "/#/steps")
     await button(page, "Resolve").click()
     await page.get_by_role("textbox", name="Result").fill('{"id": 5}')
-    await refused(page, "Resolve and replay", "Expected `str`, got `int`")
-    await page.get_by_role("textbox", name="Result").fill('{"id": "ch_1"}')
+    await refused(page, "Resolve and replay", "Expected str, got int")
+    await expect(page.locator(".fault code").first).to_have_text("str")
+    await page.get_by_role("textbox", name="Result").fill('{"id": "a `b` c"}')
     await confirm(page, "Resolve and replay")
+    await search(page, "m")
+    await expect(page.locator("td[data-label=Result]")).to_contain_text("a `b` c")
     await trial.drain()
-    assert await trial.ledger() == ["ch_1"]
+    assert await trial.ledger() == ["a `b` c"]
 
 
 async def test_logged_result_that_does_not_fit_is_not_called_another_input(page, make_trial, serve):
@@ -94,6 +100,9 @@ async def test_page_and_filter_outlast_a_look_at_one_dead_letter(page, shop, ser
     await shop.stock(252)
     await shop.send("rejected")
     await page.goto((await serve(shop.trial)).url + "/#/letters")
+    await page.get_by_label("Error contains").fill("bang")
+    await page.keyboard.press("Enter")
+    await expect(page.locator(".empty")).to_contain_text("must be a part of the last error")
     await page.get_by_label("Error contains").fill(" BOOM ")
     await page.keyboard.press("Enter")
 
@@ -129,7 +138,7 @@ async def test_bulk_change_names_all_that_it_takes_and_warns_if_that_has_gone(
     dialog = page.get_by_role("dialog")
     await button(page, "Discard these 5").click()
     await expect(dialog).to_contain_text(
-        re.compile(r"Handlerbook.*orders.*lookup.*Died since.*\(last hour\)Died by")
+        re.compile(r"Handlerbook.*orders.*lookup.*Died after.*\(last hour\)Died before")
     )
     await cancel(page)
 

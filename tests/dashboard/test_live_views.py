@@ -9,12 +9,15 @@ import pytest
 from playwright.async_api import expect
 
 from semel import Breaker
+from semel.brokers.contract import Subscription
 from semel.operations.status import workers
 from tests.cli.errands import REFERENCE, Errands
 from tests.dashboard.test_page import button
 from tests.waiting import eventually
 
 PHONE = {"width": 375, "height": 400}
+ABOVE_ZERO = re.compile(r",(?!100)")
+"""In a chart's path, whose zero is at y = 100."""
 
 
 def row(page, handler):
@@ -86,6 +89,11 @@ async def test_pause_is_not_undone_by_a_second_click_and_is_no_failure(
         await eventually(lambda: "handler 'busy' is paused" in caplog.text)
         finish.set()
         await eventually(has_deferred)
+        await row(page, "busy").get_by_role("link").first.click()
+        await expect(page.locator("main")).to_contain_text("The charts show busy")
+        line = page.locator("figure", has_text="Throughput").locator
+        await expect(line("g.info .line")).to_have_attribute("d", ABOVE_ZERO)
+        await expect(line("g.bad .line")).not_to_have_attribute("d", ABOVE_ZERO)
         await page.get_by_role("link", name="Workers").click()
         await expect(page.locator("td[data-label=Deferred]")).to_have_text(
             re.compile("^([2-9]|10)$")
@@ -147,11 +155,17 @@ async def test_loaded_view_says_its_age_and_a_dialog_keeps_what_was_typed(page, 
     await expect(page.locator("dialog")).to_have_count(0)
 
 
-async def test_handler_says_which_neighbour_on_its_queue_stops_it(page, make_trial, serve):
-    trial = make_trial()
-    for name in ("first", "second"):
+async def test_shared_queue_is_charted_whole_and_a_handler_says_which_neighbour_stops_it(
+    page, make_trial, redis_url, serve
+):
+    trial, names = make_trial(redis_url), ("first", "second")
+    await trial.services.broker.declare(Subscription("shared", names))
+    for name in names:
         trial.app.handler(name, name=name, queue="shared")(lambda payload: None)
+    for topic in *names, "second":
+        await trial.app.publish(topic, {})
     await page.goto((await serve(trial)).url)
+    await expect(page.locator(".legend", has_text="in the broker")).to_have_text("3 in the broker")
     await button(page, "Pause first").click()
     await expect(row(page, "second")).to_contain_text("its queue with first, which is paused")
     await button(page, "Resume first").click()
@@ -168,7 +182,7 @@ async def test_killed_worker_is_late_and_then_gone_and_its_claims_are_told_apart
     errands = Errands(processes, tmp_path, broker_url, store_url)
     options = "--lease", "15", "--concurrency", "1"
     victim = errands.run(*options, "--only", "errand")
-    errands.run(*options, "--only", "chore")
+    survivor = errands.run(*options, "--only", "chore")
     async with errands.app:
         for number in range(2):
             await errands.send("wait", f"m{number}")
@@ -186,3 +200,7 @@ async def test_killed_worker_is_late_and_then_gone_and_its_claims_are_told_apart
     await page.get_by_role("link", name="Workers").click()
     gone = page.locator("tr", has_text=f"pid {victim.pid}")
     await expect(gone).to_contain_text(re.compile("gone.*2 of errand"))
+
+    survivor.kill()  # so nobody is left to declare it dead
+    await expect(page.locator("tr", has_text=f"pid {survivor.pid}")).to_contain_text("overdue")
+    await expect(page.locator("#banners")).to_contain_text(f"pid {survivor.pid}")

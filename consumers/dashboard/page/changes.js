@@ -50,7 +50,7 @@ function report({ count, skipped }) {
   if (!count && !reasons.length) tell("Nothing was left to replay.", "warn");
 }
 
-/** `needsId` is for a single dead letter that owns no record. */
+/** `needsId` is for a single unkeyed dead letter. */
 export function replay({ chosen, count, about, reasons, needsId }, reload, done = reload) {
   const forced = reasons.filter((reason) => reason in NEED_FORCE);
   ask({
@@ -71,7 +71,7 @@ export function replay({ chosen, count, about, reasons, needsId }, reload, done 
         ),
     ],
     async act({ as_id, force }) {
-      const request = { ...chosen, as_id: as_id || null, force: !!force };
+      const request = { ...chosen, as_id: as_id?.trim() || null, force: !!force };
       const tally = await send("replay", request, reload);
       const [why] = Object.keys(tally.skipped);
       if (why && count === 1) throw new Error(`It was not replayed: ${why}`);
@@ -107,14 +107,14 @@ export function discard({ chosen, count, about }, reload, done = reload) {
   });
 }
 
-export function edit(letter, text, reload) {
-  const { id, version } = letter;
+export function edit(deadLetter, text, reload) {
+  const { id, version } = deadLetter;
   const editor = h("textarea", { name: "text", rows: 16, spellcheck: "false" }, text);
   ask({
     title: "Edit the payload",
     verb: "Save",
     body: [
-      facts(targetOf(letter).about.slice(0, 2)),
+      facts(targetOf(deadLetter).about.slice(0, 2)),
       field("Payload", editor),
       detail("Saving does not replay it."),
     ],
@@ -126,8 +126,8 @@ export function edit(letter, text, reload) {
   });
 }
 
-export function resolve(letter, step, reload, done = reload) {
-  const { id, version } = letter;
+export function resolve(deadLetter, step, reload, done = reload) {
+  const { id, version } = deadLetter;
   const verdict = (value) => ({ type: "radio", name: "verdict", value, required: true });
   const applied = choice(verdict("applied"), "It took effect", "The handler gets this result.");
   const result = h("textarea", {
@@ -145,7 +145,7 @@ export function resolve(letter, step, reload, done = reload) {
     body: [
       h("p", {}, question),
       facts([
-        ...targetOf(letter).about.slice(0, 2),
+        ...targetOf(deadLetter).about.slice(0, 2),
         ["Key", code(step.key)],
         ["Logged result", step.result && code(step.result)],
       ]),

@@ -13,9 +13,9 @@ const GAP_SECONDS = 5;
 export function chart(title, times, now, lines) {
   const isCurrent = now - times.at(-1) <= GAP_SECONDS;
   const end = isCurrent ? times.at(-1) : now;
-  const window = WINDOWS.find((seconds) => seconds >= end - times[0]) ?? WINDOWS.at(-1);
+  const width = WINDOWS.find((seconds) => seconds >= end - times[0]) ?? WINDOWS.at(-1);
   const top = ceiling(Math.max(0, ...lines.flatMap((line) => line.values)));
-  const place = ([time, value]) => [100 + (100 * (time - end)) / window, 100 - (100 * value) / top];
+  const place = ([time, value]) => [100 + (100 * (time - end)) / width, 100 - (100 * value) / top];
   const legend = ({ name, tone, values }) => {
     const latest = h("strong", {}, rate(isCurrent ? values.at(-1) : null));
     return h("span", { class: `legend ${tone}` }, latest, " ", name);
@@ -26,7 +26,7 @@ export function chart(title, times, now, lines) {
     svg("path", { class: "grid", d: "M0 0H100M0 50H100M0 100H100" }),
     lines
       .toReversed()
-      .map((line) => drawn(line.tone, runs(times, line.values, end - window), place)),
+      .map((line) => drawn(line.tone, runs(times, line.values, end - width), place)),
   );
   return h(
     "figure",
@@ -38,7 +38,7 @@ export function chart(title, times, now, lines) {
       [top, top / 2, 0].map((value) => h("span", {}, rate(value))),
     ),
     plot,
-    h("div", { class: "x-axis" }, h("span", {}, `${span(window)} ago`), h("span", {}, "now")),
+    h("div", { class: "x-axis" }, h("span", {}, `${span(width)} ago`), h("span", {}, "now")),
   );
 }
 

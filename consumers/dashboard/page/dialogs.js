@@ -1,8 +1,7 @@
 // Asking before a change, and saying how it went.
 
-import { fill, h } from "./dom.js";
-import { sentence } from "./format.js";
-import { actions, button, prose } from "./parts.js";
+import { byId, fill, h } from "./dom.js";
+import { actions, button, sentence } from "./parts.js";
 
 /**
  * `act` gets the form's values. If it throws, the dialog stays open with what was typed.
@@ -48,7 +47,7 @@ export function ask({ title, body, verb, danger = false, act }) {
       leave();
     } catch (error) {
       isKept = wasKept;
-      fill(fault, prose(sentence(error.message)));
+      fill(fault, sentence(error.message));
       setBusy(false);
       submit.focus();
     }
@@ -61,9 +60,9 @@ export function ask({ title, body, verb, danger = false, act }) {
 /** Good news goes away by itself. Anything else stays until it is dismissed. */
 export function tell(text, tone = "good") {
   const dismiss = button("×", () => toast.remove(), { "aria-label": "Dismiss" });
-  const words = h("span", {}, prose(sentence(text)));
+  const words = h("span", {}, sentence(text));
   const toast = h("div", { class: `toast ${tone}` }, words, dismiss);
-  document.getElementById("toasts").append(toast);
+  byId("toasts").append(toast);
   if (tone === "good") setTimeout(() => toast.remove(), 5000);
 }
 

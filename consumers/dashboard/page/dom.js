@@ -7,6 +7,8 @@ export const h = (tag, attributes, ...children) =>
 export const svg = (tag, attributes, ...children) =>
   filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
+export const byId = (id) => document.getElementById(id);
+
 export const fill = (parent, ...children) => parent.replaceChildren(...nodes(children));
 
 /** As `fill`, keeping the nodes that stay, so that focus, selection and scrolling survive. */

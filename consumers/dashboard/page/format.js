@@ -1,4 +1,4 @@
-// Numbers, times and sentences as people read them.
+// Numbers and times as people read them.
 
 const UNITS = [
   ["d", 86400],
@@ -13,8 +13,6 @@ export const rate = (value) =>
 
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 
-export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
-
 export const sum = (values) => values.reduce((total, value) => total + value, 0);
 
 export function span(seconds) {
@@ -23,6 +21,8 @@ export function span(seconds) {
 }
 
 export const clock = (time) => new Date(time).toLocaleTimeString("en", { hourCycle: "h23" });
+
+export const dateAndTime = (time) => new Date(time).toLocaleString();
 
 export function relative(time) {
   const seconds = (Date.now() - new Date(time)) / 1000;

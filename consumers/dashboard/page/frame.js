@@ -1,31 +1,29 @@
 // What surrounds every view: the tabs' counts, the banners, and the form that asks for the token.
 
 import { keepToken } from "./api.js";
-import { fill, h, patch } from "./dom.js";
-import { clock, counted, number, sentence, sum } from "./format.js";
-import { code, field, prose } from "./parts.js";
-
-const element = (id) => document.getElementById(id);
+import { byId, fill, h, patch } from "./dom.js";
+import { clock, counted, number, sum } from "./format.js";
+import { code, field, sentence } from "./parts.js";
 
 /** `outage` is why the overview is out of date, as a title and a text, if it is. */
 export function drawFrame(overview, outage) {
   const { app, status } = overview ?? {};
   if (app) {
     document.title = `${app} · semel`;
-    element("app").textContent = app;
+    byId("app").textContent = app;
   }
   for (const [name, count] of Object.entries(status ? counts(status) : {})) {
-    element(`${name}-count`).textContent = count ? number(count) : "";
+    byId(`${name}-count`).textContent = count ? number(count) : "";
   }
-  element("outbox-count").classList.toggle("bad", status?.outbox.refused > 0);
+  byId("outbox-count").classList.toggle("bad", status?.outbox.refused > 0);
   document.body.classList.toggle("stale", !!outage);
   const since = status && ` The figures are from ${clock(status.time)}.`;
   const banners = outage ? [banner(outage, since)] : warnings(status).map((one) => banner(one));
-  patch(element("banners"), banners);
+  patch(byId("banners"), banners);
 }
 
 const banner = ([title, text], more) =>
-  h("p", {}, h("strong", {}, title), " ", prose(sentence(text)), more);
+  h("p", {}, h("strong", {}, title), " ", sentence(text), more);
 
 const counts = ({ handlers, outbox, workers }) => ({
   letters: sum(handlers.map((one) => one.dead)),
@@ -38,19 +36,18 @@ function warnings(status) {
   const [stall] = status.workers.flatMap((one) => Object.entries(one.score.stalls));
   const rewound = status.handlers.find((one) => one.rewinding);
   const orphaned = status.handlers.find((one) => one.orphaned);
-  const late = status.workers.filter((one) => one.state === "late");
-  const silent = late.map((one) => `pid ${one.pid} on ${one.host}`).join(", ");
+  const silent = status.workers.filter((one) => one.state !== "live");
   return [
-    late.length > 0 && [
-      `${counted(late.length, "worker")} may have died.`,
-      `No heartbeat from ${silent}.`,
+    silent.length > 0 && [
+      `${counted(silent.length, "worker")} may have died.`,
+      `No heartbeat from ${silent.map((one) => `pid ${one.pid} on ${one.host}`).join(", ")}.`,
     ],
     status.broker_error && ["Backlogs are unknown.", status.broker_error],
     stall && [`A worker is waiting for the ${stall[0]}.`, stall[1].error],
     orphaned && ["The store may have lost commits.", `Run \`semel orphans ${orphaned.name}\`.`],
     rewound && [
       `${rewound.name} is in the middle of a rewind.`,
-      `If nobody is still at it, rewind it to ${rewound.rewinding} again.`,
+      `If that was interrupted, rewind it to ${rewound.rewinding} again.`,
     ],
   ].filter(Boolean);
 }

@@ -5,14 +5,14 @@
 // Such a view says how old it is, and so does a live one that has fallen behind.
 
 import { getOverview } from "./api.js";
-import { fill, patch } from "./dom.js";
+import { byId, fill, patch } from "./dom.js";
 import { span } from "./format.js";
 import { drawFrame, signIn } from "./frame.js";
-import { card, empty, failure, go } from "./parts.js";
+import { empty, failure, go, panel } from "./parts.js";
 import { data } from "./views/data.js";
+import { deadLetter } from "./views/dead-letter.js";
+import { deadLetters } from "./views/dead-letters.js";
 import { handlers } from "./views/handlers.js";
-import { letter } from "./views/letter.js";
-import { letters } from "./views/letters.js";
 import { message } from "./views/message.js";
 import { messages } from "./views/messages.js";
 import { outbox } from "./views/outbox.js";
@@ -20,14 +20,15 @@ import { steps } from "./views/steps.js";
 import { workers } from "./views/workers.js";
 
 const LIVE = new Map(Object.entries({ handlers, workers, outbox }));
-const LOADED = new Map(Object.entries({ letters, letter, steps, message, messages, data }));
+const LOADED = new Map(
+  Object.entries({ letters: deadLetters, letter: deadLetter, steps, message, messages, data }),
+);
 const POLL_MS = 1000;
 const SILENT_MS = 3000;
 const KEPT_SECONDS = 300;
 const STALE_SECONDS = 8;
 
 const main = document.querySelector("main");
-const element = (id) => document.getElementById(id);
 const secondsSince = (moment) => (Date.now() - moment) / 1000;
 
 let overview = null;
@@ -47,9 +48,9 @@ function route() {
 }
 
 async function render(name, query) {
-  if (LOADED.has(name)) return LOADED.get(name)(query, show, overview.status);
+  if (LOADED.has(name)) return LOADED.get(name)(query, show, overview.status?.handlers ?? []);
   if (!overview.status)
-    return card(null, null, empty("Waiting for the store", "This fills in once it answers."));
+    return panel(empty("Waiting for the store", "This fills in once it answers."));
   const now = overview.time + secondsSince(receivedAt);
   return LIVE.get(name)({ ...overview, points, now }, query);
 }
@@ -61,7 +62,7 @@ async function show() {
   let fault = null;
   const content = await render(name, query).catch((error) => {
     fault = error;
-    return card(null, null, failure(error, show));
+    return panel(failure(error, show));
   });
   if (turn !== loading) return;
   loading = null;
@@ -70,7 +71,7 @@ async function show() {
   const focused = main.contains(document.activeElement) && document.activeElement;
   (LIVE.has(name) ? patch : fill)(main, content);
   main.ariaBusy = false;
-  if (focused && !focused.isConnected) (element(focused.id) ?? main).focus({ preventScroll: true });
+  if (focused && !focused.isConnected) (byId(focused.id) ?? main).focus({ preventScroll: true });
   drawAge();
 }
 
@@ -80,8 +81,8 @@ function drawAge() {
   const isOld = age > STALE_SECONDS;
   const note = `Loaded ${isOld ? `${span(age)} ago` : "just now"}.`;
   const why = isLive ? "Waiting for newer figures." : "This view does not update by itself.";
-  patch(element("age"), loadedAt && (isOld || !isLive) && `${note} ${why}`);
-  element("age").className = isOld ? "warn" : "muted";
+  patch(byId("age"), loadedAt && (isLive ? isOld : byId("refresh")) && `${note} ${why}`);
+  byId("age").className = isOld ? "warn" : "muted";
 }
 
 function navigate() {
@@ -93,7 +94,7 @@ function navigate() {
   }
   for (const dialog of document.querySelectorAll("dialog")) dialog.close();
   if (main.dataset.view !== name) {
-    fill(main, card(null, null, empty("Loading…")));
+    fill(main, panel(empty("Loading…")));
     if (main.dataset.view) main.focus({ preventScroll: true });
     main.dataset.view = name;
     main.classList.toggle("live", LIVE.has(name));
@@ -151,7 +152,7 @@ async function follow() {
   }
 }
 
-element("search").onsubmit = (event) => {
+byId("search").onsubmit = (event) => {
   event.preventDefault();
   const before = location.hash;
   go("message", Object.fromEntries(new FormData(event.target)));

@@ -2,8 +2,9 @@
 
 import { queryOf } from "./api.js";
 import { h } from "./dom.js";
-import { relative, sentence } from "./format.js";
+import { relative } from "./format.js";
 
+const QUOTED = /(?<![^\s(])`([^`]+)`(?=[.,:;)]*(?!\S))/;
 const TONES = new Map(
   Object.entries({
     good: ["done", "live", "active", "running"],
@@ -34,6 +35,8 @@ export const link = (view, query, ...label) => h("a", { href: address(view, quer
 export const button = (label, onclick, attributes = {}) =>
   h("button", { type: "button", onclick, ...attributes }, label);
 
+export const refresh = (reload) => button("Refresh", reload, { id: "refresh" });
+
 export const badge = (word) => h("span", { class: `badge ${TONES.get(word) ?? ""}` }, word);
 
 export const code = (text) => h("code", {}, text);
@@ -48,16 +51,20 @@ export const block = (text, label) => h("pre", { tabindex: 0, "aria-label": labe
 
 export const messageId = (id) => (id == null ? muted("no id") : code(id));
 
+export const messageLink = ({ id, message_id }) => link("message", { id }, messageId(message_id));
+
 /** The dead letter's view leads back to the present one. */
-export const letterLink = ({ id, message_id }, label = messageId(message_id)) =>
+export const deadLetterLink = ({ id, message_id }, label = messageId(message_id)) =>
   link("letter", { id, from: location.hash.replace(/^#\/?/, "") }, label);
 
-/** Text that may quote a command in backticks. A name in them, as SQL has it, stays as it is. */
+/** Text in which words between backticks are code. Other backticks, as in `a`.`b`, stay. */
 export const prose = (text) =>
-  text?.split(/(?<!\S)`([\w-]+ [^`]+)`/).map((part, place) => (place % 2 ? code(part) : part));
+  text?.split(QUOTED).map((part, place) => (place % 2 ? code(part) : part));
+
+export const sentence = (text) => prose(text.charAt(0).toUpperCase() + text.slice(1));
 
 /** Two lines at most; the rest shows on hover. */
-export const brief = (text) => h("div", { class: "brief", title: text }, prose(text));
+export const brief = (text, show = prose) => h("div", { class: "brief", title: text }, show(text));
 
 export const time = (moment) =>
   moment && h("time", { datetime: moment, title: new Date(moment).toString() }, relative(moment));
@@ -78,6 +85,9 @@ export const card = (title, aside, ...body) =>
     body,
   );
 
+/** A card with no title. */
+export const panel = (...body) => card(null, null, body);
+
 export const footnote = (...text) => h("p", { class: "footnote" }, text);
 
 export const empty = (title, ...hint) =>
@@ -88,12 +98,22 @@ export const failure = (error, retry) =>
     "div",
     { class: "empty failure" },
     h("strong", {}, "This could not be loaded"),
-    h("p", {}, prose(sentence(error.message))),
+    h("p", {}, sentence(error.message)),
     button("Try again", retry),
   );
 
 export const field = (label, control) =>
   h("label", { class: "field" }, h("span", {}, label), control);
+
+/** A menu, from values or from pairs of a value and a label. */
+export const select = (attributes, choices, chosen) =>
+  h(
+    "select",
+    attributes,
+    choices
+      .map((one) => [one].flat())
+      .map(([value, label = value]) => h("option", { value, selected: value === chosen }, label)),
+  );
 
 /** Labelled values, from pairs. Those with no value are left out. */
 export const facts = (pairs) =>

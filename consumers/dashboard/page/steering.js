@@ -9,7 +9,7 @@ import { actions, button, code, facts, messageId } from "./parts.js";
 const OUTCOMES = {
   aborted: ["Aborted it. It is now a dead letter.", "good"],
   aborting: ["It cannot commit, and is a dead letter once its worker gives it up.", "warn"],
-  behind: ["It will not run, and is a dead letter once it is the first of its key.", "warn"],
+  behind: ["It will not run, and is a dead letter once it is first in its ordering key.", "warn"],
   done: ["It was not aborted: it has been committed.", "bad"],
   dead: ["It was not aborted: it had become a dead letter.", "warn"],
   unread: ["It was not aborted: it has yet to be read. Try again.", "bad"],
@@ -32,14 +32,14 @@ async function retry(chosen, done) {
   const { count, skipped } = await post("retry", chosen);
   const [why] = Object.keys(skipped);
   if (count) tell(`Made ${counted(count, "message")} due now.`);
-  else tell(why ? `It was not retried: ${why}` : "Nothing was waiting for a later time.", "warn");
+  else tell(why ? `It was not retried: ${why}` : "Nothing was left to retry.", "warn");
   done();
 }
 
 /** `about` names the filters, as pairs. */
 export async function retryAll(chosen, about, done) {
   const { count } = await post("retry", { ...chosen, dry_run: true });
-  if (!count) return tell("Nothing is waiting for a later time.", "warn");
+  if (!count) return tell("There is nothing to retry: none of these is due later.", "warn");
   ask({
     title: `Retry ${counted(count, "waiting message")} now?`,
     verb: "Retry",
@@ -58,7 +58,7 @@ function abort({ id, message_id, handler, state, order_key }, done) {
       facts([
         ["Message", messageId(message_id)],
         ["Handler", handler],
-        ["Order key", order_key && code(order_key)],
+        ["Ordering key", order_key && code(order_key)],
       ]),
     ],
     async act() {

@@ -3,20 +3,25 @@
 import { post } from "../api.js";
 import { ask, tell } from "../dialogs.js";
 import { fill, h } from "../dom.js";
-import { counted, sentence } from "../format.js";
-import { card, code, field, footnote, heading, messageId, prose, table } from "../parts.js";
+import { counted } from "../format.js";
+import {
+  card,
+  code,
+  field,
+  footnote,
+  heading,
+  messageId,
+  prose,
+  select,
+  sentence,
+  table,
+} from "../parts.js";
 
 const ROWS = 50;
 
-export function data(query, show, status) {
-  const names = (status?.handlers ?? []).filter((one) => one.in_app).map((one) => one.name);
+export function data(query, reload, handlers) {
+  const names = handlers.filter((one) => one.in_app).map((one) => one.name);
   const text = (name, more) => h("input", { name, required: true, autocomplete: "off", ...more });
-  const select = (name, options) =>
-    h(
-      "select",
-      { name, required: true },
-      options.map(([value, label]) => h("option", { value }, label ?? value)),
-    );
   const unfinished = [
     ["list", "List them"],
     ["discard", "Discard them whole"],
@@ -24,11 +29,11 @@ export function data(query, show, status) {
   return [
     heading("Data", "Read a Redis stream again, or remove a person's data from the store."),
     task("Rewind a handler", "Preview rewind", rewind, [
-      field("Handler", select("handler", [[""], ...names.map((name) => [name])])),
+      field("Handler", select({ name: "handler", required: true }, ["", ...names])),
       field("To", text("to", { placeholder: "beginning, 2h or 2025-01-31T09:00Z" })),
     ]),
     task("Erase personal data", "Preview erasure", erase, [
-      field("Messages that may still run", select("unfinished", unfinished)),
+      field("Messages that may still run", select({ name: "unfinished" }, unfinished)),
       field("Text to look for", text("containing", { spellcheck: "false" })),
     ]),
   ];
@@ -46,7 +51,7 @@ function task(title, verb, preview, fields) {
     try {
       await preview(Object.fromEntries(new FormData(event.target)), report);
     } catch (error) {
-      report(footnote(h("span", { class: "fault" }, prose(sentence(error.message)))));
+      report(footnote(h("span", { class: "fault" }, sentence(error.message))));
     }
     submit.disabled = false;
   }
@@ -63,11 +68,13 @@ async function rewind({ handler, to }, report) {
     danger: true,
     body: [
       plan.consequences.map((text) => h("p", {}, prose(text))),
-      plan.warnings.map((text) => h("p", { class: "warn" }, prose(sentence(text)))),
+      plan.warnings.map((text) => h("p", { class: "warn" }, sentence(text))),
     ],
     async act() {
       const done = await post("rewind", { handler, to: plan.to });
-      tell(`Rewound ${handler}, which runs again for ${counted(done.messages, "done message")}.`);
+      const count = done.messages + done.unrecorded;
+      const news = `Rewound ${handler}, which runs again for ${counted(count, "message")}.`;
+      tell(news, count || done.continued ? "good" : "warn");
       if (done.paused) tell(`${handler} stays paused until you resume it.`, "warn");
     },
   });
@@ -78,11 +85,12 @@ async function erase({ containing, unfinished }, report) {
   const plan = await post("erase", { ...chosen, dry_run: true });
   report(remains(plan));
   ask({
-    title: `Erase ${counted(plan.erased, "done record")} for good?`,
+    title: "Erase this text for good?",
     verb: "Erase",
     danger: true,
     body: [
-      h("p", {}, "This looks for ", code(containing), " anywhere, and in any case."),
+      h("p", {}, "This looks for ", code(containing), " anywhere, in upper or lower case."),
+      h("p", {}, `It erases the text from ${counted(plan.erased, "done record")}.`),
       plan.discarded > 0 &&
         h("p", {}, `It discards ${counted(plan.discarded, "unfinished message")}, never to run.`),
       plan.left.length > 0 &&
@@ -90,9 +98,10 @@ async function erase({ containing, unfinished }, report) {
     ],
     async act() {
       const done = await post("erase", chosen);
-      const erased = `Erased ${counted(done.erased, "done record")}`;
+      const erased = `Erased the text from ${counted(done.erased, "done record")}`;
       const whole = done.discarded ? `, and discarded ${counted(done.discarded, "message")}` : "";
-      tell(`${erased}${whole}.`, done.left.length ? "warn" : "good");
+      const isGone = done.erased + done.discarded > 0 && !done.left.length;
+      tell(`${erased}${whole}.`, isGone ? "good" : "warn");
       report(remains(done));
     },
   });
@@ -100,7 +109,9 @@ async function erase({ containing, unfinished }, report) {
 
 const remains = ({ left, in_streams, elsewhere }) => [
   left.length > 0 && [
-    footnote(`The text remains in ${counted(left.length, "message")} that may still run or be sent.`),
+    footnote(
+      `The text remains in ${counted(left.length, "message")} that may still run or be sent.`,
+    ),
     table(left.slice(0, ROWS), [
       ["Id", (one) => code(one.id), "wide"],
       ["Handler", (one) => one.handler],
@@ -109,7 +120,9 @@ const remains = ({ left, in_streams, elsewhere }) => [
     ]),
   ],
   in_streams.length > 0 && [
-    footnote(`Redis streams hold it in ${counted(in_streams.length, "message")}; XDEL removes one.`),
+    footnote(
+      `Redis streams hold it in ${counted(in_streams.length, "message")}; XDEL removes one.`,
+    ),
     table(in_streams.slice(0, ROWS), [["Stream and entry", code, "wide"]]),
   ],
   Math.max(left.length, in_streams.length) > ROWS &&

@@ -12,13 +12,14 @@ import {
   button,
   card,
   code,
+  deadLetterLink,
   detail,
   empty,
   heading,
-  letterLink,
   link,
-  messageId,
+  messageLink,
   muted,
+  panel,
   prose,
   table,
   time,
@@ -34,9 +35,7 @@ export function handlers({ status, throughput, points, now }, { chart: chosen })
   return [
     heading("Handlers", about),
     charts(points, now, chosen),
-    card(
-      null,
-      null,
+    panel(
       status.handlers.length
         ? handlerTable(status, throughput, chosen)
         : empty("No handlers", "This app only publishes."),
@@ -148,10 +147,10 @@ function switches({ name, paused, breaker_open_until }) {
   };
   const pausedNews = `Paused ${name}. Runs that have begun will finish.`;
   const resumedNews = `Resumed ${name}${breaker_open_until ? ", and closed its breaker" : ""}.`;
-  const isHeld = paused || breaker_open_until;
+  const isStopped = paused || breaker_open_until;
   return actions(
     control("Pause", "pause", !paused, pausedNews, `Handler ${name} is paused already.`),
-    control("Resume", "resume", isHeld, resumedNews, `Handler ${name} is not paused.`),
+    control("Resume", "resume", isStopped, resumedNews, `Handler ${name} is not paused.`),
   );
 }
 
@@ -175,22 +174,20 @@ function scheduleCard({ schedules, time: now }) {
   );
 }
 
-function blockedKeys(held) {
-  const holder = ({ held_by: first }) => [
-    first.state === "dead"
-      ? letterLink(first)
-      : link("message", { id: first.id }, messageId(first.message_id)),
+function blockedKeys(keys) {
+  const blocker = ({ held_by: first }) => [
+    first.state === "dead" ? deadLetterLink(first) : messageLink(first),
     " ",
     badge(first.state),
   ];
   return card(
     "Blocked keys",
-    muted("The longest lines behind a message that is dead or waits to retry"),
-    table(held, [
+    muted("Ordering keys whose first message is dead or waits for a retry"),
+    table(keys, [
       ["Key", (one) => code(one.key)],
       ["Handler", (one) => one.handler],
-      ["Behind", (one) => number(one.behind), "figure"],
-      ["Held by", holder, "wide"],
+      ["Waiting", (one) => number(one.behind), "figure"],
+      ["Blocked by", blocker, "wide"],
       ["Error", (one) => prose(one.held_by.error), "whole"],
     ]),
   );

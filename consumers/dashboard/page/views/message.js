@@ -6,20 +6,20 @@ import {
   actions,
   badge,
   block,
-  button,
   card,
   code,
+  deadLetterLink,
   empty,
   facts,
   failures,
   field,
   go,
   heading,
-  letterLink,
-  link,
-  messageId,
+  messageLink,
   muted,
+  panel,
   prose,
+  refresh,
   table,
   time,
 } from "../parts.js";
@@ -27,19 +27,17 @@ import { steer } from "../steering.js";
 import { stepColumns } from "./steps.js";
 
 export async function message({ id = "", topic }, reload) {
-  const { fates, need_topic } = await get("message", { id, topic });
+  const { fates: statuses, need_topic } = await get("message", { id, topic });
   return [
     heading(
-      ["Message ", code(fates[0]?.message_id ?? id)],
-      "What each handler has on record.",
-      button("Refresh", reload, { id: "refresh" }),
+      ["Message ", code(statuses[0]?.message_id ?? id)],
+      "What happened to this message in each handler.",
+      refresh(reload),
     ),
     need_topic.length > 0 && topicForm(id, topic, need_topic),
-    fates.length
-      ? fates.map((status) => statusCard(status, reload))
-      : card(
-          null,
-          null,
+    statuses.length
+      ? statuses.map((status) => statusCard(status, reload))
+      : panel(
           empty(
             "No handler has a record of it",
             "It has yet to arrive, was not wanted by when=, has expired, or was discarded ",
@@ -63,7 +61,7 @@ function topicForm(id, topic, handlers) {
   );
 }
 
-const alias = (id) => h("div", {}, link("message", { id }, messageId(id)));
+const alias = (id) => h("div", {}, messageLink({ id, message_id: id }));
 
 /** A record is also done once its dead letter was discarded, or replayed under another id. */
 const outcomeOf = ({ state, reason, claim }) => (state === "done" && reason) || claim || state;
@@ -80,7 +78,9 @@ function statusCard(status, reload) {
   const { held_by: first, run } = status;
   return card(
     [status.handler, " ", badge(outcomeOf(status))],
-    status.state === "dead" ? letterLink(status, "Open the dead letter") : steer(status, reload),
+    status.state === "dead"
+      ? deadLetterLink(status, "Open the dead letter")
+      : steer(status, reload),
     facts([
       ["Since", time(status.since)],
       ["Topic", status.topic],
@@ -92,8 +92,8 @@ function statusCard(status, reload) {
       ["Deadline", time(run?.deadline)],
       ["Batch of", run?.size > 1 ? run.size : null],
       ["Replayed as", status.replayed_as.length ? status.replayed_as.map(alias) : null],
-      ["Order key", status.order_key],
-      ["Held by", first && link("message", { id: first.id }, messageId(first.message_id))],
+      ["Ordering key", status.order_key && code(status.order_key)],
+      ["Blocked by", first && messageLink(first)],
       ["Next run", time(status.due_at)],
       ["Expires", status.state === "done" ? (time(status.expires_at) ?? "never") : null],
     ]),

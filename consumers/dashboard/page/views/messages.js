@@ -2,61 +2,61 @@
 
 import { get } from "../api.js";
 import { directly } from "../dialogs.js";
-import { h } from "../dom.js";
-import { filterForm } from "../filters.js";
+import { AGES, described, filterForm, filtersIn, isFiltered, noMatch } from "../filters.js";
 import { number } from "../format.js";
 import {
   badge,
   brief,
   button,
-  card,
   code,
   detail,
   empty,
   footnote,
   heading,
   link,
-  messageId,
+  messageLink,
+  panel,
+  refresh,
   table,
   time,
 } from "../parts.js";
 import { retryAll, steer } from "../steering.js";
 
+const FILTERS = ["state", "handler", "topic", "error", "since"];
 const STATES = ["running", "waiting", "scheduled"];
 const MOST_ROWS = 500;
 
-export async function messages({ state, handler, topic, error, limit }, reload, status) {
-  const filters = { state, handler, topic, error };
-  const { items, more, until } = await get("messages", { ...filters, limit });
+export async function messages(query, reload, handlers) {
+  const filters = filtersIn(query, FILTERS);
+  const { items, more, since, until } = await get("messages", { ...filters, limit: query.limit });
   // Only what was waiting when this was loaded, however late the button is pressed.
-  const chosen = { handler, topic, error, until };
+  const chosen = { ...filters, state: undefined, since, until };
   const about = [
-    ["Handler", handler ?? "any"],
-    ["Topic", topic],
-    ["Error contains", error],
-    ["Waiting since before", new Date(until).toLocaleString()],
+    ["Handler", filters.handler ?? "any"],
+    ...described(filters, chosen, "Began waiting"),
   ];
   const retryThem = directly(() => retryAll(chosen, about, reload));
   return [
     heading(
       "Messages",
-      "Those that are running, waiting or scheduled. The backlog is still in the broker.",
-      button("Refresh", reload, { id: "refresh" }),
+      "Running, waiting and scheduled messages. Those still in the broker are not listed.",
+      refresh(reload),
       items.some((one) => one.state === "waiting") &&
-        button("Retry the waiting", retryThem, { class: "primary" }),
+        button("Retry waiting messages", retryThem, { class: "primary" }),
     ),
     filterForm("messages", filters, [
       ["State", "state", STATES],
-      ["Handler", "handler", status?.handlers.map((one) => one.name) ?? []],
+      ["Handler", "handler", handlers.map((one) => one.name)],
+      ["Since", "since", AGES, "Any time"],
       ["Topic", "topic"],
       ["Error contains", "error"],
     ]),
-    card(
-      null,
-      null,
+    panel(
       items.length
         ? listing(items, reload)
-        : empty("No such messages", "Done messages can be found by their id."),
+        : isFiltered(filters)
+          ? noMatch("messages", filters, "message")
+          : empty("No unfinished messages", "To find a message that is done, search for its id."),
       more && rest(filters, items.length),
     ),
   ];
@@ -70,15 +70,16 @@ const rest = (filters, shown) =>
       : [code("semel list --all"), " shows them."],
   );
 
-function name({ id, message_id, state, topic }) {
-  const query = { id: state === "scheduled" ? message_id : id };
-  return [link("message", query, messageId(message_id)), detail(topic)];
-}
+/** A timer has no record yet, so only its message's id finds it. */
+const name = ({ id, message_id, state, topic }) => [
+  messageLink({ id: state === "scheduled" ? message_id : id, message_id }),
+  detail(topic),
+];
 
 function next({ state, deadline, due_at, order_key }) {
   if (deadline) return ["timeout ", time(deadline)];
   if (due_at) return ["due ", time(due_at)];
-  return state === "waiting" && h("span", {}, "behind others of ", code(order_key));
+  return state === "waiting" && ["behind others of key ", code(order_key)];
 }
 
 const listing = (items, reload) =>

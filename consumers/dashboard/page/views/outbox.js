@@ -2,7 +2,18 @@
 
 import { get } from "../api.js";
 import { number, relative } from "../format.js";
-import { card, code, detail, empty, footnote, heading, prose, table, time } from "../parts.js";
+import {
+  card,
+  code,
+  detail,
+  empty,
+  footnote,
+  heading,
+  panel,
+  prose,
+  table,
+  time,
+} from "../parts.js";
 
 const NOTHING = { items: [], more: false };
 
@@ -31,11 +42,7 @@ export async function outbox({ status }) {
       ]),
     shown.size + others.length
       ? detail("To drop a message unsent, run ", code("semel outbox discard NUMBER"), ".")
-      : card(
-          null,
-          null,
-          empty("The outbox is empty", "Every committed message has reached the broker."),
-        ),
+      : panel(empty("The outbox is empty", "Every committed message has reached the broker.")),
   ];
 }
 

@@ -6,13 +6,14 @@ import {
   badge,
   brief,
   button,
-  card,
   code,
+  deadLetterLink,
   detail,
   empty,
   footnote,
   heading,
-  letterLink,
+  panel,
+  refresh,
   table,
   time,
 } from "../parts.js";
@@ -26,7 +27,7 @@ export const stepColumns = (ownerOf, reload, done) => [
   ["State", (step) => [badge(step.state), step.mismatch && detail(MISMATCHES[step.mismatch])]],
   ["Began", (step) => time(step.began_at)],
   ["Key", (step) => code(step.key), "wide"],
-  ["Result", (step) => (step.result ? brief(step.result) : "–"), "wide"],
+  ["Result", (step) => (step.result ? brief(step.result, code) : "–"), "wide"],
   [
     "",
     (step) =>
@@ -43,14 +44,12 @@ export async function steps(query, reload) {
     heading(
       "Steps to resolve",
       "External calls whose result is unknown or unusable, or whose input has changed.",
-      button("Refresh", reload, { id: "refresh" }),
+      refresh(reload),
     ),
-    card(
-      null,
-      null,
+    panel(
       items.length
         ? table(items, [
-            ["Message", letterLink, "wide"],
+            ["Message", deadLetterLink, "wide"],
             ["Handler", (step) => step.handler],
             ...stepColumns((step) => step, reload),
           ])

@@ -1,13 +1,11 @@
 // The workers that the store lists, and those that have died.
 
 import { number, span, sum } from "../format.js";
-import { badge, card, code, detail, empty, heading, muted, table, time } from "../parts.js";
+import { badge, card, code, detail, empty, heading, muted, panel, table, time } from "../parts.js";
 
 export const workers = ({ status }) => [
   heading("Workers", "Counts are since each worker started."),
-  card(
-    null,
-    null,
+  panel(
     status.workers.length
       ? present(status.workers)
       : empty(
@@ -20,7 +18,7 @@ export const workers = ({ status }) => [
   status.gone_workers.length > 0 &&
     card(
       "Died in the last hour",
-      muted("Other workers take over what they held"),
+      muted("Other workers take over their claims"),
       gone(status.gone_workers),
     ),
 ];
@@ -38,7 +36,7 @@ const present = (rows) =>
     ["Heartbeat", (one) => [badge(one.state), detail(`${span(one.heartbeat_age)} ago`)]],
     ["Handlers", handlers, "wide"],
     ["Up", (one) => span(one.score.seconds), "figure"],
-    ["Holds", (one) => number(sum(Object.values(one.held))), "figure"],
+    ["Claims", (one) => number(sum(Object.values(one.held))), "figure"],
     ["Done", total("done"), "figure"],
     ["Duplicate", total("duplicate"), "figure"],
     ["Deferred", total("deferred"), "figure"],
@@ -46,7 +44,7 @@ const present = (rows) =>
     ["Dead", total("dead"), "figure"],
   ]);
 
-const held = (one) =>
+const claims = (one) =>
   Object.entries(one.held)
     .map(([handler, count]) => `${number(count)} of ${handler}`)
     .join(", ") || "nothing";
@@ -56,5 +54,5 @@ const gone = (rows) =>
     ["Worker", identity, "wide"],
     ["Heartbeat", (one) => [badge("gone"), detail(time(one.seen_at))]],
     ["Handlers", handlers, "wide"],
-    ["Held", held, "wide"],
+    ["Claims", claims, "wide"],
   ]);

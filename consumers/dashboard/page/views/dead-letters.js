@@ -3,7 +3,7 @@
 import { get } from "../api.js";
 import { discard, replay } from "../changes.js";
 import { fill, h } from "../dom.js";
-import { filterForm } from "../filters.js";
+import { AGES, described, filterForm, filtersIn, isFiltered, noMatch } from "../filters.js";
 import { counted, number } from "../format.js";
 import {
   actions,
@@ -11,57 +11,47 @@ import {
   brief,
   button,
   card,
+  deadLetterLink,
   detail,
   empty,
   footnote,
   go,
   heading,
-  letterLink,
   link,
   muted,
+  panel,
   prose,
+  refresh,
   table,
   time,
 } from "../parts.js";
 
 const FILTERS = ["handler", "topic", "reason", "error", "group", "since"];
-const AGES = [
-  ["15m", "Last 15 minutes"],
-  ["1h", "Last hour"],
-  ["1d", "Last day"],
-  ["7d", "Last week"],
-];
 const FIRST_GROUPS = 6;
 
-export async function letters(query, reload, status) {
-  const filters = Object.fromEntries(
-    Object.entries(query).filter(([name]) => FILTERS.includes(name)),
-  );
-  const isFiltered = Object.keys(filters).length > 0;
+export async function deadLetters(query, reload, handlers) {
+  const filters = filtersIn(query, FILTERS);
   const summary = await get("groups", filters);
   const everything = matches(summary, filters);
   const { chosen, count } = everything;
-  const handlers = status?.handlers.map((one) => one.name) ?? [];
-  const all = `${isFiltered ? "these" : "all"} ${number(count)}`;
+  const all = `${isFiltered(filters) ? "these" : "all"} ${number(count)}`;
   return [
     heading(
       "Dead letters",
       "Messages that no retry could help. Each stays until it is replayed or discarded.",
-      button("Refresh", reload, { id: "refresh" }),
+      refresh(reload),
       count > 0 && [
         button(`Discard ${all}`, () => discard(everything, reload), { class: "bad" }),
         button(`Replay ${all}`, () => replay(everything, reload), { class: "primary" }),
       ],
     ),
-    (count > 0 || isFiltered) && form(filters, handlers, summary),
+    (count > 0 || isFiltered(filters)) && form(filters, handlers, summary),
     count
       ? [groups(summary, filters, reload), await page(query, filters, chosen, summary)]
-      : card(
-          null,
-          null,
-          isFiltered
-            ? empty("No dead letter matches", link("letters", {}, "Clear the filters"))
-            : empty("No dead letters", "Every message so far has been handled, or is on its way."),
+      : panel(
+          isFiltered(filters)
+            ? noMatch("letters", filters, "dead letter")
+            : empty("No dead letters", "A message that fails for good is kept here."),
         ),
   ];
 }
@@ -69,8 +59,6 @@ export async function letters(query, reload, status) {
 /** The target of a bulk change: all that the filters match, or only one of their groups. */
 function matches(summary, filters, only = filters.group && summary.groups[0]) {
   const { since, until } = summary;
-  const clock = (moment) => new Date(moment).toLocaleString();
-  const age = new Map(AGES).get(filters.since);
   return {
     // Only what was dead when this was loaded, however late a button is pressed.
     chosen: { ...filters, since, until, group: only?.id ?? filters.group },
@@ -78,20 +66,17 @@ function matches(summary, filters, only = filters.group && summary.groups[0]) {
     reasons: only ? [only.reason] : summary.present_reasons,
     about: [
       ["Handler", only?.handler ?? summary.handlers.join(", ")],
-      ["Topic", filters.topic],
       ["Reason", only?.reason ?? filters.reason],
       ["Raised", only?.location && `${only.exception} at ${only.location}`],
       ["Errors such as", prose(only?.error)],
-      ["Error contains", filters.error],
-      ["Died since", since && `${clock(since)}${age ? ` (${age.toLowerCase()})` : ""}`],
-      ["Died by", clock(until)],
+      ...described(filters, summary, "Died"),
     ],
   };
 }
 
 const form = (filters, handlers, { reasons, groups: [first] }) =>
   filterForm("letters", filters, [
-    ["Handler", "handler", handlers],
+    ["Handler", "handler", handlers.map((one) => one.name)],
     ["Reason", "reason", reasons],
     ["Died", "since", AGES, "Any time"],
     filters.group && ["Group", "group", [[filters.group, first?.location ?? filters.group]]],
@@ -155,13 +140,13 @@ async function page(query, filters, pinned, { letter_count: count, page_size: si
       turn("Previous", place > 1 || next, { page: Math.max(1, place - 1) }),
       turn("Next", more, { page: place + 1, after_time: last?.died_at, after_id: last?.id }),
     ),
-    last ? letterTable(items) : empty("These have gone", "They were replayed or discarded."),
+    last ? listing(items) : empty("These have gone", "They were replayed or discarded."),
   );
 }
 
-const letterTable = (items) =>
+const listing = (items) =>
   table(items, [
-    ["Message", letterLink, "wide"],
+    ["Message", deadLetterLink, "wide"],
     ["Handler", (one) => one.handler],
     ["Topic", (one) => one.topic],
     ["Reason", (one) => badge(one.reason)],

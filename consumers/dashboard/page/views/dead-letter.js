@@ -17,21 +17,24 @@ import {
   link,
   muted,
   prose,
+  refresh,
   table,
   time,
 } from "../parts.js";
 import { stepColumns } from "./steps.js";
 
 /** `from` is the address of the list that led here, with its filters and its page. */
-export async function letter({ id, from = "letters" }, reload) {
-  const { letter, owns_record, size, headers, steps, text, locked } = await get("letter", { id });
-  const target = { ...targetOf(letter), needsId: !owns_record };
+export async function deadLetter({ id, from = "letters" }, reload) {
+  const found = await get("letter", { id });
+  const { letter: dead, owns_record, size, headers, steps, text, locked } = found;
+  const target = { ...targetOf(dead), needsId: !owns_record };
   const leave = () => (location.hash = `#/${from}`);
-  const title = letter.message_id == null ? "with no id" : code(letter.message_id);
+  const title = dead.message_id == null ? "with no id" : code(dead.message_id);
   return [
     heading(
       ["Dead letter ", title],
       h("a", { href: `#/${from}` }, "← Back"),
+      refresh(reload),
       button("Discard", () => discard(target, reload, leave), { class: "bad" }),
       button("Replay", () => replay(target, reload, leave), { class: "primary" }),
     ),
@@ -40,28 +43,27 @@ export async function letter({ id, from = "letters" }, reload) {
       { class: "pair" },
       card(
         "Cause",
-        letter.message_id != null &&
-          link("message", { id: letter.message_id }, "In other handlers"),
+        dead.message_id != null && link("message", { id: dead.message_id }, "In other handlers"),
         facts([
-          ["Reason", badge(letter.reason)],
-          ["Error", prose(letter.error)],
-          ["Handler", letter.handler],
-          ["Topic", letter.topic],
-          ["Attempts", letter.attempts],
-          ["Died", time(letter.died_at)],
-          ["Dead letter id", code(letter.id)],
+          ["Reason", badge(dead.reason)],
+          ["Error", prose(dead.error)],
+          ["Handler", dead.handler],
+          ["Topic", dead.topic],
+          ["Attempts", dead.attempts],
+          ["Died", time(dead.died_at)],
+          ["Dead letter id", code(dead.id)],
         ]),
       ),
       card(
         [
           "Payload ",
           muted(
-            [letter.content_type, letter.content_encoding, counted(size, "byte")]
+            [dead.content_type, dead.content_encoding, counted(size, "byte")]
               .filter(Boolean)
               .join(", "),
           ),
         ],
-        !locked && button("Edit", () => edit(letter, text, reload), { id: "edit" }),
+        !locked && button("Edit", () => edit(dead, text, reload), { id: "edit" }),
         block(text, "Payload"),
         locked && footnote(`${locked}, so edit it with `, code("semel dlq edit"), "."),
       ),
@@ -72,11 +74,11 @@ export async function letter({ id, from = "letters" }, reload) {
         null,
         table(
           steps,
-          stepColumns(() => letter, reload, leave),
+          stepColumns(() => dead, reload, leave),
         ),
       ),
     headers.length > 0 &&
       card("Headers", null, facts(headers.map(([name, value]) => [name, code(value)]))),
-    letter.history.length > 0 && card("History", null, failures(letter.history)),
+    dead.history.length > 0 && card("History", null, failures(dead.history)),
   ];
 }
