@@ -265,16 +265,17 @@ def bytes_per_record(servers, store):
 def many_letters(servers, store, count=100_000):
     """By command: seconds and peak megabytes, with that many dead letters of 1 kB in 20 groups."""
 
-    def letter(n):
+    def letter(app, n):
         envelope = Envelope(RawMessage(TOPIC, line(n, 1000).encode(), str(n)))
         dead = Dead("failed", f"ValueError: kind {chr(ord('a') + n % 20)} of order {n}")
-        return unkeyed_dead_letter("bench", envelope, MessageRef("book", TOPIC, str(n)), dead)
+        return unkeyed_dead_letter(app, envelope, MessageRef("book", TOPIC, str(n)), dead)
 
     async def fill(url):
-        async with Services(definition_of(App("bench", store=url))) as services:
+        app = definition_of(App("bench", store=url))
+        async with Services(app) as services:
             letters = (await services.migrated_store()).dead_letters
             for start in range(0, count, 1000):
-                await letters.add([letter(n) for n in range(start, start + 1000)])
+                await letters.add([letter(app, n) for n in range(start, start + 1000)])
 
     def command(run, words):
         app = "benchmarks.contenders.with_semel:app"

@@ -58,11 +58,24 @@ def unkeyed_key(app: str, handler: str, copy_id: str | None, topic: str, body: b
     return _digest("loose", app, handler, copy_id or secrets.token_hex(16), topic, body)
 
 
+def unrouted_key(app: str, queue: str, copy_id: str | None, raw: RawMessage) -> bytes:
+    """The key of a dead letter that is no one handler's.
+
+    Messages for two handlers may differ only in a header, such as the name of a Celery task.
+    """
+    key = unkeyed_key(app, queue, copy_id, raw.topic, raw.body)
+    headers = _lasting_headers(raw)
+    return _digest("unrouted", key, _canonical(headers)) if headers else key
+
+
 def unread_key(app: str, queue: str, copy_id: str | None, raw: RawMessage) -> bytes:
     """The key of a message that is stored unread. Only its redeliveries share it."""
-    headers = {name: value for name, value in raw.headers.items() if name not in _COUNTERS}
-    same = raw.topic, raw.body, raw.content_type, raw.content_encoding, headers
+    same = raw.topic, raw.body, raw.content_type, raw.content_encoding, _lasting_headers(raw)
     return _digest("unread", app, queue, copy_id or secrets.token_hex(16), *same)
+
+
+def _lasting_headers(raw: RawMessage) -> dict[str, Any]:
+    return {name: value for name, value in raw.headers.items() if name not in _COUNTERS}
 
 
 def ordering_key_of(order_key: str) -> str:

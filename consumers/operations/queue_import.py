@@ -14,12 +14,11 @@ from semel.dedupe.model import Record
 from semel.drivers.text import one_line
 from semel.errors import UsageError
 from semel.messages.envelope import Envelope, decode_envelope
-from semel.messages.identity import unkeyed_key
 from semel.messages.outcomes import Dead
 from semel.messages.outgoing import check_topic
 from semel.messages.producers import producer_id
 from semel.operations.selection import Progress, unwatched
-from semel.runtime.dead_letters import unkeyed_dead_letter
+from semel.runtime.dead_letters import key_under, unkeyed_dead_letter
 from semel.runtime.services import Services
 
 HELD = "the store already has it."
@@ -61,8 +60,7 @@ def refiled(app: Definition, dead_letter: Record, name: str) -> Record:
     """An unkeyed dead letter's copy for a handler. Making it twice gives the same key."""
     raw = decode_envelope(dead_letter.envelope or b"").raw
     copy_id = dead_letter.message_id or dead_letter.key.hex()
-    key = unkeyed_key(app.name, name, copy_id, raw.topic, raw.body)
-    return replace(dead_letter, key=key, handler=name)
+    return replace(dead_letter, key=key_under(app, name, copy_id, raw), handler=name)
 
 
 class _Filing:
@@ -87,7 +85,7 @@ class _Filing:
         dead = self._cause(raw) if names else self._unrouted()
         for name in names or [chosen.queue if chosen else one_line(self._queue)]:
             ref = MessageRef(name, raw.topic, producer_id(raw))
-            yield unkeyed_dead_letter(self._app.name, Envelope(raw), ref, dead)
+            yield unkeyed_dead_letter(self._app, Envelope(raw), ref, dead)
 
     def _topic_of(self, raw: RawMessage) -> str:
         if self._topic:

@@ -7,16 +7,18 @@ from functools import partial
 
 from semel.api import threads
 from semel.api.dead_letter import DeadLetter, add_cause
+from semel.api.definition import Definition
 from semel.api.events import MessageRef
 from semel.api.handler import DEFAULT_TTL
 from semel.api.hooks import around
+from semel.brokers.contract import RawMessage
 from semel.dedupe.model import Claim, Commit, Record
 from semel.drivers.reconnect import BatchRequest
 from semel.drivers.text import one_line
 from semel.errors import UnknownError
 from semel.messages.causes import cause_of
 from semel.messages.envelope import Envelope, decode_envelope, encode_envelope, with_failure
-from semel.messages.identity import unkeyed_key
+from semel.messages.identity import unkeyed_key, unrouted_key
 from semel.messages.outcomes import Dead
 from semel.monitoring.logs import announcing
 from semel.runtime.aliases import delivered_content, new_id_of, note_key
@@ -45,7 +47,7 @@ class DeadLetterWriter:
             return job.holder.key if is_stored else b""
         if dead.reason in ("conflict", "no-id") and await self._has_new_id(job):
             return b""
-        record = unkeyed_dead_letter(self._runtime.app.name, job.envelope, job.ref, dead)
+        record = unkeyed_dead_letter(self._runtime.app, job.envelope, job.ref, dead)
         while isinstance(is_new := await self._additions.submit(record, job.size), UnknownError):
             pass  # it has been tried for a while, and now waits behind the others
         return record.key if is_new else b""
@@ -106,10 +108,17 @@ class DeadLetterWriter:
         )
 
 
-def unkeyed_dead_letter(app: str, envelope: Envelope, ref: MessageRef, dead: Dead) -> Record:
+def key_under(app: Definition, name: str, copy_id: str | None, raw: RawMessage) -> bytes:
+    """The key of an unkeyed dead letter, under the name of a handler or else of a queue."""
+    if name in app.handlers and all(one.queue != name for one in app.handlers.values()):
+        return unkeyed_key(app.name, name, copy_id, raw.topic, raw.body)
+    return unrouted_key(app.name, name, copy_id, raw)
+
+
+def unkeyed_dead_letter(app: Definition, envelope: Envelope, ref: MessageRef, dead: Dead) -> Record:
     raw, history = envelope.raw, with_failure(None, 0, dead.error, dead.cause)
     return Record(
-        key=unkeyed_key(app, ref.handler, ref.message_id, raw.topic, raw.body),
+        key=key_under(app, ref.handler, ref.message_id, raw),
         handler=ref.handler,
         message_id=ref.message_id,
         content=None,

@@ -53,6 +53,15 @@ def test_keys_hashes_and_derived_ids_never_change():
     }
 
 
+def test_key_of_a_queues_dead_letter_is_the_same_for_a_redelivery():
+    def key(**headers):
+        return identity.unrouted_key("a", "q", "m", RawMessage("t", b"{", headers=headers)).hex()
+
+    assert key() == identity.unkeyed_key("a", "q", "m", "t", b"{").hex()
+    again = {"id": "m", "task": "pay", "x-delivery-count": 2}
+    assert key(task="pay", id="m") == key(**again) == "004763f53cea01815f96f4fac297a446"
+
+
 def test_stored_envelopes_never_change():
     envelope = Envelope(
         RawMessage("t", b"\xff", "m", "a/b", "gzip", {"h": 1}, "t/1-0", True), "n", True

@@ -2,8 +2,9 @@
 
 import io
 
-from semel import Context, Message, Reject
+from semel import App, Context, Message, Reject
 from semel.api.events import MessageRef
+from semel.app import definition_of
 from semel.brokers.contract import RawMessage
 from semel.messages.envelope import Envelope
 from semel.messages.outcomes import Dead
@@ -62,4 +63,4 @@ async def send(trial, *raw_messages):
 
 def dead_letter(raw, handler="book", reason="failed"):
     ref = MessageRef(handler, raw.topic, raw.message_id)
-    return unkeyed_dead_letter("shop", Envelope(raw), ref, Dead(reason, "boom"))
+    return unkeyed_dead_letter(definition_of(App("shop")), Envelope(raw), ref, Dead(reason, "boom"))
