@@ -80,7 +80,8 @@ async def _to_retry(
     if not selection.ids:
         for each in await by_handler(store, where):
             async for record in store.unfinished.waiting(each, PAGE, due_after=now):
-                yield record
+                if record.error is not None:  # or it has not run yet, and waits for its eta
+                    yield record
     for record in await _named(services, selection):
         if record.state != "waiting":
             skipped[_NOT_RETRIED["aborting" if record.owner == ABORTED else record.state]] += 1

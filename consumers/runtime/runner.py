@@ -81,7 +81,7 @@ class Runners:
         now = self._runtime.now()
         if claim.history or not (eta := celery.pending_eta(job.envelope.raw.headers, now)):
             return None
-        return Waiting((eta - now).total_seconds(), "its eta has not come", for_eta=True)
+        return Waiting((eta - now).total_seconds(), None, for_eta=True)
 
     def _enqueue(self, jobs: list[Job]) -> None:
         self._queue.append(jobs)

@@ -79,6 +79,17 @@ async def test_waiting_tasks_hold_no_delivery_and_block_no_other(trial):
     assert await trial.ledger() == ["later", "now"]
 
 
+async def test_retry_by_a_filter_leaves_a_task_that_waits_for_its_eta(client, deliver):
+    async with Harness(app, state=[RetryLater(600)]) as harness:
+        client.send_task("pay", [1], countdown=DAY, task_id="tomorrow")
+        client.send_task("pay", [2])
+        assert [(await deliver(harness)).outcome for _ in range(2)] == ["waiting"] * 2
+        assert (await app.messages.retry(handler="pay")).count == 1
+        await harness.drain()
+        assert await harness.fetch("select order_id from ledger") == [(2,)]
+        assert (await app.messages.retry("tomorrow")).count == 1
+
+
 async def test_task_never_starts_after_it_expires_unless_a_replay_is_forced(client, deliver):
     async with Harness(app, state=(faults := [])) as harness:
         soon, late = (harness.now + timedelta(seconds=seconds) for seconds in (10, 20))
