@@ -14,6 +14,7 @@ from semel.brokers.topics import has_wildcard
 from semel.drivers.text import one_line
 from semel.errors import Duration, NonRetryable, UsageError
 from semel.messages import celery
+from semel.messages.identity import by_content
 from semel.messages.message import Message
 from semel.messages.selectors import Selector
 from semel.messages.validation import Validator
@@ -25,6 +26,7 @@ _SELECTORS = ("id", "content")
 class TaskOptions(TypedDict, total=False):
     """The options of a handler that Celery's protocol does not settle."""
 
+    queue: str
     id: Selector | None
     ttl: Duration | None
     content: Selector | None
@@ -109,13 +111,13 @@ def build_task_handler(
     name: str,
     function: Callable[..., Any],
     task_name: str,
-    queue: str,
     defaults: Options,
     options: TaskOptions,
     scope: Mapping[str, Any],
 ) -> Handler:
     known = TaskOptions.__annotations__
-    check_options(options, ("queue", "name"), known)
+    check_options(options, ("name",), known)
+    queue = options.get("queue", defaults["queue"] or "celery")
     check_options({"queue": queue or ""})
     _check_task(task_name, function)
     sent, supplied = split_parameters(function, scope)
@@ -126,6 +128,8 @@ def build_task_handler(
     chosen = cast(Options, {**DEFAULTS, **inherited, **options, "queue": queue})
     handler = build_handler(app, name, (task_name,), _spreading(function, supplied), chosen, scope)
     fingerprints = {**handler.fingerprints, "task": repr(task_name), "decode": "arguments"}
+    if handler.id is by_content:  # which hashes the parameters' names too
+        fingerprints.setdefault("content", f"the arguments ({', '.join(one.name for one in sent)})")
     return replace(handler, task=task, decode=task.payload_of, fingerprints=fingerprints)
 
 

@@ -99,14 +99,12 @@ class Registry(ABC):
         return self._decorator("schedule", name, build)
 
     def celery_task(
-        self,
-        task: str,
-        *,
-        queue: str = "celery",
-        name: str | None = None,
-        **options: Unpack[TaskOptions],
+        self, task: str, *, name: str | None = None, **options: Unpack[TaskOptions]
     ) -> Callable[[F], F]:
-        """Register a function that takes effect once for each call of this Celery task."""
+        """Register a function that takes effect once for each call of this Celery task.
+
+        Its queue is "celery", unless it, its router or its app names another.
+        """
         if callable(task):
             raise UsageError(
                 '@app.celery_task needs the task\'s name. Write @app.celery_task("shop.tasks.pay").'
@@ -115,7 +113,7 @@ class Registry(ABC):
         def build(
             app: str, name: str, function: Any, defaults: Options, scope: Mapping[str, Any]
         ) -> Handler:
-            return build_task_handler(app, name, function, task, queue, defaults, options, scope)
+            return build_task_handler(app, name, function, task, defaults, options, scope)
 
         return self._decorator("celery_task", name, build)
 

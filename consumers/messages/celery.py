@@ -126,16 +126,17 @@ def _untagged(tag: Any, text: Any) -> Any:
 def converted(value: Any, validator: Validator, body: bytes) -> Any:
     """A restored value as the validator's type. Raises ValueError if it is not one."""
     result = validator.convert(value, body, None)
-    # msgspec and pydantic both take a Decimal for a float, and round it.
-    if (given := _decimals(value)) and (lost := given - _decimals(result)):
+    # msgspec and pydantic both take a Decimal or a huge integer for a float, and round it.
+    if (given := _exact_numbers(value)) and (lost := given - _exact_numbers(result)):
         floats = set(numerals.leaves(result, float))
         for number in (one for one in lost if float(one) in floats):
-            raise ValueError(f"{number} was sent as a Decimal, and would become a float")
+            raise ValueError(f"{number} was sent as an exact number, and would become a float")
     return result
 
 
-def _decimals(value: Any) -> Counter[Decimal]:
-    return Counter(one for one in numerals.leaves(value, Decimal) if one.is_finite())
+def _exact_numbers(value: Any) -> Counter[Decimal]:
+    huge = [Decimal(one) for one in numerals.leaves(value, int) if abs(one) > 2**53]
+    return Counter([*filter(Decimal.is_finite, numerals.leaves(value, Decimal)), *huge])
 
 
 def pending_eta(headers: Mapping[str, Any], now: datetime) -> datetime | None:

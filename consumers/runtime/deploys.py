@@ -79,6 +79,15 @@ class Deploy:
                     f"handler {new.name!r} no longer reads topic {topic!r} from queue {queue!r}, "
                     f"which still gets its messages. Run `semel unbind {new.name}`."
                 )
+        # No backlog grows for these, so nothing else would tell of what they have left.
+        queues = {one.queue for one in self._handlers.values()}
+        for name, old in self._known.items():
+            if name not in self._handlers and (is_task(old) or old.queue in queues):
+                yield (
+                    f"handler {name!r} of queue {old.queue!r} is not in this code, so its messages "
+                    "that wait in the store, for an eta or a retry, will not run here. If it has "
+                    f"gone for good, run `semel retire {name}`."
+                )
 
     def stale_bindings(self, name: str) -> list[Binding]:
         """Those that were declared for the handler, and that nothing in the app reads now."""
@@ -187,4 +196,7 @@ def _source_of_ids(reading: Mapping[str, str]) -> str:
         return A_FUNCTION if given.startswith(A_FUNCTION) else given
 
     source = kind("id", "the producer")
-    return f"a hash of {kind('content', 'the payload')}" if source == "by_content" else source
+    if source == "by_content":
+        source = f"a hash of {kind('content', 'the payload')}"
+    # A selector's ids count for one topic, and a task's topic is its name, not its routing key.
+    return f"{source} of task {reading['task']}" if {"id", "task"} <= reading.keys() else source

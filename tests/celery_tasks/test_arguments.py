@@ -13,6 +13,7 @@ from sqlalchemy import text
 from sqlalchemy.orm import Session
 
 from semel import App, Context, Router, SyncContext, UsageError
+from semel.app import definition_of
 from semel.testing import Harness
 
 AMOUNT = Decimal("12345678901234567890.123456789010")
@@ -112,6 +113,16 @@ async def test_task_of_a_router_writes_through_a_session(app, client, deliver):
         assert await harness.fetch("select * from ledger") == [(7,)]
 
 
+def test_task_reads_the_queue_that_its_router_names(app):
+    router = Router(queue="payments")
+    router.celery_task("pay", name="pay")(lambda: None)
+    router.celery_task("mail", name="mail", queue="mails")(lambda: None)
+    app.celery_task("ship", name="ship")(lambda: None)
+    app.include(router)
+    queues = {name: one.queue for name, one in definition_of(app).handlers.items()}
+    assert queues == {"pay": "payments", "mail": "mails", "ship": "celery"}
+
+
 async def test_function_serves_celerys_producers_and_semel_at_once(app, client, deliver):
     got = []
 
@@ -147,6 +158,7 @@ async def test_what_cannot_run_is_a_dead_letter_that_says_why(app, client, deliv
     cases = [
         (call("1").delay, "invalid", "argument 'order_id' is not a valid int"),
         (call(1, AMOUNT).delay, "invalid", "argument 'fee' is not a valid float"),
+        (call(1, 2**53 + 1).delay, "invalid", "would become a float"),
         (call(1, 0, "abcd").delay, "invalid", "argument 'receipt' is not a valid bytes"),
         (call().delay, "invalid", "missing a required argument: 'order_id'"),
         (lambda: call(1).delay(ctx=2), "invalid", "unexpected keyword argument 'ctx'"),

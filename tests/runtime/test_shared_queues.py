@@ -4,7 +4,8 @@ import pytest
 
 from semel import App, UsageError
 from semel.brokers.contract import Subscription
-from semel.operations.handlers import retire
+from semel.operations.handlers import pause, resume, retire
+from semel.runtime.drain import Stuck
 from semel.runtime.startup import set_up
 
 QUEUE = Subscription("events", ("orders",))
@@ -89,6 +90,18 @@ async def test_only_runs_the_whole_queue_so_it_skips_no_message_of_another_handl
     trial = await deploy(pay=of_kind("paid"), ship=of_kind("sent"))
     await send(trial, "paid", "sent")
     await trial.drain(only=("pay",))
+    assert await trial.ledger() == ["pay paid", "ship sent"]
+
+
+async def test_pause_of_one_handler_keeps_the_messages_of_all_in_the_queue(deploy):
+    trial = await deploy(pay=of_kind("paid"), ship=of_kind("sent"))
+    await pause(trial.services, "ship")
+    await send(trial, "paid", "sent")
+    with pytest.raises(Stuck, match="ship"):
+        await trial.drain()
+    assert await trial.ledger() == []
+    await resume(trial.services, "ship")
+    await trial.drain()
     assert await trial.ledger() == ["pay paid", "ship sent"]
 
 
