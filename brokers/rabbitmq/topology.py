@@ -213,7 +213,7 @@ def _unread_delay_queue(queue: str, messages: int) -> str:
     return (
         f"queue {queue!r} holds {counted(messages, 'message')} and has no consumer. Dramatiq keeps "
         "delayed messages and retries there, and only its own workers move them on. "
-        f'Run a handler with queue="{queue}", as "Delayed messages" in docs/moving.md shows.'
+        f'Run a handler with queue="{queue}", as docs/reference/moving.md shows.'
     )
 
 

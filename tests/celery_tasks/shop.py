@@ -26,7 +26,7 @@ def pay_before(self, order_id, amount):
     book(order_id, str(amount))
 
 
-@celery.task(name="shop.refund")
+@celery.task(name="shop.refund", rate_limit="10/s")  # `inspect` does not list those that wait
 def refund_before(order_id, amount):
     book(order_id, str(-amount))
 

@@ -6,6 +6,7 @@ import sqlite3
 import threading
 import time
 from contextlib import closing, contextmanager
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
 import pytest
@@ -79,21 +80,27 @@ class Producer(threading.Thread):
         self.has_finished = True
 
 
-def let_celery_go_idle(url):
+def let_celery_go_idle(rabbitmq, url):
     """As the manual says. A busy worker's warm shutdown can hand back a task that it has run."""
+    columns = "name", "consumers", "messages_unacknowledged"
     with Celery(broker=url, set_as_current=False) as celery:
         assert celery.control.cancel_consumer("celery", reply=True, limit=1, timeout=60)
         inspect = celery.control.inspect(limit=1, timeout=60)
         while True:
-            looks = inspect.scheduled(), inspect.reserved(), inspect.active()
-            held = [one.get("request", one)["id"] for look in looks for one in look.popitem()[1]]
-            if held == ["next-hour"]:
+            time.sleep(1)
+            queues = rabbitmq.ctl("list_queues", "--vhost", url.rpartition("/")[2], *columns)
+            [scheduled], [active] = inspect.scheduled().values(), inspect.active().values()
+            soon = datetime.now(UTC) + timedelta(minutes=1)
+            if (
+                f"celery\t0\t{len(scheduled)}" in queues.splitlines()
+                and all(datetime.fromisoformat(one["eta"]) > soon for one in scheduled)
+                and not active
+            ):
                 return
-            time.sleep(0.1)
 
 
 async def test_move_from_a_celery_worker_loses_and_doubles_nothing(
-    rabbitmq_url, sqlite_url, processes
+    rabbitmq, rabbitmq_url, sqlite_url, processes
 ):
     urls = {"SEMEL_BROKER": rabbitmq_url, "SEMEL_STORE": sqlite_url, "C_FORCE_ROOT": 1}
 
@@ -118,7 +125,7 @@ async def test_move_from_a_celery_worker_loses_and_doubles_nothing(
         command = "celery", "-A", "tests.celery_tasks.shop:celery", "worker", "--concurrency=1"
         old = processes.python("-m", *command, "--without-mingle", "--without-gossip", **urls)
         await until_20_more_by("celery")
-        await asyncio.to_thread(let_celery_go_idle, rabbitmq_url)
+        await asyncio.to_thread(let_celery_go_idle, rabbitmq, rabbitmq_url)
         old.signal(signal.SIGTERM)
         assert await old.exited() == 0
         new = semel()
