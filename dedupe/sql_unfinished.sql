@@ -38,10 +38,18 @@ with recursive names (handler) as (
 )
 select handler from names where handler <> ''
 
--- name: waiting_page
-select {unfinished} from semel.records {by_waiting}
+-- name: waiting_after
+from semel.records {by_waiting}
 where app = $1 and handler = $2 and state = 'waiting' and {wanted}
     and due_at >= $8 and (due_at > $8 or key > $9)
+
+-- name: waiting_page
+-- The index has no key. Without the page's last time as a bound, PostgreSQL would sort all waiting
+-- records whenever its statistics say that there are few, as they do just after a burst.
+select {unfinished} {waiting_after}
+    and due_at <= (
+        select max(due_at) from (select due_at {waiting_after} order by due_at limit $10) page
+    )
 order by due_at, key
 limit $10
 
