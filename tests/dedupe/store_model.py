@@ -215,6 +215,14 @@ class StoreModel:
     def forget(self, key, version):
         return self.redact(key, version) and bool(self.records.pop(key))
 
+    def keep(self, request, ttl):
+        if not (entry := self.records.get(request.key)):
+            entry = Entry(request.handler, request.message_id, request.content, life=0)
+            self.records[request.key] = entry
+            self._finish(entry, ttl)
+        elif entry.expires is not None:
+            entry.expires = None if ttl is None else max(entry.expires, self.now + ttl)
+
     def withdraw(self, name, versions):
         line = self.ordering[name]
         if is_whole := {entry.version for entry in line} == set(versions):

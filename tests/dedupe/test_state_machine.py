@@ -350,6 +350,15 @@ class StoreMachine(RuleBasedStateMachine):
             is_whole = self.run(self.store.contents.withdraw(records))
             assert is_whole == self.model.withdraw(name, versions)
 
+    @rule(copies=deliveries, ttl=ttls)
+    def rewind_keeps_duplicates(self, copies, ttl):
+        # An SQL store would revive an expired record that it still has, which serves as well.
+        self.run(self.store.records.purge(len(MESSAGES)))
+        requests = [self._request(message, content, b"") for message, content in copies.items()]
+        self.run(self.store.contents.keep(requests, ttl))
+        for request in requests:
+            self.model.keep(request, ttl)
+
     @rule(picks=picks, edits=st.booleans())
     def edit_and_resolve(self, picks, edits):
         """Two operators have read one dead letter. The second may act only if the first has not."""
