@@ -294,7 +294,7 @@ class _BrokerSearch:
         if unhandled := sum(not is_acknowledged for is_acknowledged in self.found.values()):
             yield (
                 f"The streams had the text in {counted(unhandled, 'message')} that had yet to be "
-                "handled. Erase again once the backlog has been."
+                "handled. Erase again once that backlog has been handled."
             )
         if self._error:
             yield f"The broker could not be searched: {self._error}"

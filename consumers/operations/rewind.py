@@ -339,7 +339,10 @@ def _consequences(survey: Survey, continues: bool) -> Iterator[str]:
         yield "An earlier try was cut short. What it has forgotten runs again too."
     yield f"The handler runs again for {counted(survey.done, 'done message')}."
     if survey.unrecorded:
-        yield f"It also runs for {counted(survey.unrecorded, 'message')} of which it has no record."
+        yield (
+            f"It also runs for {counted(survey.unrecorded, 'message')} of which it has no record. "
+            "Their external calls cannot be counted, and are made again too."
+        )
     yield "It reads each as the stream has it, without any edit that was made to a dead letter."
     yield "It repeats their writes. semel clears none of your tables."
     yield "It publishes again whatever it publishes for them. Default ids stay the same."

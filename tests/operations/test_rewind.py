@@ -117,6 +117,7 @@ async def test_a_copy_of_a_message_from_before_the_time_stays_a_duplicate(
     done = await one.rewind("1h")
     assert (done.messages, done.unrecorded) == ((0, 2) if have_expired else (2, 0))
     assert done.skipped == {EARLIER: 2}
+    assert any("calls cannot be counted" in each for each in done.consequences) == have_expired
     assert await one.rebuilt() == "abccdd"
 
 
