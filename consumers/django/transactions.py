@@ -75,11 +75,14 @@ class DjangoTransaction:
             return function()
         finally:
             connections[alias] = own
-            with self._lock:
-                self._users -= 1
-                is_last = self._is_given_up and not self._users
-            if is_last:
-                close(self.django)
+            self._stop_using()
+
+    def _stop_using(self) -> None:
+        with self._lock:
+            self._users -= 1
+            is_last = self._is_given_up and not self._users
+        if is_last:
+            close(self.django)
 
     def _begun(self, function: Callable[[], T]) -> T:
         if not (self._block or self._fault or self._is_over):
@@ -233,8 +236,8 @@ class DjangoTransaction:
         if self.django.needs_rollback:
             raise UsageError(
                 "the handler returned, but its transaction is marked for rollback, by an error "
-                "that it caught or by set_rollback. Let the error out, or put a nested "
-                "transaction.atomic() around what may fail."
+                "that it caught or by set_rollback. Let the error propagate, or put a "
+                "nested transaction.atomic() around what may fail."
             ) from self.django.rollback_exc
 
     def _leave(self) -> None:
@@ -351,10 +354,10 @@ class DjangoTransaction:
         with self._lock:
             self._is_given_up = True
             is_in_use = self._users > 0
-        if not is_in_use:
-            await threads.call_bare(close, self.django)
-        elif self._driver:
+            self._users += 1  # sqlite3 crashes if that thread closes the connection during the cut
+        if is_in_use and self._driver:
             await self._guest.cut(self._driver)
+        await threads.call_bare(self._stop_using)
 
     def _release(self) -> None:
         with self._lock:
