@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from decimal import Decimal
 from functools import lru_cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +63,13 @@ class PostgresGuest:
 
     def enter(self, connection: Any) -> None:
         names = {"session_name": self._db.session_name, "tag": self._tag}
-        connection.cursor().execute(self._sql["enter"].format_map(names))
+        enter = self._sql["enter"].format_map(names)
+        if not hasattr(connection, "pgconn") or self.is_inside(connection):
+            connection.cursor().execute(enter)
+        elif level := connection.isolation_level:
+            _send(connection, f"begin isolation level {level.name.replace('_', ' ')}; {enter}")
+        else:
+            _send(connection, f"begin; {enter}")
 
     def is_inside(self, connection: Any) -> bool:
         return bool(connection.info.transaction_status != _IDLE)
@@ -104,7 +111,7 @@ class PostgresGuest:
         last = f"{'' if args else fence} {self._sql['leave']}"
         with self._waiting_for_standby(connection):
             if hasattr(connection, "pgconn"):  # psycopg 3 notices a COMMIT in the text
-                connection.cursor().execute(f"{last}; commit")
+                _send(connection, f"{last}; commit")
             else:
                 connection.cursor().execute(last)
                 connection.commit()
@@ -183,6 +190,14 @@ class PostgresGuest:
     def take_outbox(self, connection: Any) -> list[Outgoing]:
         apps = self._db.app, ordered(self._db.app)
         return outgoing_in(self.execute(connection, self._sql["take_outbox"], apps))
+
+
+def _send(connection: Any, statements: str) -> None:
+    """Through psycopg 3's libpq. Its cursor would spend a round trip on BEGIN, and far more CPU."""
+    with connection.lock:
+        result = connection.pgconn.exec_(statements.encode())
+    if result.error_message:
+        raise import_module("psycopg.errors").error_from_result(result)
 
 
 def _socket_of(connection: Any) -> socket.socket:

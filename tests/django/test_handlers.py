@@ -233,6 +233,21 @@ async def test_timeout_ends_the_transaction_under_its_thread(shop):
     assert [shop.notes(tag) for tag in tags] == [[], []]
 
 
+@pytest.mark.parametrize("project", ["psycopg"], indirect=True)
+async def test_isolation_level_of_the_settings_holds(project):
+    await project.start(OVERRIDE="DATABASES['default']['OPTIONS'] = {'isolation_level': 3}")
+    tag, _ = await project.run("note_isolation")
+    assert project.notes(tag) == ["repeatable read"]
+
+
+@pytest.mark.slow
+async def test_worker_outlasts_many_statements_that_are_cut_short(project):
+    """The thread that is interrupted races the worker to close the connection."""
+    await project.start()
+    for _ in range(25):
+        assert "ran past its timeout" in (await project.run("hang_in_query", "hurry"))[1]
+
+
 async def test_abort_ends_the_transaction_under_its_thread(shop):
     tag, messages = await shop.send("hang"), shop.producer.messages
 

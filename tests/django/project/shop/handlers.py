@@ -388,6 +388,10 @@ def hang(tag, ctx):
         signal_file(f"{tag}.ended").touch()
 
 
+def note_isolation(tag, ctx):
+    write(tag, sql("show transaction_isolation"))
+
+
 def hang_once(tag, ctx):
     write(tag)
     if is_first_run(tag):
