@@ -121,7 +121,8 @@ def _wait_in(header: str) -> float:
 def seconds(duration: Duration, subject: str, *, zero: bool = False) -> float:
     """A user's duration as seconds, or an error that names `subject`."""
     value = duration.total_seconds() if isinstance(duration, timedelta) else duration
-    if isinstance(value, int | float) and 0 <= value <= _CENTURY and (value or zero):
+    is_number = isinstance(value, int | float) and value is not True  # ttl=True is not one second
+    if is_number and 0 <= value <= _CENTURY and (value or zero):
         return float(value)
     least = "zero or more" if zero else "above zero"
     raise UsageError(

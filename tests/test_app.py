@@ -57,6 +57,7 @@ async def generator(payload):
         (plain_class, {}, "Plain cannot describe a payload .it is a plain class"),
         (fine, {"retry": 3}, "Give a Retry"),
         (fine, {"ttl": "7d"}, "ttl: '7d' is not a duration"),
+        (fine, {"ttl": True}, "ttl: True is not a duration"),
         (fine, {"timeout": 0}, "timeout: 0 is not a duration"),
         (fine, {"concurrency": 0}, "above zero"),
         (fine, {"id": "order..id"}, "not a selector"),
