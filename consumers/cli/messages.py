@@ -38,6 +38,7 @@ from semel.errors import seconds
 from semel.operations import steering
 from semel.operations.listing import UnfinishedMessage, listing
 from semel.operations.selection import Selection
+from semel.operations.status import blocked_loops, workers
 from semel.operations.steering import AbortOutcome, AbortResult
 from semel.runtime.services import Services
 
@@ -170,6 +171,9 @@ async def abort(
         is_foreseen = dry_run and _would_change(one)
         text = f"is {one.was}, and would be aborted." if is_foreseen else _OUTCOMES[one.outcome]
         say(f"{_name(one)} {text.format(id=one.id)}{_consequences(one)}")
+    handlers = {one.handler for one in results}
+    for warning in blocked_loops(w for w in await workers(services) if handlers & {*w.handlers}):
+        note(f"Warning: {warning}")
     if not all(one.is_stopped for one in results):
         raise typer.Exit(1)
 

@@ -34,6 +34,7 @@ from semel.operations.status import (
     ScheduleStatus,
     Status,
     WorkerStatus,
+    blocked_loops,
 )
 from semel.operations.status import status as status_of
 from semel.operations.watch import INTERVAL, Rates, Sighting, Throughput, Watch
@@ -129,6 +130,8 @@ def _print_status(report: Status, throughput: Throughput | None = None) -> None:
         table(["gone worker", "host", "pid", "last heartbeat", "claims"], rows)
         if len(report.gone_workers) == GONE_WORKERS:
             say(f"These are the last {GONE_WORKERS} to die; there may be more.")
+    for warning in blocked_loops(report.workers):
+        paragraph(warning, "Warning: ")
     for worker in report.workers:
         for role, stall in worker.score.stalls.items():
             waited = f"worker {worker.id} has waited {stall.seconds:.0f} s for the {role}"

@@ -17,6 +17,7 @@ from msgspec.structs import asdict
 from semel.api.events import Events, Kind, MessageRef
 from semel.messages.outcomes import DONE, Dead, Done, Outcome, OutcomeName, Waiting
 from semel.monitoring.activity import Activity
+from semel.monitoring.event_loop import Blocked
 
 DEFERRED = "deferred"
 OUTCOMES: tuple[str, ...] = (*get_args(OutcomeName), DEFERRED)
@@ -100,6 +101,8 @@ class Stats(Struct, frozen=True):
     paused: dict[str, int] | None = None
     """The handlers that have come to rest in a pause, each with the version of its flow control
     that the worker has seen. None from 0.1.0."""
+    blocked: Blocked | None = None
+    """Set once its event loop has not run for some seconds."""
 
 
 def stats_in(packed: bytes) -> Stats:
@@ -146,11 +149,16 @@ class Counters:
         return new
 
     def packed(
-        self, stalls: dict[str, Stall], is_busy: bool, paused: dict[str, int], activity: Activity
+        self,
+        stalls: dict[str, Stall],
+        is_busy: bool,
+        paused: dict[str, int],
+        blocked: Blocked | None,
+        activity: Activity,
     ) -> bytes:
         outcomes = {name: one.by_outcome() for name, one in self._handlers.items()}
         seconds = time.monotonic() - self._since
-        stats = Stats(seconds, outcomes, stalls, is_busy, paused=paused)
+        stats = Stats(seconds, outcomes, stalls, is_busy, paused, blocked)
         return msgspec.msgpack.encode(asdict(stats) | asdict(activity))
 
     def summary(self) -> str:

@@ -8,7 +8,7 @@ from semel.api.definition import Definition
 from semel.api.policies import span_of
 from semel.drivers.text import counted
 from semel.errors import SemelError
-from semel.operations.status import Status, promptly, status
+from semel.operations.status import Status, blocked_loops, promptly, status
 from semel.runtime.deploys import Deploy
 from semel.runtime.services import Services
 from semel.runtime.startup import queue_warnings
@@ -19,7 +19,8 @@ async def examine(services: Services) -> list[str]:
     store, broker = services.store, services.broker
 
     async def check_work() -> list[str]:
-        return list(_unattended(await status(services)))
+        report = await status(services)
+        return [*blocked_loops(report.workers), *_unattended(report)]
 
     async def check_deploy() -> list[str]:
         known = await (await services.migrated_store()).handlers.known()

@@ -1,7 +1,7 @@
 """Where an app's messages are, who is working on them, and how fast."""
 
 import asyncio
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Literal, TypeVar
@@ -279,7 +279,7 @@ async def check_handler(services: Services, name: str | None) -> None:
 
 
 async def workers(services: Services) -> list[WorkerStatus]:
-    """Without what they one."""
+    """Without their claims."""
     return _worker_rows(await services.store.workers.members(), {}, await services.store.now())
 
 
@@ -325,3 +325,11 @@ def _worker_rows(
         )
 
     return [row(member) for member in sorted(members, key=lambda one: (one.host, one.pid))]
+
+
+def blocked_loops(workers: Iterable[WorkerStatus]) -> list[str]:
+    return [
+        f"worker {one.id} (pid {one.pid} on {one.host}): {one.score.blocked}"
+        for one in workers
+        if one.live and one.score.blocked
+    ]

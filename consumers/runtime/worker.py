@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import threading
 import time
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
@@ -18,6 +17,7 @@ from semel.api.orm.django_writes import warn_of_orm_writes
 from semel.drivers.reconnect import Reconnector
 from semel.monitoring.activity import activity_of
 from semel.monitoring.counters import Counters, Stall
+from semel.monitoring.event_loop import LoopProbe
 from semel.monitoring.logs import log_events
 from semel.monitoring.tracing import trace_events
 from semel.runtime.aborts import Aborts
@@ -157,14 +157,14 @@ class Worker:
             warn_of_orm_writes(not provider)  # again: or it may set Django up
             names = tuple(handler.name for handler in self._handlers)
             self.counters.start_clock()
-            heartbeat = Heartbeat(services, names, partial(self._stats, threading.get_ident()))
+            heartbeat = Heartbeat(services, names, partial(self._stats, LoopProbe()))
             async with heartbeat.beating():
                 await self._work(states, heartbeat)
             log.info("app %s has stopped: %s", self._app.name, self.counters.summary())
 
-    def _stats(self, loop_thread: int) -> bytes:
-        activity = activity_of(self._limiter.under_way(), loop_thread)
-        return self.counters.packed(self.stalls(), self.is_busy, self._at_rest(), activity)
+    def _stats(self, loop: LoopProbe) -> bytes:
+        blocked, activity = loop.check(), activity_of(self._limiter.under_way(), loop.thread)
+        return self.counters.packed(self.stalls(), self.is_busy, self._at_rest(), blocked, activity)
 
     async def _work(self, states: States, heartbeat: Heartbeat) -> None:
         self._messages = Tasks(self._stop.set)  # anew, to inherit the lifespan's context

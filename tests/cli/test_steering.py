@@ -1,8 +1,11 @@
 """`semel list`, `retry`, `abort` and `inspect --stack`, and what `status` says of workers."""
 
 # ruff: noqa: F811
+import asyncio
 import io
+import linecache
 import os
+import re
 import signal
 import sys
 from datetime import timedelta
@@ -11,6 +14,7 @@ from unittest.mock import Mock
 import pytest
 
 from semel import RetryLater
+from semel.monitoring.event_loop import LoopProbe
 from semel.operations.status import status
 from tests.cli.errands import Errands, began
 from tests.cli.test_operating import HOSTILE, semel, shop  # noqa: F401
@@ -79,6 +83,38 @@ async def test_status_counts_missed_heartbeats(shop, monkeypatch, silence, state
     [worker], [book] = report.workers, report.handlers
     assert (worker.state, worker.missed_heartbeats, worker.held) == (state, missed, {"book": 1})
     assert (book.claims.running, book.claims.orphaned) == (1 - orphaned, orphaned)
+
+
+async def test_blocked_event_loop_is_named_by_the_log_and_by_status_doctor_and_abort(
+    processes, tmp_path, semel, monkeypatch
+):
+    errands = Errands(processes, tmp_path)
+    monkeypatch.setattr(sys.modules["operated"], "app", errands.app)
+    await errands.send("block")
+    worker = errands.run("--lease", 3)
+    warning = re.compile(r"the event loop has been blocked for \d+ s at (\S+):(\d+), so no")
+    file, line = (await eventually(lambda: warning.search(worker.log))).groups()
+    assert "time.sleep(600)" in linecache.getline(file, int(line))
+
+    async def has_beaten_again():
+        [one] = (await semel("status", "--json"))["workers"]
+        return one["state"] == "live" and (one["score"]["blocked"] or {}).get("seconds", 0) > 6.5
+
+    await eventually(has_beaten_again)
+    assert len(warning.findall(worker.log)) == 1
+    assert "Warning: worker" in (await semel("status")).out
+    [finding] = await semel("doctor", "--json", code=1)
+    assert f"pid {worker.pid} " in finding and warning.search(finding)
+    assert "restart" in (await semel("abort", "m", "--yes", "--wait", 0)).err
+
+
+async def test_loop_that_runs_again_is_no_longer_reported_as_blocked(monkeypatch):
+    monkeypatch.setattr("semel.monitoring.event_loop._PATIENCE", -1)
+    probe = LoopProbe()
+    assert probe.check() is None
+    assert probe.check().place.startswith(__file__)
+    await asyncio.sleep(0)
+    assert probe.check() is None
 
 
 async def test_stack_shows_what_blocks_a_worker_and_status_shows_it_gone(

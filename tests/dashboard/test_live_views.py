@@ -204,3 +204,14 @@ async def test_killed_worker_is_late_and_then_gone_and_its_claims_are_told_apart
     survivor.kill()  # so nobody is left to declare it dead
     await expect(page.locator("tr", has_text=f"pid {survivor.pid}")).to_contain_text("overdue")
     await expect(page.locator("#banners")).to_contain_text(f"pid {survivor.pid}")
+
+
+@pytest.mark.slow
+async def test_worker_whose_event_loop_is_blocked_is_a_banner(page, processes, tmp_path, serve):
+    errands = Errands(processes, tmp_path)
+    async with errands.app:
+        await errands.send("block")
+    worker = errands.run()
+    await page.goto((await serve(SimpleNamespace(services=errands))).url)
+    banner = re.compile(rf"pid {worker.pid} .* is blocked.* at .*errands.py:\d+ for \d+ s")
+    await expect(page.locator("#banners")).to_contain_text(banner, timeout=60_000)

@@ -2,7 +2,7 @@
 
 import { keepToken } from "./api.js";
 import { byId, fill, h, patch } from "./dom.js";
-import { clock, counted, number, sum } from "./format.js";
+import { clock, counted, number, span, sum } from "./format.js";
 import { code, field, sentence } from "./parts.js";
 
 /** `outage` is why the overview is out of date, as a title and a text, if it is. */
@@ -37,10 +37,16 @@ function warnings(status) {
   const rewound = status.handlers.find((one) => one.rewinding);
   const orphaned = status.handlers.find((one) => one.orphaned);
   const silent = status.workers.filter((one) => one.state !== "live");
+  const blocked = status.workers.find((one) => one.live && one.score.blocked);
   return [
     silent.length > 0 && [
       `${counted(silent.length, "worker")} may have died.`,
       `No heartbeat from ${silent.map((one) => `pid ${one.pid} on ${one.host}`).join(", ")}.`,
+    ],
+    blocked && [
+      `The event loop of pid ${blocked.pid} on ${blocked.host} is blocked.`,
+      `It has been at ${blocked.score.blocked.place} for ${span(blocked.score.blocked.seconds)}. ` +
+        "Restart that worker.",
     ],
     status.broker_error && ["Backlogs are unknown.", status.broker_error],
     stall && [`A worker is waiting for the ${stall[0]}.`, stall[1].error],
