@@ -43,6 +43,8 @@ class Clock:
         self._ticking = ticking
         self._schedule_time = self._start
         self._now = 0.0
+        self._advances: list[tuple[datetime, datetime]] = []
+        """Just before each: the store's time plus all earlier advances, and this clock's time."""
         self._releasing = 0
         self.holds_records = False
         """Whether the worker gets nothing from the store, not even what is due."""
@@ -77,7 +79,13 @@ class Clock:
         """Of the store's clock."""
         return self._ahead_at_start + timedelta(seconds=self._now)
 
+    def time_of(self, stored: datetime) -> datetime:
+        """What this clock showed at a past time in the store, which each advance has moved back."""
+        then = stored + timedelta(seconds=self._now)
+        return next((shown for until, shown in self._advances if then <= until), self.now)
+
     async def advance(self, seconds: float) -> None:
+        self._advances.append((await self._store.now() + timedelta(seconds=self._now), self.now))
         await self._store.advance(seconds)
         self._now += seconds
 

@@ -263,7 +263,9 @@ class Harness:
 
     async def dead_letters(self) -> list[DeadLetter]:
         """Oldest first."""
-        return await self._scratch_worker.dead_letters()
+        worker = self._scratch_worker
+        found = await worker.dead_letters()
+        return [replace(one, died_at=worker.clock.time_of(one.died_at)) for one in found]
 
     async def fetch(self, sql: str, *args: Any) -> list[Any]:
         """Query the store. Each row is a tuple that can also be read by column name."""

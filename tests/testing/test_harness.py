@@ -3,7 +3,7 @@ import os
 import sqlite3
 from contextlib import closing
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -258,6 +258,21 @@ async def test_advance_lets_a_step_in_doubt_settle():
         assert (outcomes(await t.drain()), len(calls)) == (["waiting"], 1)
         await t.advance(600)
         assert (outcomes(await t.drain()), len(calls)) == (["done"], 2)
+
+
+async def test_dead_letters_die_by_the_clock_of_the_harness():
+    app, times = App("late"), []
+
+    @app.handler("jobs")
+    async def refuse(job):
+        raise Reject("no")
+
+    async with Harness(app, now=datetime(2031, 6, 2, tzinfo=UTC)) as t:
+        for id in "keyed", None, None:
+            await t.advance(3600)
+            await t.deliver("jobs", len(times), id=id)
+            times.append(t.now)
+            assert [one.died_at for one in await t.dead_letters()] == times
 
 
 async def test_on_dead_hooks_have_run_when_drain_returns_and_dead_letters_can_be_replayed():
