@@ -1,17 +1,18 @@
 """The commands that change what the store remembers: `semel rewind` and `semel erase`."""
 
 import sys
+from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
 from typing import Annotated
 
 import typer
 
 from semel.cli.options import ROWS, DryRunOption, HandlerArgument, JsonOption, YesOption, connected
-from semel.cli.output import confirm, note, paragraph, print_json, progress, say, table
+from semel.cli.output import confirm, local_time, note, paragraph, print_json, progress, say, table
 from semel.drivers.text import counted
 from semel.errors import SemelError, UsageError
 from semel.messages.search import SHORTEST
-from semel.operations.erase import Erasure
+from semel.operations.erase import Erasure, Unerased
 from semel.operations.erase import erase as erase_text
 from semel.operations.rewind import Rewind
 from semel.operations.rewind import rewind as rewind_handler
@@ -87,8 +88,9 @@ async def erase(
     """Erase a person's data from the store."""
 
     def ask(plan: Erasure) -> None:
-        never_run = f", and discard {counted(plan.discarded, 'unfinished message')}" * discard
-        confirm(f"Erase {counted(plan.erased, 'done record')}{never_run} permanently?")
+        with redirect_stdout(sys.stderr):
+            _print_messages(plan.discards)
+        confirm(f"{_summary(plan, 'Permanently remove', 'discard')}?")
 
     text = _text_of(containing)
     done = await erase_text(
@@ -104,9 +106,7 @@ async def erase(
     else:
         _print_erasure(done, dry_run)
     if done.left and not dry_run:
-        remedy = (
-            "Erase again." if discard else "Let them finish and erase again, or pass --discard."
-        )
+        remedy = "Erase again." if discard else "Pass --discard, or erase again once each has run."
         raise SemelError(f"the text remains in {counted(len(done.left), 'message')}. {remedy}")
     is_piped = containing == "-" and not sys.stdin.isatty()
     if is_piped and any(len(line.strip()) >= SHORTEST for line in sys.stdin):  # not just a "yes"
@@ -122,18 +122,38 @@ def _text_of(containing: str) -> str:
     raise UsageError("the text to look for is not UTF-8. Save it as UTF-8.")
 
 
+def _summary(one: Erasure, remove: str, discard: str) -> str:
+    records = f"{remove} the text from the records of {counted(one.erased, 'finished message')}"
+    whole = f", and {discard} {counted(one.discarded, 'unfinished message')}"
+    return records + whole if one.discarded else records
+
+
+def _print_messages(messages: Sequence[Unerased]) -> None:
+    def row(one: Unerased) -> Sequence[object]:
+        state = f"{one.state} for {local_time(one.due_at)}" if one.due_at else one.state
+        return one.id, one.handler, state, one.message_id, ", ".join(one.steps) or None
+
+    if messages:
+        table(["id", "handler", "state", "message", "steps"], map(row, messages[:ROWS]))
+    if callers := sum(bool(one.steps) for one in messages):
+        paragraph(
+            f"external calls were made or begun for {counted(callers, 'message')}: see STEPS. "
+            "A discard does not undo those calls, and deletes their log.",
+            "Warning: ",
+        )
+
+
 def _print_erasure(one: Erasure, dry_run: bool) -> None:
-    erased, discarded = ("Would erase", "discard") if dry_run else ("Erased", "discarded")
-    whole = f", and {discarded} {counted(one.discarded, 'message')}" if one.discarded else ""
-    say(f"{erased} {counted(one.erased, 'done record')}{whole}.")
+    verbs = ("Would remove", "discard") if dry_run else ("Removed", "discarded")
+    say(f"{_summary(one, *verbs)}.")
+    _print_messages(one.discards)
     if one.left:
         say("These messages may still run or be sent, so they stay as they are:")
-        rows = ((left.id, left.handler, left.state, left.message_id) for left in one.left[:ROWS])
-        table(["id", "handler", "state", "message"], rows)
+        _print_messages(one.left)
     if one.in_streams:
         say("The broker holds the text in these stream entries, which XDEL removes:")
         table(["stream", "entry"], (at.rsplit("/", 1) for at in one.in_streams[:ROWS]))
     for sentence in one.elsewhere:
         paragraph(sentence)
-    if max(len(one.left), len(one.in_streams)) > ROWS:
+    if max(len(one.left), len(one.discards), len(one.in_streams)) > ROWS:
         note(f"There are more than these {ROWS}. Pass --json to see all.")

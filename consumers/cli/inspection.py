@@ -9,6 +9,7 @@ from semel.cli.dlq_reports import print_history, print_steps
 from semel.cli.options import JsonOption, MessageArgument, TopicsOption, connected
 from semel.cli.output import fields, note, paragraph, print_json, relative, say, when
 from semel.cli.status import describe_holder
+from semel.dedupe.model import ERASED
 from semel.errors import SemelError
 from semel.operations import inspection
 from semel.operations.claims import RunStatus
@@ -49,16 +50,14 @@ async def inspect(
     if not statuses:
         raise SemelError(
             f"no handler has a record of {message_id!r}. Either it has not arrived, when= skipped "
-            "it, its record has expired, or it has another id."
+            "it, it was a cancelled timer, its record has expired, or it has another id."
         )
 
 
 def _print_message(status: MessageStatus, now: datetime) -> None:
     run = status.run
-    say(
-        f"{status.handler}: {status.claim or status.state}"
-        + (f" ({status.reason})" if status.reason else "")
-    )
+    state = f"{status.claim or status.state}" + (f" ({status.reason})" if status.reason else "")
+    say(f"{status.handler}: {'discarded by an erasure' if status.reason == ERASED else state}")
     expiry = when(status.expires_at, now) or "never"
     facts = {
         "dead letter": status.id if status.state == "dead" else None,

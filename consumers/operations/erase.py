@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from semel.api.definition import Definition
 from semel.api.handler import DEFAULT_TTL
 from semel.brokers.contract import History
-from semel.dedupe.model import MOVED, Record
+from semel.dedupe.model import ERASED, MOVED, Queued, Record
 from semel.drivers.text import counted
 from semel.errors import NonRetryable, SemelError
 from semel.messages import celery, codecs
@@ -41,6 +41,10 @@ class Unerased:
     state: str
     message_id: str | None
     """None if that would repeat the text."""
+    due_at: datetime | None = None
+    """Of a timer, whose state is `scheduled`."""
+    steps: Sequence[str] = ()
+    """The names of the external calls that it has made or begun."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,8 @@ class Erasure:
     """The entries of the handlers' Redis streams that hold the text, as `<stream>/<entry id>`."""
     elsewhere: Sequence[str]
     """Where else the text may remain, each as a sentence."""
+    discards: Sequence[Unerased] = ()
+    """The discarded messages as they were, those with steps first."""
 
 
 async def erase(
@@ -145,6 +151,16 @@ class _Finder:
     def unless_it_matches(self, text: str | None) -> str | None:
         return None if self.is_in(text) else text
 
+    def unfinished(self, record: Record) -> Unerased:
+        id = self.unless_it_matches(record.message_id)
+        steps = tuple(self.unless_it_matches(step.name) or "-" for step in record.steps)
+        return Unerased(record.key.hex(), record.handler, record.state, id, steps=steps)
+
+    def unsent(self, queued: Queued) -> Unerased:
+        id = self.unless_it_matches(queued.message_id)
+        due_at = None if queued.refusals else queued.timer_at
+        return Unerased(str(queued.id), OUTBOX, "scheduled" if due_at else "unsent", id, due_at)
+
     def redacted(self, record: Record) -> Record:
         id, topic = map(self.unless_it_matches, (record.message_id, record.topic))
         return replace(record, message_id=id, topic=topic, history=self._aliases(record))
@@ -173,6 +189,7 @@ class _Eraser:
         """The matches so far: keys of records, and numbers in the outbox."""
         self._erased = self._discarded = self._interrupted = 0
         self._left: list[Unerased] = []
+        self._gone: list[Unerased] = []
 
     async def erase_records(self, progress: Progress) -> None:
         async for records in self._records():
@@ -186,17 +203,16 @@ class _Eraser:
             new = [one for one in page if one.id not in self._met]
             envelopes = await self._store.contents.unsent([one.id for one in new])
             matches = {
-                one.id: finder.unless_it_matches(one.message_id)
+                one.id: finder.unsent(one)
                 for one in new
                 if finder.is_in(one.message_id, one.topic, one.order_key, one.error)
                 or finder.in_envelope(envelopes.get(one.id))
             }
             self._met.update(matches)
-            if not self._discards:
-                self._left += [Unerased(str(n), OUTBOX, "unsent", id) for n, id in matches.items()]
-            elif self._dry_run:
+            (self._gone if self._discards else self._left).extend(matches.values())
+            if self._discards and self._dry_run:
                 self._discarded += len(matches)
-            else:
+            elif self._discards:
                 self._discarded += await self._store.outbox.remove(list(matches))
             if len(page) < _UNSENT_AT_ONCE:
                 return
@@ -209,7 +225,8 @@ class _Eraser:
                 "was under way may yet log its result, so erase again once it has ended.",
                 *elsewhere,
             ]
-        return Erasure(self._erased, self._discarded, self._left, in_streams, elsewhere)
+        gone = sorted(self._gone, key=lambda one: not one.steps)
+        return Erasure(self._erased, self._discarded, self._left, in_streams, elsewhere, gone)
 
     async def _records(self) -> AsyncIterator[list[Record]]:
         """All of them, whole, a few megabytes at a time."""
@@ -223,20 +240,21 @@ class _Eraser:
         self._met.update(one.key for one in matches)
         unfinished = [one for one in matches if one.state != "done"]
         self._erased += len(matches) - len(unfinished)
-        if self._discards:
-            self._discarded += len(unfinished)
-        else:
-            self._leave(unfinished)
-        if self._dry_run or not matches:
-            return
-        if self._discards and unfinished:
+        committed: set[bytes] = set()
+        if self._discards and unfinished and not self._dry_run:
             overtaken = len(unfinished) - await self._discard(unfinished)  # by their commits
             self._erased, self._discarded = self._erased + overtaken, self._discarded - overtaken
             matches = await self._store.records.find([one.key for one in matches])
+            committed = {one.key for one in matches if one.reason != ERASED}
+        self._discarded += len(unfinished) * self._discards
+        listed = [self._finder.unfinished(one) for one in unfinished if one.key not in committed]
+        (self._gone if self._discards else self._left).extend(listed)
+        if self._dry_run or not matches:
+            return
         done = [self._finder.redacted(one) for one in matches if one.state == "done"]
         if await self._store.contents.redact(done) < len(done):  # as when one has just expired
             now = await self._store.records.find([one.key for one in done])
-            self._leave([one for one in now if self._finder.in_record(one)])
+            self._left += map(self._finder.unfinished, filter(self._finder.in_record, now))
 
     async def _discard(self, records: list[Record]) -> int:
         """Unlike `dlq discard`, this keeps an unkeyed dead letter's key: no copy must return."""
@@ -249,13 +267,6 @@ class _Eraser:
             ttl = known[name].ttl if name in known else DEFAULT_TTL
             discarded += await self._store.contents.discard(of_key, ttl)
         return discarded
-
-    def _leave(self, records: list[Record]) -> None:
-        shown = self._finder.unless_it_matches
-        self._left += [
-            Unerased(one.key.hex(), one.handler, one.state, shown(one.message_id))
-            for one in records
-        ]
 
 
 class _BrokerSearch:
@@ -299,13 +310,12 @@ class _BrokerSearch:
         if self._error:
             yield f"The broker could not be searched: {self._error}"
         elif self._backlogs:
-            queued = sum(self._backlogs.values())
-            yield (
-                "The broker cannot be searched, and its files may keep what it has delivered. "
-                f"This app's queues held at least {counted(queued, 'message')} meanwhile."
-                + " Erase again once that backlog has been handled."
-                * bool(queued)
-            )
+            yield "The broker cannot be searched, and its files may keep what it has delivered."
+            if queued := sum(self._backlogs.values()):
+                yield (
+                    f"This app's queues held at least {counted(queued, 'message')} meanwhile. "
+                    "Erase again once that backlog has been handled."
+                )
         else:
             yield "The broker's other streams were not searched, nor were its files."
 

@@ -8,7 +8,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from semel import App, Context, Message
+from semel import App, Context, Message, Reject
 from semel.app import definition_of
 from semel.messages.identity import record_key
 from semel.runtime.services import Services
@@ -60,17 +60,47 @@ async def test_erase_asks_first_fails_while_text_remains_and_never_prints_it(sho
     await semel("erase", "--containing", "", "--yes", code=2)
     typed("n\n")
     asked = await semel("erase", "--containing", ANN, "--discard", code=1)
-    assert "Erase 1 done record, and discard 1 unfinished message permanently?" in asked.err
+    assert "records of 1 finished message, and discard 1 unfinished message?" in asked.err
 
     typed(f"{ANN}\ny\n")
     printed = await semel("erase", "--containing", "-", code=1)
-    assert "Erased 1 done record." in printed.out and "XDEL" in printed.out
+    assert "records of 1 finished message." in printed.out and "XDEL" in printed.out
     assert "remains in 1 message" in printed.err
     assert ANN not in printed.out + printed.err
 
     done = await semel("erase", "--containing", ANN, "--discard", "--yes", "--json")
     assert (done["erased"], done["discarded"], done["left"]) == (0, 1, [])
-    assert "book: done (erased)" in (await semel("inspect", f"dead-{ANN}")).out
+    assert "book: discarded by an erasure" in (await semel("inspect", f"dead-{ANN}")).out
+
+
+async def test_erase_names_the_calls_and_timers_that_it_would_discard(
+    make_trial, semel, typed, monkeypatch
+):
+    trial = make_trial()
+    monkeypatch.setitem(sys.modules, "operated", Mock(app=trial.app))
+
+    @trial.app.handler("orders")
+    async def pay(order, ctx: Context):
+        if order["is_late"]:
+            ctx.publish("orders", order, id="reminder", delay=3600)
+            return
+        for name in "charge", f"mail {ANN}":
+            await ctx.step(name, lambda key: 1)
+        raise Reject("no")
+
+    for is_late in False, True:
+        await trial.app.publish("orders", {"email": ANN, "is_late": is_late}, id=f"m-{is_late}")
+    await trial.drain(due_only=True)
+    command = "erase", "--containing", ANN, "--discard"
+    typed("n\n")
+    for text in (
+        (await semel(*command, "--dry-run")).out,
+        (await semel(*command, code=1)).err,
+        (await semel(*command, "--yes")).out,
+    ):
+        assert "m-False" in text and "charge, -" in text and "scheduled for 2" in text
+        assert "calls were made or begun for 1 message" in text
+        assert ANN not in text and "at least 0" not in text
 
 
 async def test_erase_takes_no_misread_file_for_a_text_that_is_nowhere(shop, semel, typed):
@@ -78,7 +108,7 @@ async def test_erase_takes_no_misread_file_for_a_text_that_is_nowhere(shop, seme
     await shop.send(f"done-{ANN}")
     command = "erase", "--containing", "-", "--dry-run"
     typed(f"\ufeff{ANN}\r\n\r\n")
-    assert "Would erase 1 done record" in (await semel(*command)).out
+    assert "records of 1 finished message" in (await semel(*command)).out
     typed(f"bob@example.com\n{ANN}\n")
     assert "only the first line" in (await semel(*command, code=1)).err
     for data in ANN.encode("utf-16-le"), "José".encode("latin-1"):

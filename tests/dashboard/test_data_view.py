@@ -43,5 +43,5 @@ async def test_an_operator_rewinds_and_erases_after_seeing_what_will_happen(
     assert await shop.dead() == []
     await button(page, "Preview erasure").click()
     await confirm(page, "Erase")
-    await expect(page.locator(".toast.warn").last).to_contain_text("from 0 done records.")
+    await expect(page.locator(".toast.warn").last).to_contain_text("of 0 finished messages.")
     assert [url for url in [*urls, page.url] if "onerror" in url] == []

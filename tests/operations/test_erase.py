@@ -169,7 +169,7 @@ async def test_unfinished_messages_are_listed_untouched_or_discarded_whole(trial
     await Worker(trial.store).claim(f"orphan-{ANN}")
 
     async def read(left):
-        keys = [bytes.fromhex(one.id) for one in left if one.state != "unsent"]
+        keys = [bytes.fromhex(one.id) for one in left if one.state != "scheduled"]
         return await trial.store.records.find(keys)
 
     left = (await shop.app.erase(ANN, dry_run=True)).left
@@ -177,7 +177,7 @@ async def test_unfinished_messages_are_listed_untouched_or_discarded_whole(trial
     assert sorted(one.state for one in left) == [
         *["dead"] * 6,
         "running",
-        "unsent",
+        "scheduled",
         *["waiting"] * 3,
     ]
     assert ANN not in as_json(left)
@@ -185,7 +185,7 @@ async def test_unfinished_messages_are_listed_untouched_or_discarded_whole(trial
     assert await read(left) == before
 
     done = await shop.app.erase(ANN, discard=True)
-    assert (done.discarded, done.left) == (11, [])
+    assert (done.discarded, done.left, set(done.discards)) == (11, [], set(left))
     assert {(one.state, one.reason, one.envelope) for one in await read(left)} == {
         ("done", "erased", None)
     }

@@ -83,6 +83,8 @@ async function rewind({ handler, to }, report) {
 async function erase({ containing, unfinished }, report) {
   const chosen = { containing, discard: unfinished === "discard" };
   const plan = await post("erase", { ...chosen, dry_run: true });
+  const callers = plan.discards.filter((one) => one.steps.length);
+  const records = ({ erased }) => `the records of ${counted(erased, "finished message")}`;
   report(remains(plan));
   ask({
     title: "Erase this text for good?",
@@ -90,15 +92,22 @@ async function erase({ containing, unfinished }, report) {
     danger: true,
     body: [
       h("p", {}, "This looks for ", code(containing), " anywhere, in upper or lower case."),
-      h("p", {}, `It erases the text from ${counted(plan.erased, "done record")}.`),
+      h("p", {}, `It removes the text from ${records(plan)}.`),
       plan.discarded > 0 &&
         h("p", {}, `It discards ${counted(plan.discarded, "unfinished message")}, never to run.`),
+      callers.length > 0 &&
+        h(
+          "p",
+          {},
+          `External calls were made or begun for ${counted(callers.length, "message")}, and stay `,
+          `made. Steps: ${[...new Set(callers.flatMap((one) => one.steps))].join(", ")}.`,
+        ),
       plan.left.length > 0 &&
         h("p", {}, `It leaves ${counted(plan.left.length, "unfinished message")} untouched.`),
     ],
     async act() {
       const done = await post("erase", chosen);
-      const erased = `Erased the text from ${counted(done.erased, "done record")}`;
+      const erased = `Removed the text from ${records(done)}`;
       const whole = done.discarded ? `, and discarded ${counted(done.discarded, "message")}` : "";
       const isGone = done.erased + done.discarded > 0 && !done.left.length;
       tell(`${erased}${whole}.`, isGone ? "good" : "warn");

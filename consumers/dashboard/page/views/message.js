@@ -40,8 +40,9 @@ export async function message({ id = "", topic }, reload) {
       : panel(
           empty(
             "No handler has a record of it",
-            "It has yet to arrive, was not wanted by when=, has expired, or was discarded ",
-            "before it got a record. An id must match whole, in upper and lower case.",
+            "It has yet to arrive, was not wanted by when=, has expired, was a timer that was ",
+            "cancelled, or was discarded before it got a record. An id must match whole, in ",
+            "upper and lower case.",
           ),
         ),
   ];
