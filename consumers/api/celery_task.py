@@ -17,7 +17,7 @@ from semel.messages import celery
 from semel.messages.identity import by_content
 from semel.messages.message import Message
 from semel.messages.selectors import Selector
-from semel.messages.validation import Validator
+from semel.messages.validation import INVALID_REMEDY, Validator
 
 _SELECTORS = ("id", "content")
 """Never inherited: an app's own are about other payloads than this task's arguments."""
@@ -81,8 +81,7 @@ class CeleryTask:
                 raise NonRetryable(
                     "invalid",
                     f"argument {name!r} is not a valid {validator.name}: "
-                    f"{one_line(str(error), 600)}. "
-                    "Correct the annotation, or edit the dead letter; then replay.",
+                    f"{one_line(str(error), 600)}. {INVALID_REMEDY}",
                 ) from None
         return arguments
 

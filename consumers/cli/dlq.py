@@ -260,6 +260,9 @@ async def replay(
     selection = replace(selection, version=if_version)
     require_choice(selection, all)
     async with progress_through("Replaying", services, selection) as advance:
+        in_doubt = selection.reason in (None, "step-unknown") and await count(
+            await services.migrated_store(), replace(selection, reason="step-unknown", version=None)
+        )
         tally = await replay_dead_letters(
             services,
             selection,
@@ -270,6 +273,11 @@ async def replay(
             progress=advance,
         )
     say(f"{'Would replay' if dry_run else 'Replayed'} {counted(tally.count, 'dead letter')}.")
+    if in_doubt and tally.count:
+        note(
+            "A replay resolves no step, so a step-unknown message will die again unless its "
+            "step's options have changed. Then see `semel steps list`."
+        )
     note_skipped(tally.skipped)
     if tally.skipped and (selection.ids or as_id):
         raise typer.Exit(1)

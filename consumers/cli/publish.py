@@ -238,7 +238,8 @@ class _Template:
         except (ValueError, msgspec.DecodeError) as error:
             fault = str(error).removeprefix("JSON is malformed: ")
             raise UsageError(
-                f"{one_line(body.decode(errors='replace'), 40)} is not JSON ({fault}). Fix it."
+                f"{one_line(body.decode(errors='replace'), 40)} is not JSON ({fault}). "
+                """Write keys and strings in double quotes, as in '{"id": "o-1"}'."""
             ) from None
         except RecursionError:
             raise self.limits.too_deep() from None

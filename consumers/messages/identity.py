@@ -79,7 +79,7 @@ def _lasting_headers(raw: RawMessage) -> dict[str, Any]:
 
 
 def ordering_key_of(order_key: str) -> str:
-    """The order key, if an operator could read it; else its start and its digest."""
+    """The ordering key, if an operator could read it; else its start and its digest."""
     if len(order_key) <= 120 and order_key.isprintable():
         return order_key
     return f"{printable(order_key[:80])[:80]}...{_digest('lane', order_key).hex()}"

@@ -21,6 +21,8 @@ from semel.messages.decimals import (
     survives_floats,
 )
 
+INVALID_REMEDY = "Correct the annotation, or edit the dead letter; then replay."
+
 
 class Validator:
     """A type to convert to. Conversions raise ValueError, with a text that names the field."""

@@ -20,6 +20,7 @@ from semel.errors import NonRetryable, UsageError
 from semel.messages import codecs
 from semel.messages.envelope import Envelope, decode_envelope
 from semel.messages.limits import Limits
+from semel.messages.validation import INVALID_REMEDY
 from semel.operations.jsonable import as_json, decode_exactly, readable
 from semel.runtime.decoding import DecodedMessage
 
@@ -104,7 +105,8 @@ class Body:
             else:
                 codecs.parse(codecs.inflate(raw, self._limits), self._syntax, self._limits)
         except NonRetryable as non_retryable:
-            raise _refusal(str(non_retryable)) from None
+            fault = str(non_retryable).replace(INVALID_REMEDY, "Correct the new payload.")
+            raise _refusal(fault) from None
         return envelope
 
     def _json_form(self, packed: bytes) -> bytes | None:

@@ -68,10 +68,8 @@ def _unattended(report: Status) -> Iterator[str]:
             yield f"handler {one.name!r} has {counted(left, 'message')} and no worker. {remedy}"
     outbox = report.outbox
     if outbox.size and not any(worker.live for worker in report.workers):
-        yield (
-            f"the outbox has {counted(outbox.size, 'message')} and no worker. "
-            "Start one with `semel run`."
-        )
+        held = counted(outbox.size, "message" if outbox.due else "pending timer")
+        yield f"the outbox has {held} and no worker. Start one with `semel run`."
     if outbox.refused:
         yield (
             f"the broker does not take {counted(outbox.refused, 'message')} in the outbox. "

@@ -78,7 +78,7 @@ class HandlerStatus:
 
 @dataclass(frozen=True)
 class Holder:
-    """The message at the front of an order key."""
+    """The message at the front of an ordering key."""
 
     id: str
     """The id that it has, or would have, as a dead letter."""

@@ -131,7 +131,7 @@ class AbortResult:
     gives it up, or when those ahead of it in its key have left. The others say why it was left."""
     steps_in_doubt: Sequence[str]
     blocks_key: str | None
-    """The order key whose later messages wait for it."""
+    """The ordering key whose later messages wait for it."""
 
     @property
     def is_stopped(self) -> bool:

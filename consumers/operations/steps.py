@@ -197,9 +197,18 @@ def _check_returns(app: Definition, dead_letter: Record, step: Step) -> bool:
     except Exception as error:  # a model's own validator may raise anything
         raise UsageError(
             f"the result does not fit returns= of step {step.name!r} ({describe(error)}). "
-            "Give one that does. If a deploy has changed returns=, replay the message first."
+            f"Give a valid {_described(returns)}. "
+            "If a deploy has changed returns=, replay the message first."
         ) from None
     return True
+
+
+def _described(returns: Any) -> str:
+    validator = validator_of(returns)
+    with suppress(Exception):  # not every type has fields, or even a schema
+        own, named = validator.json_schema("{}")
+        return f"{validator.name}, whose fields are: {', '.join(named[own['$ref']]['properties'])}"
+    return validator.name
 
 
 def _steps_in(records: Sequence[Record], exact: bool = True) -> Iterator[MessageStep]:

@@ -28,7 +28,7 @@ from semel.messages.message import Message
 from semel.messages.producers import CLOUD_EVENT, id_text, producer_id, unwrap_cloud_event
 from semel.messages.selectors import Missing, Pick
 from semel.messages.snapshots import snapshot
-from semel.messages.validation import Validator, validator_of
+from semel.messages.validation import INVALID_REMEDY, Validator, validator_of
 
 
 class DecodedMessage:
@@ -95,7 +95,7 @@ class DecodedMessage:
             raise NonRetryable(
                 "invalid",
                 f"the payload is not a valid {validator.name}: {one_line(str(error), 600)}. "
-                "Correct the annotation, or edit the dead letter; then replay.",
+                f"{INVALID_REMEDY}",
             ) from None
         if not signature.wants_message:
             return argument

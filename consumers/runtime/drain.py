@@ -49,6 +49,7 @@ class Drain:
         self._due_only = due_only
         self._orphaned: dict[str, list[Record]] = {}
         self._orphaned_since = 0.0
+        self._has_told_of_timers = False
         self._hides_held = False
         """Whether the broker leaves out of its count the messages that workers hold."""
 
@@ -117,8 +118,7 @@ class Drain:
             elif left.behind:
                 stuck.append(
                     f"handler {name!r} has {counted(left.behind, 'message')} blocked by dead "
-                    "letters with the same ordering key. See `semel status`, then replay or "
-                    "discard the dead letters."
+                    "letters with the same ordering key. See `semel dlq list`."
                 )
         return stuck
 
@@ -154,7 +154,10 @@ class Drain:
     async def _in_outbox(self) -> list[str]:
         outbox = self._services.store.outbox
         counts = await self._store.call(outbox.counts)
-        if (counts.due if self._due_only else counts.size) > counts.refused + counts.behind:
+        if counts.due > counts.refused + counts.behind:
+            raise _Moving
+        if not self._due_only and counts.size > counts.refused + counts.behind:
+            await self._tell_of_timers()
             raise _Moving
         first_refused = partial(outbox.page, 0, 1000, refused=True)
         if not (refused := await self._store.call(first_refused) if counts.refused else []):
@@ -164,6 +167,18 @@ class Drain:
             f"the outbox holds messages for {topics} that the broker does not take: "
             f"{refused[0].error} See `semel outbox list`."
         ]
+
+    async def _tell_of_timers(self) -> None:
+        if self._has_told_of_timers:
+            return
+        timers = self._services.store.outbox.timers
+        if soonest := await self._store.call(lambda: anext(timers(1), None)):
+            self._has_told_of_timers = True
+            log.info(
+                "only timers are left, and the next is due at %s. "
+                "With --due-only, the drain would end now.",
+                f"{soonest.timer_at:%Y-%m-%d %H:%M:%S} UTC",
+            )
 
 
 def describe_orphans(handler: str, count: int) -> str:

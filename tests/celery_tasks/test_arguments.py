@@ -193,7 +193,7 @@ async def test_first_task_of_a_chain_runs_alone_once_the_rest_is_edited_out(app,
     (client.signature("pay", [1]) | client.signature("mail")).delay()
     async with Harness(app) as harness:
         id = (await deliver(harness)).message_id
-        with pytest.raises(UsageError, match="not a valid int"):
+        with pytest.raises(UsageError, match=r"not a valid int.*Correct the new payload\.$"):
             await app.dead_letters.edit(id, [["x"], {}, {"chain": None}])
         await app.dead_letters.edit(id, [[1], {}, {"chain": None}])
         await app.dead_letters.replay(id)

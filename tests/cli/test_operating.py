@@ -133,7 +133,7 @@ async def test_replay_needs_a_choice_and_says_what_it_skipped(shop, semel):
     assert "--all" in (await semel("dlq", "replay", code=2)).err
     assert "Would replay 1 dead letter." in (await semel("dlq", "replay", "--all", "--dry-run")).out
     bulk = await semel("dlq", "replay", "--since", "1h")
-    assert bulk.out == "Replayed 1 dead letter.\n"
+    assert bulk.out == "Replayed 1 dead letter.\n" and "steps list" not in bulk.err
     assert "Skipped 1: it would conflict again" in bulk.err
     await semel("dlq", "replay", "m", code=1)
     await semel("dlq", "replay", "m", "--as-id", "m-2")
@@ -274,8 +274,11 @@ async def test_group_and_version_that_are_printed_can_be_given_back(shop, semel)
 async def test_resolve_refuses_a_wrong_result_and_an_old_version(make_trial, semel, monkeypatch):
     await in_doubt(trial := make_trial())
     monkeypatch.setitem(sys.modules, "operated", SimpleNamespace(app=trial.app))
+    assert "semel steps list" in (await semel("dlq", "replay", "m")).err
+    await trial.drain()
     [step] = await semel("steps", "list", "--json")
     resolve = "steps", "resolve", "m", "charge", "--if-version", step["version"], "--result"
-    assert "missing required field `id`" in (await semel(*resolve, "{}", code=2)).err
+    refusal = (await semel(*resolve, "{}", code=2)).err
+    assert "missing required field `id`" in refusal and "Charge, whose fields are: id" in refusal
     assert (await semel(*resolve, '{"id": "ch_1"}')).err == ""
     assert "changed since" in (await semel(*resolve, '{"id": "ch_2"}', code=1)).err

@@ -91,6 +91,19 @@ async def test_doctor_names_a_backlog_until_a_worker_runs(local_shop):
     assert await examine(local_shop.services) == []
 
 
+async def test_doctor_calls_timers_timers(make_trial):
+    trial = make_trial()
+
+    @trial.app.handler("t")
+    async def remind(payload, ctx):
+        ctx.publish("t", {}, delay=3600)
+
+    await trial.app.publish("t", {}, id="m")
+    await trial.drain(due_only=True)
+    [finding] = await examine(trial.services)
+    assert "1 pending timer and no worker" in finding
+
+
 async def test_doctor_names_every_fault_at_once(private_server, make_trial):
     url = private_server(Redis({"maxmemory-policy": "allkeys-lru", "appendonly": "no"})).url
     shop = Shop(make_trial(broker=url, store=url, ttl=60, retry=Retry()))

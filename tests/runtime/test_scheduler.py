@@ -207,6 +207,24 @@ async def test_due_only_drain_leaves_timers_and_later_retries(trial):
     assert await trial.ledger() == ["m", "now", "retry", "timer"]
 
 
+async def test_drain_says_once_that_it_waits_for_timers(make_trial, caplog):
+    trial = make_trial()
+    caplog.set_level("INFO", "semel")
+
+    @trial.app.handler("t")
+    async def book(payload, ctx):
+        if ctx.message.id == "m":
+            ctx.publish("t", {}, id="timer", at=datetime(2100, 1, 2, tzinfo=UTC))
+
+    await trial.app.publish("t", {}, id="m")
+    draining = asyncio.create_task(trial.drain())
+    await eventually(lambda: "the next is due at 2100-01-02 00:00:00 UTC" in caplog.text)
+    await asyncio.sleep(0.3)
+    await trial.app.cancel("timer")
+    await draining
+    assert caplog.text.count("only timers are left") == 1
+
+
 async def test_timer_fires_at_its_time(trial):
     @trial.app.handler("t")
     async def book(due: float, ctx):
