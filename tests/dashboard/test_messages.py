@@ -18,6 +18,8 @@ async def test_operator_finds_a_stuck_message_sees_its_stack_and_aborts_it(page,
         await stuck.send("a", "b", "other", MARKUP)
         await stuck.until(a="waiting", b="waiting", other="waiting", **{MARKUP: "running"})
         await page.goto((await serve(trial)).url)
+        await page.locator("td[data-label=Waiting] a").click()
+        await expect(page.locator("tbody tr")).to_have_count(3)
         await page.get_by_role("link", name="Messages").click()
         await expect(page.locator("tbody tr")).to_have_count(4)
 

@@ -27,7 +27,7 @@ const banner = ([title, text], more) =>
 
 const counts = ({ handlers, outbox, workers }) => ({
   letters: sum(handlers.map((one) => one.dead)),
-  outbox: outbox.size - outbox.timers,
+  outbox: outbox.refused || outbox.size - outbox.timers,
   workers: workers.filter((one) => one.state === "live").length,
 });
 

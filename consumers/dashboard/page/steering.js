@@ -6,6 +6,8 @@ import { h } from "./dom.js";
 import { counted } from "./format.js";
 import { actions, button, code, facts, messageId } from "./parts.js";
 
+const NOTHING_TO_RETRY =
+  "Nothing is due later. A message that is due already needs a worker and an active handler.";
 const OUTCOMES = {
   aborted: ["Aborted it. It is now a dead letter.", "good"],
   aborting: ["It cannot commit, and is a dead letter once its worker gives it up.", "warn"],
@@ -32,14 +34,14 @@ async function retry(chosen, done) {
   const { count, skipped } = await post("retry", chosen);
   const [why] = Object.keys(skipped);
   if (count) tell(`Made ${counted(count, "message")} due now.`);
-  else tell(why ? `It was not retried: ${why}` : "Nothing was left to retry.", "warn");
+  else tell(why ? `It was not retried: ${why}` : NOTHING_TO_RETRY, "warn");
   done();
 }
 
 /** `about` names the filters, as pairs. */
 export async function retryAll(chosen, about, done) {
   const { count } = await post("retry", { ...chosen, dry_run: true });
-  if (!count) return tell("There is nothing to retry: none of these is due later.", "warn");
+  if (!count) return tell(NOTHING_TO_RETRY, "warn");
   ask({
     title: `Retry ${counted(count, "waiting message")} now?`,
     verb: "Retry",

@@ -40,9 +40,9 @@ export function handlers({ status, throughput, points, now }, { chart: chosen })
         ? handlerTable(status, throughput, chosen)
         : empty("No handlers", "This app only publishes."),
     ),
+    status.held_keys.length > 0 && blockedKeys(status.held_keys),
     status.schedules.length > 0 && scheduleCard(status),
     status.outbox.timers > 0 && timers(status.outbox),
-    status.held_keys.length > 0 && blockedKeys(status.held_keys),
   ];
 }
 
@@ -89,17 +89,18 @@ function handlerTable({ handlers, workers, schedules }, throughput, chosen) {
     );
   const source = (one) =>
     schedules.some((each) => each.handler === one.name) ? "on a schedule" : one.topics.join(", ");
-  const dead = (one) =>
-    h("a", { class: "bad", href: address("letters", { handler: one.name }) }, number(one.dead));
+  const listed = (count, view, query, tone) =>
+    count ? h("a", { class: tone, href: address(view, query) }, number(count)) : figure(0);
+  const inState = (state, one, count) => listed(count, "messages", { state, handler: one.name });
   return table(handlers, [
     ["Handler", (one) => [name(one), detail(source(one))], "wide"],
     ["State", (one) => state(one, workers), "wide"],
     ["Done/s", (one) => rate(throughput[one.name]?.done), "figure"],
     ["Backlog", (one) => figure(one.backlog), "figure"],
-    ["Running", (one) => figure(one.claims.running), "figure"],
+    ["Running", (one) => inState("running", one, one.claims.running), "figure"],
     ["Claimed", claimed, "figure"],
-    ["Waiting", (one) => figure(one.waiting), "figure"],
-    ["Dead", (one) => (one.dead ? dead(one) : figure(0)), "figure"],
+    ["Waiting", (one) => inState("waiting", one, one.waiting), "figure"],
+    ["Dead", (one) => listed(one.dead, "letters", { handler: one.name }, "bad"), "figure"],
     ["Workers", (one) => figure(one.workers), "figure"],
     ["", (one) => one.queue && switches(one), "figure"],
   ]);

@@ -35,14 +35,14 @@ export async function messages(query, reload, handlers) {
     ["Handler", filters.handler ?? "any"],
     ...described(filters, chosen, "Began waiting"),
   ];
+  const mayHaveWaiting = items.some((one) => one.state === "waiting") || (more && !filters.state);
   const retryThem = directly(() => retryAll(chosen, about, reload));
   return [
     heading(
       "Messages",
       "Running, waiting and scheduled messages. Those still in the broker are not listed.",
       refresh(reload),
-      items.some((one) => one.state === "waiting") &&
-        button("Retry waiting messages", retryThem, { class: "primary" }),
+      mayHaveWaiting && button("Retry waiting messages", retryThem, { class: "primary" }),
     ),
     filterForm("messages", filters, [
       ["State", "state", STATES],
@@ -79,7 +79,7 @@ const name = ({ id, message_id, state, topic }) => [
 function next({ state, deadline, due_at, order_key }) {
   if (deadline) return ["timeout ", time(deadline)];
   if (due_at) return ["due ", time(due_at)];
-  return state === "waiting" && ["behind others of key ", code(order_key)];
+  return state === "waiting" && ["behind others", detail(code(order_key))];
 }
 
 const listing = (items, reload) =>

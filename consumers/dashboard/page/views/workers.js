@@ -34,7 +34,7 @@ const present = (rows) =>
   table(rows, [
     ["Worker", identity, "wide"],
     ["Heartbeat", (one) => [badge(one.state), detail(`${span(one.heartbeat_age)} ago`)]],
-    ["Handlers", handlers, "wide"],
+    ["Handlers", handlers, "whole"],
     ["Up", (one) => span(one.score.seconds), "figure"],
     ["Claims", (one) => number(sum(Object.values(one.held))), "figure"],
     ["Done", total("done"), "figure"],
@@ -47,12 +47,12 @@ const present = (rows) =>
 const claims = (one) =>
   Object.entries(one.held)
     .map(([handler, count]) => `${number(count)} of ${handler}`)
-    .join(", ") || "nothing";
+    .join(", ") || "none";
 
 const gone = (rows) =>
   table(rows, [
     ["Worker", identity, "wide"],
     ["Heartbeat", (one) => [badge("gone"), detail(time(one.seen_at))]],
-    ["Handlers", handlers, "wide"],
+    ["Handlers", handlers, "whole"],
     ["Claims", claims, "wide"],
   ]);
