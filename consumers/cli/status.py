@@ -122,6 +122,8 @@ def _print_status(report: Status, throughput: Throughput | None = None) -> None:
     if report.workers:
         headings = ["worker", "host", "pid", "heartbeat", "claims", "handlers"]
         table(headings, map(_worker_row, report.workers))
+        if older := [one.id for one in report.workers if one.score.is_from_0_1]:
+            paragraph(f"Still on semel 0.1.0: {', '.join(older)}.")
     else:
         say("No workers.")
     if report.gone_workers:

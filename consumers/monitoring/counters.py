@@ -104,6 +104,10 @@ class Stats(Struct, frozen=True):
     blocked: Blocked | None = None
     """Set once its event loop has not run for some seconds."""
 
+    @property
+    def is_from_0_1(self) -> bool:
+        return self.paused is None
+
 
 def stats_in(packed: bytes) -> Stats:
     return msgspec.msgpack.decode(packed, type=Stats) if packed else Stats()

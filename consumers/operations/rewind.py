@@ -292,7 +292,7 @@ class _Rewinder:
         """Those that run the handler, and have not been declared dead."""
         listed = [one for one in await workers(self._services) if self._name in one.handlers]
         for worker in listed:
-            if worker.live and worker.score.paused is None:
+            if worker.live and worker.score.is_from_0_1:
                 raise SemelError(
                     f"handler {self._name!r} runs on semel 0.1.0 in pid {worker.pid} on "
                     f"{worker.host}, which cannot tell when it has come to rest. "

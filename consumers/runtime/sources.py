@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 
+from semel.api.handler import unread_name
 from semel.api.policies import Flow
 from semel.brokers.contract import Broker
 from semel.dedupe.model import Claim
@@ -159,6 +160,8 @@ class StorePoller:
         # A foreign queue may be named like a handler, whose records they then are.
         by_name |= {handler.name: one for one in pipelines for handler in one.queue.handlers}
         self._sources = {name: _StoreSource(runtime, one) for name, one in by_name.items()}
+        ordered = (one.queue for one in pipelines if one.queue.subscription.ordered)
+        self._read_at_stop = {unread_name(queue.name) for queue in ordered}
         for controller in controllers.values():
             controller.watchers.append(sleeper.wake)
 
@@ -199,6 +202,8 @@ class StorePoller:
 
     def _room(self, name: str) -> int:
         source, controller = self._sources[name], self._controllers.get(name)
+        if self._runtime.limiter.stopping and name not in self._read_at_stop:
+            return 0
         if not controller or controller.flow is Flow.FULL:
             return source.window.size() - source.held
         # With `order_by`, the broker's messages too come by way of the store.

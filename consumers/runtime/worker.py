@@ -179,18 +179,18 @@ class Worker:
         self._scheduler = Scheduler(runtime, self._handlers, process, self._scheduler_sleeper)
         relay = Relay(self.services, runtime, self._broker, self._relay_sleeper)
         aborts = Aborts(runtime, pipelines)
-        chores, sources = Tasks(self._stop.set), Tasks(self._stop.set)
+        chores, sources, poller = (Tasks(self._stop.set) for _ in range(3))
         async with AsyncExitStack() as parts:
             # They close in reverse: first the tasks, then the consumers that they acknowledge to.
             for reader in readers:
                 parts.push_async_callback(reader.close)
-            for tasks in (chores, self._messages, sources):
+            for tasks in (chores, self._messages, poller, sources):
                 parts.push_async_callback(tasks.close)
             parts.callback(self._limiter.abandon)
 
             for reader in readers:
                 sources.spawn(reader.feed())
-            sources.spawn(StorePoller(runtime, pipelines, controllers, self._poll_sleeper).feed())
+            poller.spawn(StorePoller(runtime, pipelines, controllers, self._poll_sleeper).feed())
             sources.spawn(self._scheduler.run(heartbeat, once=self._options.drain))
             if self._options.drain:
                 sources.spawn(self._stop_when_drained(relay))
@@ -208,7 +208,7 @@ class Worker:
             log.info("app %s is running %s", self._app.name, ", ".join(controllers) or "its outbox")
             self.started.set()
             await self._stop.wait()
-            await self._wind_down(sources, runtime.claims)
+            await self._wind_down(sources, poller, pipelines, runtime.claims)
 
     def _at_rest(self) -> dict[str, int]:
         return {name: version for one in self._readers for name, version in one.at_rest().items()}
@@ -260,12 +260,19 @@ class Worker:
         await Drain(self.services, self._queues, *servers, progress, due_only).wait()
         self._stop.set()
 
-    async def _wind_down(self, sources: Tasks, claims: Claims) -> None:
+    async def _wind_down(
+        self, sources: Tasks, poller: Tasks, pipelines: list[Pipeline], claims: Claims
+    ) -> None:
+        async def end_polling() -> None:
+            await asyncio.gather(*(one.quarantine.wait_until_read() for one in pipelines))
+            await poller.cancel()
+
         self._limiter.stop()
         await sources.cancel()
         if self.is_busy:
             log.info("stopping; running handlers have %g s to finish", self._options.grace)
             claims.count_no_crash().cancel()  # first of all: a SIGKILL may follow at any moment
+        self._messages.spawn(end_polling())
         await self._messages.wait(self._options.grace)
         self._limiter.end_grace()
         await self._messages.wait(_TO_RELEASE)
