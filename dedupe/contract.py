@@ -59,11 +59,16 @@ class Records(Protocol):
         """
 
     async def take(
-        self, claimant: Claimant, room: Mapping[str, int], since: float | None = None
+        self,
+        claimant: Claimant,
+        room: Mapping[str, int],
+        *,
+        ahead: float = 0,
+        since: float | None = None,
     ) -> list[Claim]:
         """Claim records that hold an envelope: the abandoned, then the due, longest due first.
 
-        `room` says how many at most, by handler.
+        `room` says how many at most, by handler. What is due within `ahead` seconds counts as due.
         With `since`, a store may look only at what has come due in that many last seconds.
         """
 

@@ -219,7 +219,9 @@ async def _make_dead(services: Services, names: list[str]) -> None:
         firsts = [one.first for one in await store.ordering.blocked(_ALL)]
         # Replayed to get at those behind them.
         await store.dead_letters.replay([one for one in firsts if one.handler in names])
-        while claims := await store.records.take(Claimant(name, next(tokens)), room, _FOR_EVER):
+        while claims := await store.records.take(
+            Claimant(name, next(tokens)), room, ahead=_FOR_EVER
+        ):
             await store.records.reschedule([_as_dead(claim) for claim in claims])
         if not await finish_aborts(store, services.definition):  # which may block keys anew
             return

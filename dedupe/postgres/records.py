@@ -97,10 +97,15 @@ class PostgresRecords:
         return answers
 
     async def take(
-        self, claimant: Claimant, room: Mapping[str, int], since: float | None = None
+        self,
+        claimant: Claimant,
+        room: Mapping[str, int],
+        *,
+        ahead: float = 0,
+        since: float | None = None,
     ) -> list[Claim]:
         asker = claimant.worker, claimant.token, claimant.held, self._db.app
-        wanted = list(room), list(room.values()), since
+        wanted = list(room), list(room.values()), ahead, since
         rows = await self._db.fetch(self._take, *asker, *wanted)
         return [value_of(Claim, row) for row in rows]
 

@@ -56,14 +56,14 @@ where r.key = copy.key and r.envelope is null
 
 -- name: choose
 -- While any old transaction is open, the indexes keep an entry for each record that has been
--- through here. With $7, the scans pass over those.
+-- through here. With $8, the scans pass over those.
 select key
 from unnest($5::text[], $6::integer[]) as room (handler, size),
 lateral (
     select key from (
         select key from semel.records r
         where app = $4 and handler = room.handler and token is not null and envelope is not null
-            and $7::double precision is null and {abandoned}
+            and $8::double precision is null and {abandoned}
             -- The lock may find a new owner, who joined too late for this statement to see.
             and owner = (select owner from semel.records where key = r.key)
         limit room.size
@@ -73,8 +73,8 @@ lateral (
     select key from (
         select key from semel.records
         where app = $4 and handler = room.handler and state = 'waiting'
-            and due_at <= now()
-            and due_at >= coalesce(now() - $7 * interval '1 second', '-infinity')
+            and due_at <= now() + $7::double precision * interval '1 second'
+            and due_at >= coalesce(now() - $8 * interval '1 second', '-infinity')
         order by due_at
         limit room.size
         for update skip locked

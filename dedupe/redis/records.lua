@@ -142,8 +142,8 @@ local function abandoned(handler, room)
 end
 
 local function due(handler, room)
-  local waiting = prefix .. 'waiting:' .. handler
-  local keys = call('ZRANGE', waiting, '-inf', digits(now), 'BYSCORE', 'LIMIT', 0, room)
+  local waiting, latest = prefix .. 'waiting:' .. handler, digits(now + request.ahead)
+  local keys = call('ZRANGE', waiting, '-inf', latest, 'BYSCORE', 'LIMIT', 0, room)
   return add_entries({}, waiting, keys)
 end
 

@@ -48,13 +48,20 @@ class RedisRecords:
         ]
 
     async def take(
-        self, claimant: Claimant, room: Mapping[str, int], since: float | None = None
+        self,
+        claimant: Claimant,
+        room: Mapping[str, int],
+        *,
+        ahead: float = 0,
+        since: float | None = None,
     ) -> list[Claim]:
         left = dict(room)
         taken: list[tuple[int, Claim]] = []
         more = True
         while more:
-            rows, more = await self._lua.run("take", claimant=_claimant(claimant), room=left)
+            rows, more = await self._lua.run(
+                "take", claimant=_claimant(claimant), room=left, ahead=span_of(ahead)
+            )
             for due_since, row in rows:
                 claim = claim_of(row)
                 left[claim.handler] -= 1

@@ -78,14 +78,21 @@ class SqliteRecords:
         return refused or self._own(connection, asker, [rowid])[0]
 
     async def take(
-        self, claimant: Claimant, room: Mapping[str, int], since: float | None = None
+        self,
+        claimant: Claimant,
+        room: Mapping[str, int],
+        *,
+        ahead: float = 0,
+        since: float | None = None,
     ) -> list[Claim]:
         def any_to_take(connection: Connection) -> bool:
             one_each = {handler: min(size, 1) for handler, size in room.items()}
-            return bool(self._choose(connection, self._asker(claimant), one_each))
+            return bool(
+                self._choose(connection, self._asker(claimant) | {"ahead": ahead}, one_each)
+            )
 
         def take(connection: Connection) -> list[Claim]:
-            asker = self._asker_under_lock(connection, claimant)
+            asker = self._asker_under_lock(connection, claimant) | {"ahead": ahead}
             return self._own(connection, asker, self._choose(connection, asker, room))
 
         if not await self._db.main.reader.run(any_to_take):

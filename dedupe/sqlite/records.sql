@@ -37,7 +37,7 @@ where app = :app and handler = :handler and token is not null and envelope is no
 union all
 select * from (
     select rowid, due_at from semel_records indexed by semel_records_waiting
-    where app = :app and handler = :handler and state = 'waiting' and due_at <= :now
+    where app = :app and handler = :handler and state = 'waiting' and due_at <= :now + :ahead * 1e6
     order by due_at
     limit :size
 )

@@ -79,7 +79,7 @@ async def test_only_the_first_is_due(store, worker):
     assert first.due_at <= await store.now()
     assert (behind.state, behind.ordering_key, behind.due_at) == ("waiting", "a", None)
     await store.advance(HOUR)
-    [claim] = await worker.take()
+    [claim] = await store.records.take(worker.claimant(), {"book": 9}, ahead=HOUR)
     assert (claim.message_id, claim.ordering_key, claim.envelope) == ("a1", "a", b"\xc4\0whole")
     assert await worker.claim("a2") is ClaimRefusal.DUPLICATE
 

@@ -152,6 +152,12 @@ async def test_take_gives_the_abandoned_then_the_longest_due(store, worker, riva
     assert ids(await worker.take(book=3)) == ["late"]
 
 
+async def test_take_can_reach_what_is_not_yet_due(store, worker):
+    for id, delay in [("soon", HOUR), ("late", 3 * HOUR)]:
+        await worker.reschedule(id, delay=delay)
+    assert ids(await store.records.take(worker.claimant(), {"book": 9}, ahead=2 * HOUR)) == ["soon"]
+
+
 async def test_take_keeps_to_the_room_of_each_handler(worker):
     for handler in ("book", "mail", "full", "unasked"):
         for id in "abc":
