@@ -352,4 +352,4 @@ async def test_a_message_that_dies_behind_the_search_is_not_passed_over_in_silen
         assert ANN in (await shop.app.dead_letters.show("a")).error
         assert any("Erase again once" in sentence for sentence in done.elsewhere)
     else:
-        assert [one.state for one in done.left] == ["unsent"]
+        assert [one.state for one in done.left] == ["scheduled"]

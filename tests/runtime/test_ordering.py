@@ -57,7 +57,7 @@ async def test_dead_letter_holds_its_key_until_replayed_or_discarded(trial, reme
     bad = ["a2"]
     ran = ordered(trial, lambda message, attempt: rejecting(*bad)(message, attempt))
     await send(trial, "a1", "a2", "a3", "a4")
-    with pytest.raises(Stuck, match="2 messages held"):
+    with pytest.raises(Stuck, match="2 messages blocked"):
         await trial.drain()
     [message_status] = await inspect(trial.services, "a4")
     assert (
@@ -104,7 +104,7 @@ async def test_stuck_key_with_a_long_queue_delays_no_other(broker_url, store_url
     trial = make_trial(broker_url, store_url)
     ran = ordered(trial, rejecting("a0"))
     await send(trial, *(f"a{n}" for n in range(10_001)), "b1", "b2")
-    with pytest.raises(Stuck, match="10,000 messages held"):
+    with pytest.raises(Stuck, match="10,000 messages blocked"):
         await trial.drain()
     assert ran == ["b1", "b2"]
 
