@@ -49,6 +49,8 @@ class FailoverTrial(Trial):
         super().__init__(plan, broker, store, folder)
         self._cluster = cluster
         self._missing = 0
+        self._confirmed = {}
+        """By way, the latest order that the broker has. A copy of a later one could overtake."""
         self.recoveries = []
         self.lost_by_servers = []
 
@@ -129,11 +131,11 @@ class FailoverTrial(Trial):
 
     async def _until_queues_have_leaders(self, url):
         """RabbitMQ's other nodes answer all along. Copies of old orders show when they work."""
-        copies = {order.way: order for order in self._deliveries[: self._sent]}.values()
         async with self._services(broker=url) as services:
             while True:
                 with suppress(Unavailable):
-                    if not any(await services.broker.publish(list(map(_raw, copies)))):
+                    copies = list(map(_raw, self._confirmed.values()))
+                    if copies and not any(await services.broker.publish(copies)):
                         return
                 await asyncio.sleep(_TICK)
 
@@ -154,6 +156,7 @@ class FailoverTrial(Trial):
 
         raw_messages = list(map(_raw, orders))
         await Reconnector("broker").call(publish)
+        self._confirmed |= {order.way: order for order in orders}
 
     def _services(self, **urls):
         """With the workers' lease: `app.publish` would wait the default one for a silent server."""
